@@ -1,0 +1,40 @@
+"""The terminal: results go to stdout, and progress, notes and errors to stderr."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+from rich import progress as bars
+from rich.console import Console
+
+from mobilize.progress import Advance, Progress, Unit
+
+# Markup and emoji codes are off, so that file names, device names and model output stay text.
+out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+
+
+def print_json(document: dict[str, Any]) -> None:
+    print(json.dumps(document, indent=2))
+
+
+class TerminalProgress(Progress):
+    """Draws a bar for each task. Where stderr is no terminal, each task leaves one line."""
+
+    @contextmanager
+    def task(self, label: str, total: int | None = None, unit: Unit = "steps") -> Iterator[Advance]:
+        columns: list[bars.ProgressColumn] = [bars.TextColumn("{task.description:<12}", markup=False), bars.BarColumn()]
+        if total is not None:
+            columns.append(bars.DownloadColumn() if unit == "bytes" else bars.MofNCompleteColumn())
+        columns.append(bars.TimeRemainingColumn(elapsed_when_finished=True) if total else bars.TimeElapsedColumn())
+        with bars.Progress(*columns, console=err, redirect_stdout=False) as bar:
+            task = bar.add_task(label, total=total)
+            yield lambda amount: bar.advance(task, amount)
+            bar.update(task, total=total or 1, completed=total or 1)
+
+    def note(self, message: str) -> None:
+        err.print(f"note: {message}", style="yellow")

@@ -1,0 +1,54 @@
+"""The `mobilize` program. A verb's module imports what does the work only when the verb runs."""
+
+import logging
+import sys
+import traceback
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from mobilize.cli.console import err
+from mobilize.errors import MobilizeError, PlatformError
+
+VERBS: list[Callable[..., None]] = []
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for verb in VERBS:
+    app.command()(verb)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"mobilize {version('mobilize')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    verbose: Annotated[bool, typer.Option("--verbose", help="Show tracebacks and the runtime's logs.")] = False,
+    show_version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Take a language model from a Hugging Face checkpoint to an Android phone, and prove that it works there."""
+
+
+def main() -> None:
+    # --verbose is accepted after the verb too, which is where people add it once a command has failed.
+    arguments = [argument for argument in sys.argv[1:] if argument != "--verbose"]
+    verbose = "--verbose" in sys.argv[1:]
+    if verbose:
+        logging.basicConfig(format="%(name)s: %(message)s")
+        logging.getLogger("mobilize").setLevel(logging.DEBUG)
+    try:
+        app(arguments, prog_name="mobilize")
+    except Exception as error:
+        if verbose:
+            traceback.print_exc()
+        if isinstance(error, MobilizeError | OSError):
+            err.print(f"error: {error}")
+        else:
+            err.print(f"error: unexpected {type(error).__name__}: {error}\nRun again with --verbose to see where.")
+        sys.exit(error.exit_code if isinstance(error, MobilizeError) else PlatformError.exit_code)

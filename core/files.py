@@ -1,0 +1,33 @@
+"""Writing files whole, hashing them, and the folder where mobilize keeps what it can make again."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import platformdirs
+
+
+def cache_dir(name: str) -> Path:
+    """A folder under MOBILIZE_CACHE, or under the user's cache folder."""
+    folder = Path(os.environ.get("MOBILIZE_CACHE") or platformdirs.user_cache_dir("mobilize", appauthor=False)) / name
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def sha256_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path to write. It takes the name `path` only if the block ends without an error."""
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".mobilize-") as folder:
+        partial = Path(folder) / "partial"
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
