@@ -1,0 +1,141 @@
+"""Reading a .litertlm bundle, made by mobilize or by any other tool, without loading the runtime."""
+
+import json
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from litert_lm_builder import litertlm_core as container
+from litert_lm_builder import litertlm_header_schema_py_generated as schema
+from litert_lm_builder.runtime.proto import llm_metadata_pb2
+
+from mobilize.errors import BadInputError
+from mobilize.manifest import SCHEMA, SECTION_NAME, Manifest
+
+MAX_HEADER_BYTES = 1 << 20
+MAX_METADATA_BYTES = 16 << 20  # for each of the metadata and the manifest
+DECODER = "tf_lite_prefill_decode"
+BACKENDS = ("cpu", "gpu")
+
+
+@dataclass(frozen=True)
+class Section:
+    kind: str
+    offset: int
+    size: int
+    items: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Bundle:
+    path: Path
+    size: int
+    container_version: str
+    items: dict[str, Any]
+    sections: tuple[Section, ...]
+    decoder: Section  # the graph
+    metadata: Any  # LiteRT-LM's LlmMetadata message: tokens, template, sampler, channels
+    manifest: Manifest | None
+
+    @property
+    def context(self) -> int | None:
+        """The cap on a chat's tokens, where the bundle states one."""
+        return self.metadata.max_num_tokens or None
+
+    @property
+    def backends(self) -> tuple[str, ...]:
+        """The backends that the bundle allows. One that declares none allows all."""
+        declared = self.decoder.items.get("backend_constraint")
+        return tuple(name.strip().lower() for name in declared.split(",")) if declared else BACKENDS
+
+    @property
+    def has_chat(self) -> bool:
+        """False for a model that only completes text."""
+        return bool(self.metadata.jinja_prompt_template) or self.metadata.HasField("prompt_templates")
+
+    def require_backend(self, backend: str) -> None:
+        if backend not in BACKENDS:
+            raise BadInputError(f"{backend!r} is not a backend. Choose {' or '.join(BACKENDS)}.")
+        if backend not in self.backends:
+            raise BadInputError(
+                f"{self.path} runs only on the {' or '.join(self.backends).upper()}. "
+                f"Export it again with --backend {backend}, or run it with --backend {self.backends[0]}."
+            )
+
+    def read(self, section: Section) -> bytes:
+        with self.path.open("rb") as file:
+            file.seek(section.offset)
+            return file.read(section.size)
+
+
+def read_bundle(path: str | Path) -> Bundle:
+    """Read a bundle's header, metadata and manifest."""
+    path = Path(path)
+    try:
+        return _read(path)
+    except OSError as error:
+        raise BadInputError(f"Can't read {path}: {error.strerror}. Give the path of a .litertlm file.") from error
+    except (struct.error, DecodeError, IndexError, KeyError, TypeError, ValueError, AttributeError) as error:
+        raise _damaged(path, "its header or metadata can't be read") from error
+
+
+def _damaged(path: Path, why: str) -> BadInputError:
+    return BadInputError(f"{path} is damaged: {why}. Copy or export it again.")
+
+
+def _read(path: Path) -> Bundle:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        start = file.read(container.HEADER_BEGIN_BYTE_OFFSET)
+        if not start.startswith(container.HEADER_MAGIC_BYTES):
+            raise BadInputError(f"{path} is not a LiteRT-LM bundle. `mobilize export` makes one from a checkpoint.")
+        major, minor, patch, header_end = struct.unpack("<8x3I4xQ", start)
+        if not len(start) < header_end <= min(size, MAX_HEADER_BYTES):
+            raise _damaged(path, "its header is cut short")
+        header = schema.LiteRTLMMetaDataT.InitFromPackedBuf(file.read(header_end - len(start)), 0)
+        sections = tuple(
+            Section(
+                container.any_section_data_type_to_string(entry.dataType),
+                entry.beginOffset,
+                entry.endOffset - entry.beginOffset,
+                _items(entry.items),
+            )
+            for entry in header.sectionMetadata.objects
+        )
+        if (end := max(section.offset + section.size for section in sections)) > size:
+            raise _damaged(path, f"it has {size:,} of its {end:,} bytes")
+
+        def content(kind: str, name: str | None = None) -> bytes:
+            for section in sections:
+                if section.kind == kind and (name is None or section.items.get("name") == name):
+                    if not 0 <= section.size <= MAX_METADATA_BYTES:
+                        raise _damaged(path, f"its {kind} section claims {section.size:,} bytes")
+                    file.seek(section.offset)
+                    return file.read(section.size)
+            return b""
+
+        metadata = llm_metadata_pb2.LlmMetadata.FromString(content("LlmMetadataProto"))
+        manifest = _manifest(content("GenericBinaryData", SECTION_NAME), path)
+    graphs = [s for s in sections if s.kind == "TFLiteModel" and s.items.get("model_type", DECODER).lower() == DECODER]
+    if not graphs:
+        raise BadInputError(f"{path} holds no text decoder, so it isn't a language model that mobilize can run.")
+    items = _items(header.systemMetadata and header.systemMetadata.entries)
+    return Bundle(path, size, f"{major}.{minor}.{patch}", items, sections, graphs[0], metadata, manifest)
+
+
+def _items(pairs: list[Any] | None) -> dict[str, Any]:
+    def text(value: Any) -> Any:
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    return {text(pair.key): text(pair.value.value) for pair in pairs or ()}
+
+
+def _manifest(content: bytes, path: Path) -> Manifest | None:
+    if not content:
+        return None
+    document = json.loads(content)
+    if document["schema"] > SCHEMA:
+        raise BadInputError(f"{path} was made by a newer mobilize (manifest {document['schema']}). Upgrade mobilize.")
+    return Manifest.model_validate(document)

@@ -1,0 +1,29 @@
+"""The manifest that a bundle carries: what it was made from, and how. docs/formats.md lists the fields."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+SCHEMA = 1
+SECTION_NAME = "mobilize.manifest"
+
+
+class Source(BaseModel, frozen=True):
+    model: str  # a hub id, or a folder's name
+    revision: str | None  # the commit on the hub
+    architecture: str
+    weights: dict[str, str]  # the SHA-256 of each safetensors file
+
+
+class Manifest(BaseModel):
+    # Fields that a later version adds are kept, so an older mobilize still shows them.
+    model_config = ConfigDict(frozen=True, extra="allow", validate_by_name=True, serialize_by_alias=True)
+
+    version: int = Field(SCHEMA, alias="schema")
+    source: Source
+    recipe: dict[str, Any]
+    context: int
+    backend: Literal["cpu", "gpu"]
+    engine: Literal["direct", "litert-torch"]
+    think: bool | None  # whether it thinks unless a request says otherwise; None if it has no such switch
+    tools: dict[str, str]  # the version of each package that shaped the bytes
