@@ -1,6 +1,9 @@
 """The terminal: results go to stdout, and progress, notes and errors to stderr."""
 
 import json
+import os
+import shlex
+import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
@@ -20,6 +23,11 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document.
 
 def print_json(document: dict[str, Any]) -> None:
     print(json.dumps(document, indent=2))
+
+
+def quoted(argument: object) -> str:
+    """An argument of a command that the user is invited to paste into this computer's shell."""
+    return subprocess.list2cmdline([str(argument)]) if os.name == "nt" else shlex.quote(str(argument))
 
 
 class TerminalProgress(Progress):

@@ -9,10 +9,13 @@ from typing import Annotated
 
 import typer
 
+from mobilize.cli.chat import chat
 from mobilize.cli.console import err
+from mobilize.cli.export import export
+from mobilize.cli.inspect import inspect
 from mobilize.errors import MobilizeError, PlatformError
 
-VERBS: list[Callable[..., None]] = []
+VERBS: list[Callable[..., None]] = [export, inspect, chat]
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for verb in VERBS:

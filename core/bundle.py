@@ -2,6 +2,8 @@
 
 import json
 import struct
+import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,8 +18,10 @@ from mobilize.manifest import SCHEMA, SECTION_NAME, Manifest
 
 MAX_HEADER_BYTES = 1 << 20
 MAX_METADATA_BYTES = 16 << 20  # for each of the metadata and the manifest
+MAX_TOKENIZER_BYTES = 200_000_000
 DECODER = "tf_lite_prefill_decode"
 BACKENDS = ("cpu", "gpu")
+_VALUE_TYPES = {number: name for name, number in vars(schema.VData).items() if isinstance(number, int)}
 
 
 @dataclass(frozen=True)
@@ -50,11 +54,6 @@ class Bundle:
         declared = self.decoder.items.get("backend_constraint")
         return tuple(name.strip().lower() for name in declared.split(",")) if declared else BACKENDS
 
-    @property
-    def has_chat(self) -> bool:
-        """False for a model that only completes text."""
-        return bool(self.metadata.jinja_prompt_template) or self.metadata.HasField("prompt_templates")
-
     def require_backend(self, backend: str) -> None:
         if backend not in BACKENDS:
             raise BadInputError(f"{backend!r} is not a backend. Choose {' or '.join(BACKENDS)}.")
@@ -64,10 +63,22 @@ class Bundle:
                 f"Export it again with --backend {backend}, or run it with --backend {self.backends[0]}."
             )
 
+    def find(self, kind: str, name: str | None = None) -> Section | None:
+        return _find(self.sections, kind, name)
+
     def read(self, section: Section) -> bytes:
         with self.path.open("rb") as file:
             file.seek(section.offset)
             return file.read(section.size)
+
+    def tokenizer(self) -> str | None:
+        """The bundle's tokenizer.json. None if it holds a SentencePiece model instead."""
+        if (section := self.find("HF_Tokenizer_Zlib")) is None:
+            return None
+        try:
+            return zlib.decompressobj().decompress(self.read(section)[8:], MAX_TOKENIZER_BYTES).decode()
+        except (zlib.error, UnicodeDecodeError) as error:
+            raise _damaged(self.path, "its tokenizer can't be unpacked") from error
 
 
 def read_bundle(path: str | Path) -> Bundle:
@@ -94,42 +105,49 @@ def _read(path: Path) -> Bundle:
         major, minor, patch, header_end = struct.unpack("<8x3I4xQ", start)
         if not len(start) < header_end <= min(size, MAX_HEADER_BYTES):
             raise _damaged(path, "its header is cut short")
-        header = schema.LiteRTLMMetaDataT.InitFromPackedBuf(file.read(header_end - len(start)), 0)
+        header = schema.LiteRTLMMetaData.GetRootAs(file.read(header_end - len(start)), 0)
+        listing, system = header.SectionMetadata(), header.SystemMetadata()
+        items = _items(map(system.Entries, range(system.EntriesLength()))) if system else {}
         sections = tuple(
             Section(
-                container.any_section_data_type_to_string(entry.dataType),
-                entry.beginOffset,
-                entry.endOffset - entry.beginOffset,
-                _items(entry.items),
+                container.any_section_data_type_to_string(entry.DataType()),
+                entry.BeginOffset(),
+                entry.EndOffset() - entry.BeginOffset(),
+                _items(map(entry.Items, range(entry.ItemsLength()))),
             )
-            for entry in header.sectionMetadata.objects
+            for entry in map(listing.Objects, range(listing.ObjectsLength()))
         )
         if (end := max(section.offset + section.size for section in sections)) > size:
             raise _damaged(path, f"it has {size:,} of its {end:,} bytes")
 
         def content(kind: str, name: str | None = None) -> bytes:
-            for section in sections:
-                if section.kind == kind and (name is None or section.items.get("name") == name):
-                    if not 0 <= section.size <= MAX_METADATA_BYTES:
-                        raise _damaged(path, f"its {kind} section claims {section.size:,} bytes")
-                    file.seek(section.offset)
-                    return file.read(section.size)
-            return b""
+            if (section := _find(sections, kind, name)) is None:
+                return b""
+            if not 0 <= section.size <= MAX_METADATA_BYTES:
+                raise _damaged(path, f"its {kind} section claims {section.size:,} bytes")
+            file.seek(section.offset)
+            return file.read(section.size)
 
         metadata = llm_metadata_pb2.LlmMetadata.FromString(content("LlmMetadataProto"))
         manifest = _manifest(content("GenericBinaryData", SECTION_NAME), path)
     graphs = [s for s in sections if s.kind == "TFLiteModel" and s.items.get("model_type", DECODER).lower() == DECODER]
     if not graphs:
         raise BadInputError(f"{path} holds no text decoder, so it isn't a language model that mobilize can run.")
-    items = _items(header.systemMetadata and header.systemMetadata.entries)
     return Bundle(path, size, f"{major}.{minor}.{patch}", items, sections, graphs[0], metadata, manifest)
 
 
-def _items(pairs: list[Any] | None) -> dict[str, Any]:
-    def text(value: Any) -> Any:
-        return value.decode(errors="replace") if isinstance(value, bytes) else value
+def _find(sections: tuple[Section, ...], kind: str, name: str | None) -> Section | None:
+    return next((s for s in sections if s.kind == kind and (name is None or s.items.get("name") == name)), None)
 
-    return {text(pair.key): text(pair.value.value) for pair in pairs or ()}
+
+def _items(pairs: Iterable[Any]) -> dict[str, Any]:
+    items = {}
+    for pair in pairs:
+        boxed = getattr(schema, _VALUE_TYPES[pair.ValueType()])()
+        boxed.Init(pair.Value().Bytes, pair.Value().Pos)
+        value = boxed.Value()
+        items[pair.Key().decode()] = value.decode(errors="replace") if isinstance(value, bytes) else value
+    return items
 
 
 def _manifest(content: bytes, path: Path) -> Manifest | None:

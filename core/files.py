@@ -2,12 +2,16 @@
 
 import hashlib
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import platformdirs
+
+from mobilize.errors import PlatformError
+from mobilize.units import format_bytes
 
 
 def cache_dir(name: str) -> Path:
@@ -20,6 +24,16 @@ def cache_dir(name: str) -> Path:
 def sha256_file(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def require_space(folder: Path, size: int, purpose: str, otherwise: str) -> None:
+    """Refuse work that would fill the disk. The folder needn't exist yet."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if (free := shutil.disk_usage(existing).free) < size:
+        raise PlatformError(
+            f"The disk of {existing} has {format_bytes(free)} free, and {purpose} needs {format_bytes(size)}. "
+            f"Free {format_bytes(size - free)}, {otherwise}."
+        )
 
 
 @contextmanager

@@ -24,6 +24,7 @@ class Manifest(BaseModel):
     recipe: dict[str, Any]
     context: int
     backend: Literal["cpu", "gpu"]
+    activations: Literal["fp16", "fp32"]  # the precision that a GPU is asked to compute in
     engine: Literal["direct", "litert-torch"]
     think: bool | None  # whether it thinks unless a request says otherwise; None if it has no such switch
     tools: dict[str, str]  # the version of each package that shaped the bytes

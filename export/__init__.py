@@ -1,1 +1,53 @@
 """Checkpoint to bundle."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mobilize.errors import PlatformError
+from mobilize.progress import SILENT, Progress
+
+if TYPE_CHECKING:
+    from mobilize.export.checks import Check
+    from mobilize.export.pipeline import Exported
+
+__all__ = ["check", "export"]
+
+
+def export(
+    model: str | Path | None = None,
+    *,
+    output: str | Path | None = None,
+    ctx: str | int | None = None,
+    quant: str | Path | None = None,
+    backend: str | None = None,
+    activations: str | None = None,
+    think: bool | str | None = None,
+    revision: str | None = None,
+    engine: str | None = None,
+    chat_template: str | Path | None = None,
+    verify: bool | None = None,
+    config: str | Path | None = None,
+    progress: Progress = SILENT,
+) -> Exported:
+    """Write a bundle, as `mobilize export` does. What is None comes from `config`, or is the default."""
+    given = {key: value for key, value in locals().items() if key not in ("config", "progress")}
+    if find_spec("ai_edge_litert") is None:
+        raise PlatformError(
+            "LiteRT has no build for this computer. Export on Linux x86-64 or arm64, macOS on Apple silicon, or "
+            "Windows x86-64, and copy the bundle here."
+        )
+    from mobilize.export.pipeline import run
+    from mobilize.export.settings import read_settings
+
+    return run(read_settings(None if config is None else Path(config), given), progress)
+
+
+def check(bundle: str | Path, *, progress: Progress = SILENT) -> list[Check]:
+    """Run export's checks on any bundle, as `mobilize inspect --check` does."""
+    from mobilize.bundle import read_bundle
+    from mobilize.export.checks import run_checks
+
+    return run_checks(read_bundle(bundle).path, None, None, progress)

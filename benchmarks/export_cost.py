@@ -1,0 +1,39 @@
+"""The cost of an export, against litert-torch's `export_hf`. Needs 16 GB of RAM and 20 GB of disk.
+
+python -m benchmarks.export_cost
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.measure import Cost, measure
+from tests.support.checkpoints import minicpm5_checkpoint
+
+MIN_SPEEDUP, MIN_MEMORY_RATIO, MAX_2B_BYTES = 10, 20, 1e9
+LITERT_TORCH = (
+    "import sys; from litert_torch.generative.export_hf.export import export; "
+    "export(model=sys.argv[1], output_dir=sys.argv[2], cache_length=8192)"
+)
+
+
+def report(label: str, cost: Cost) -> Cost:
+    print(f"{label:<28}{cost.seconds:8.1f} s{cost.peak_bytes / 1e9:8.2f} GB", flush=True)
+    return cost
+
+
+def main() -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        work = Path(folder)
+        export = [sys.executable, "-m", "mobilize.cli", "export", "--ctx", "8k", "--no-verify", "-o", work]
+        small = minicpm5_checkpoint(work / "1B", "1B")
+        ours = report("1B shape, mobilize", measure([*export, small]))
+        theirs = report("1B shape, litert-torch", measure([sys.executable, "-c", LITERT_TORCH, small, work / "out"]))
+        large = report("2B shape, mobilize", measure([*export, minicpm5_checkpoint(work / "2B", "2B")]))
+    speedup, memory = theirs.seconds / ours.seconds, theirs.peak_bytes / ours.peak_bytes
+    print(f"{speedup:.1f}x faster (target {MIN_SPEEDUP}x), {memory:.1f}x less memory (target {MIN_MEMORY_RATIO}x)")
+    return int(speedup < MIN_SPEEDUP or memory < MIN_MEMORY_RATIO or large.peak_bytes >= MAX_2B_BYTES)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,102 @@
+"""`mobilize chat`"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from mobilize.cli.console import err, out
+from mobilize.errors import BadInputError
+from mobilize.units import parse_tokens
+
+if TYPE_CHECKING:
+    from mobilize.runtime import Chunk
+
+COMMANDS = "/think switches thinking, /new starts over, /exit or Ctrl-D ends. Ctrl-C stops a reply."
+
+
+def chat(
+    bundle: Annotated[Path, typer.Argument(help="A .litertlm file.")],
+    prompt: Annotated[str | None, typer.Option("--prompt", "-p", help="Print one answer to this, and end.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    think: Annotated[
+        bool | None, typer.Option("--think/--no-think", help="Think before answering. Default: the bundle's choice.")
+    ] = None,
+    think_budget: Annotated[int | None, typer.Option(min=1, help="The most tokens that a thought may take.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="The most tokens that a reply may take.")] = None,
+    temperature: Annotated[float | None, typer.Option(min=0, help="0 is greedy. Default: the bundle's.")] = None,
+    seed: Annotated[int | None, typer.Option(min=0, max=2**31 - 1, help="Makes sampling repeatable.")] = None,
+    backend: Annotated[str, typer.Option(help="cpu or gpu.")] = "cpu",
+    ctx: Annotated[str | None, typer.Option(help="A lower cap on the chat's tokens than the bundle's.")] = None,
+) -> None:
+    """Talk to a bundle on this computer."""
+    from mobilize.bundle import read_bundle
+    from mobilize.runtime import ContextFullError, Engine
+
+    found = read_bundle(bundle)
+    no_switch = f"{bundle} has no thinking switch."
+    if (think or think_budget) and not found.metadata.supports_thinking:
+        raise BadInputError(f"{no_switch} Leave out --think and --think-budget.")
+    if think is None and found.metadata.supports_thinking:
+        think = True if think_budget else found.manifest and found.manifest.think
+    history = [{"role": "system", "content": system}] if system else []
+
+    with Engine(found, backend=backend.lower(), context=parse_tokens(ctx) if ctx else None) as engine:
+        current = engine.chat(history, temperature=temperature, seed=seed)
+        if prompt is not None:
+            _show(current.send(prompt, think=think, budget=think_budget, max_tokens=max_tokens))
+            return
+        err.print(COMMANDS, style="dim")
+        for line in _lines():
+            if line.lower() == "/think":
+                think = not think if found.metadata.supports_thinking else None
+                err.print(no_switch if think is None else f"Thinking is {'on' if think else 'off'}.", style="dim")
+            elif line.lower() == "/new":
+                current.close()
+                current = engine.chat(history, temperature=temperature, seed=seed)
+                err.print("A new chat.", style="dim")
+            else:
+                try:
+                    _show(current.send(line, think=think, budget=think_budget, max_tokens=max_tokens))
+                except ContextFullError as error:
+                    err.print(f"{error} /new starts one.", style="yellow")
+                except KeyboardInterrupt:
+                    err.print("Stopped.", style="dim")
+
+
+def _lines() -> Iterable[str]:
+    while True:
+        if sys.stdin.isatty():
+            err.print("> ", style="bold", end="")
+        line = sys.stdin.readline()
+        if not line or line.strip().lower() in ("/exit", "/quit"):
+            return
+        if line.strip():
+            yield line.strip()
+
+
+def _show(reply: Iterable[Chunk]) -> None:
+    """The answer goes to stdout. The thought goes to stderr, dimmed, so that a pipe gets the answer alone."""
+    last = None
+    try:
+        for chunk in reply:
+            text = chunk.text.lstrip("\n") if chunk.kind != last else chunk.text
+            if not text:
+                continue
+            if last == "thought" and chunk.kind != "thought":
+                err.print()
+            last = chunk.kind
+            if last == "thought":
+                err.out(text, style="dim", end="")
+            else:
+                print(text, end="", flush=True)
+    finally:
+        (err if last == "thought" else out).print()
+    if last == "thought":
+        err.print(
+            "The reply ended inside its thought, with no answer. --think-budget ends a thought in time.", style="yellow"
+        )

@@ -1,0 +1,69 @@
+"""`mobilize export`"""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mobilize.cli.console import JsonFlag, TerminalProgress, out, print_json, quoted
+from mobilize.units import format_bytes, format_tokens
+
+
+def export(
+    model: Annotated[
+        str | None, typer.Argument(help="A hub id, a folder, or a preset: minicpm5-1b or minicpm5-2b (the default).")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The bundle's file, or a folder for it.")
+    ] = None,
+    ctx: Annotated[str | None, typer.Option(help="The cap on a chat's tokens. Default: 8k.")] = None,
+    quant: Annotated[str | None, typer.Option(help="A recipe's name or TOML file. Default: int8.")] = None,
+    backend: Annotated[str | None, typer.Option(help="cpu (the default), or gpu, which also runs on the CPU.")] = None,
+    activations: Annotated[str | None, typer.Option(help="The GPU's precision: fp32 (the default) or fp16.")] = None,
+    think: Annotated[
+        str | None, typer.Option(help="on or off (the default): think unless a request says not to.")
+    ] = None,
+    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")] = None,
+    engine: Annotated[str | None, typer.Option(help="auto (the default), direct or litert-torch.")] = None,
+    chat_template: Annotated[
+        Path | None, typer.Option(help="A Jinja file to use in place of the checkpoint's.")
+    ] = None,
+    verify: Annotated[
+        bool | None, typer.Option("--verify/--no-verify", help="Check the bundle in the real runtime. Default: on.")
+    ] = None,
+    config: Annotated[Path | None, typer.Option(help="A TOML file of these settings. Flags win over it.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a LiteRT-LM bundle from a Hugging Face checkpoint."""
+    from mobilize import export as api
+
+    done = api.export(
+        model,
+        output=output,
+        ctx=ctx,
+        quant=quant,
+        backend=backend,
+        activations=activations,
+        think=think,
+        revision=revision,
+        engine=engine,
+        chat_template=chat_template,
+        verify=verify,
+        config=config,
+        progress=TerminalProgress(),
+    )
+    manifest = done.manifest
+    if as_json:
+        checks = [asdict(check) for check in done.checks]
+        fields = {"path": str(done.path), "size": done.size, "sha256": done.sha256}
+        print_json({"schema": 1, **fields, "manifest": manifest.model_dump(mode="json"), "checks": checks})
+        return
+    passed = [check.name for check in done.checks if check.outcome == "passed"]
+    out.print(f"Wrote {done.path} ({format_bytes(done.size)})", style="bold")
+    out.print(
+        f"  {manifest.source.model}, {manifest.recipe['name']}, {format_tokens(manifest.context)} tokens, "
+        f"for the {manifest.backend.upper()}"
+    )
+    out.print(f"  Checked on this computer's CPU: {', '.join(passed)}" if passed else "  Not checked (--no-verify)")
+    out.print(f"Next: mobilize chat {quoted(done.path)}\n      mobilize bench {quoted(done.path)}")

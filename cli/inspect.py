@@ -1,0 +1,76 @@
+"""`mobilize inspect`"""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from mobilize.cli.console import JsonFlag, TerminalProgress, out, print_json
+from mobilize.errors import CheckFailedError
+from mobilize.units import format_bytes
+
+
+def inspect(
+    bundle: Annotated[Path, typer.Argument(help="A .litertlm file, made by any tool.")],
+    check: Annotated[bool, typer.Option("--check", help="Also run export's checks in the real runtime.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show what a bundle holds, where it came from, and what it needs."""
+    from mobilize import export
+    from mobilize.describe import describe
+
+    facts = describe(bundle)
+    checks = export.check(bundle, progress=TerminalProgress()) if check else []
+    if as_json:
+        print_json({**facts, "checks": [asdict(result) for result in checks]})
+    else:
+        rows = _rows(facts) + [("check", f"{c.name}: {c.outcome}{c.detail and f' ({c.detail})'}") for c in checks]
+        for index, (label, value) in enumerate(rows):
+            out.print(f"{'' if index and rows[index - 1][0] == label else label:<14}{value}")
+    if failed := [result.name for result in checks if result.outcome == "failed"]:
+        raise CheckFailedError(
+            f"{bundle} failed these checks: {', '.join(failed)}. Export its checkpoint with mobilize."
+        )
+
+
+def _rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
+    def token(entry: dict[str, Any]) -> str:
+        return " ".join([*map(str, entry["ids"]), *([] if entry["text"] is None else [repr(entry["text"])])])
+
+    def pairs(table: dict[str, Any]) -> str:
+        return ", ".join(f"{key} {value}" for key, value in table.items())
+
+    rows = [("bundle", f"{facts['path']} ({format_bytes(facts['size'])})")]
+    if manifest := facts["manifest"]:
+        source = manifest["source"]
+        at = f" at {source['revision']}" if source["revision"] else ""
+        rows += [("source", f"{source['model']}{at} ({source['architecture']})")]
+        rows += [("weights", f"{name} SHA-256 {digest}") for name, digest in source["weights"].items()]
+        rows += [
+            ("recipe", manifest["recipe"]["name"]),
+            ("made by", f"{manifest['engine']}: {pairs(manifest['tools'])}"),
+        ]
+    else:
+        rows += [("source", "unknown: another tool made this bundle")]
+    default = (
+        "" if not manifest or manifest["think"] is None else f", {'on' if manifest['think'] else 'off'} by default"
+    )
+    return [
+        *rows,
+        ("context", f"{facts['context']} tokens" if facts["context"] else "not stated"),
+        (
+            "backends",
+            ", ".join(facts["backends"]) + (f" (GPU in {facts['activations']})" if facts["activations"] else ""),
+        ),
+        ("runtime", f"LiteRT-LM {facts['oldest_runtime']} or later" if facts["oldest_runtime"] else "not stated"),
+        ("start token", token(facts["start_token"]) if facts["start_token"] else "none"),
+        ("stop tokens", ", ".join(map(token, facts["stop_tokens"])) or "none"),
+        ("sampler", pairs(facts["sampler"]) if facts["sampler"] else "not stated"),
+        ("thinking", f"switchable{default}" if facts["thinking"] else "no switch"),
+        ("tool calls", f"parsed as {facts['model_type']}" if facts["tool_calls"] else "not parsed"),
+        *(
+            ("sections", f"{format_bytes(s['size']):>10}  {s['kind']}  {pairs(s['items'])}".rstrip())
+            for s in facts["sections"]
+        ),
+    ]

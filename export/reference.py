@@ -1,0 +1,125 @@
+"""What transformers makes of a chat: the reference that a bundle's prompts are derived from and checked against.
+
+Use this in a child process. transformers renders templates in Jinja2's sandbox, and no checkpoint's code is run.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mobilize.bundle import Bundle
+from mobilize.errors import BadInputError
+from mobilize.export.checkpoint import read_json
+
+SECTION_NAME = "mobilize.source_template"
+
+Message = dict[str, Any]
+
+# Stand-ins for the text of a message. Templates leave them alone, and no real chat holds them.
+QUESTION, ANSWER, FOLLOW_UP, THOUGHT = (f"mobilize{name}7c1e" for name in ("question", "answer", "followup", "thought"))
+
+TOOL: dict[str, Any] = {
+    "type": "function",
+    "function": {
+        "name": "get_weather",
+        "description": "Today's weather <anywhere> & in 北京 ☀",
+        "parameters": {
+            "type": "object",
+            "properties": {"city": {"type": "string", "description": "Such as Zürich"}},
+            "required": ["city"],
+        },
+    },
+}
+TOOL_CALL: Message = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"type": "function", "function": {"name": "get_weather", "arguments": {"city": "Zürich"}}}],
+}
+
+
+def user(text: str) -> Message:
+    return {"role": "user", "content": text}
+
+
+def assistant(text: str, **fields: Any) -> Message:
+    return {"role": "assistant", "content": text, **fields}
+
+
+@dataclass(frozen=True)
+class Reference:
+    tokenizer: Any
+
+    @classmethod
+    def of_checkpoint(cls, folder: Path, template: str | None = None) -> "Reference":
+        from transformers import AutoTokenizer
+
+        if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+            raise BadInputError(f"{folder} has no tokenizer.json. Copy the tokenizer's files from the base model.")
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            read_json(folder / name)  # for an error that names the file
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+            tokenizer.backend_tokenizer  # noqa: B018
+        except Exception as error:
+            raise BadInputError(
+                f"The tokenizer in {folder} can't be read without running code from the checkpoint, or is damaged: "
+                f"{str(error).strip().splitlines()[0]} Save it with save_pretrained, so that it has a tokenizer.json."
+            ) from error
+        tokenizer.chat_template = template or tokenizer.chat_template
+        return cls(tokenizer)
+
+    @classmethod
+    def of_bundle(cls, bundle: Bundle, start: str, stop: str) -> "Reference | None":
+        """From the bundle's own tokenizer and the template that it was made from. None for a SentencePiece bundle."""
+        from tokenizers import Tokenizer
+        from transformers import PreTrainedTokenizerFast
+
+        if (text := bundle.tokenizer()) is None:
+            return None
+        template, tokens = bundle.metadata.jinja_prompt_template or None, {"bos_token": start, "eos_token": stop}
+        if original := bundle.find("GenericBinaryData", SECTION_NAME):
+            saved = json.loads(bundle.read(original))
+            template, tokens = saved["template"], saved["tokens"]
+        tokens = {name: token for name, token in tokens.items() if token}
+        return cls(PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(text), chat_template=template, **tokens))
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        """The tokens that a template can print by name, such as `bos_token`."""
+        return {
+            name: token for name, token in sorted(self.tokenizer.special_tokens_map.items()) if isinstance(token, str)
+        }
+
+    def save(self) -> bytes:
+        """What `of_bundle` needs besides the tokenizer."""
+        return json.dumps(
+            {"schema": 1, "template": self.tokenizer.chat_template, "tokens": self.special_tokens}
+        ).encode()
+
+    def render(self, messages: Sequence[Message], tools: Sequence[Any] = (), think: bool | None = None) -> str:
+        """The prompt for the reply to `messages`."""
+        switch = {} if think is None else {"enable_thinking": think}
+        return str(
+            self.tokenizer.apply_chat_template(
+                list(messages), tools=list(tools) or None, add_generation_prompt=True, tokenize=False, **switch
+            )
+        )
+
+    def try_render(self, messages: Sequence[Message], tools: Sequence[Any] = (), think: bool | None = None) -> str:
+        """As `render`, but empty where the template refuses such a chat, as some do a system message."""
+        try:
+            return self.render(messages, tools, think)
+        except Exception:
+            return ""
+
+    def encode(self, text: str) -> list[int]:
+        return list(self.tokenizer(text, add_special_tokens=False)["input_ids"])
+
+    def end_of_turn(self) -> int | None:
+        """The control token that the template ends a reply with."""
+        after = self.try_render([user(QUESTION), assistant(ANSWER), user(FOLLOW_UP)]).partition(ANSWER)[2].lstrip()
+        tokens = {index: token.content for index, token in self.tokenizer.added_tokens_decoder.items()}
+        matches = [index for index, text in tokens.items() if text.strip() and after.startswith(text)]
+        return max(matches, key=lambda index: len(tokens[index]), default=None)

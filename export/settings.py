@@ -1,0 +1,73 @@
+"""What an export is asked to do. The same keys serve the flags, a --config file and the Python call."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ValidationError, model_validator
+
+from mobilize.config import explain, read_toml
+from mobilize.errors import BadInputError
+from mobilize.units import parse_tokens
+
+MIN_CONTEXT = 32  # the shortest prefill
+MAX_CONTEXT = 1 << 20
+
+
+def _context(value: Any) -> int:
+    try:
+        tokens = parse_tokens(value)
+    except BadInputError:
+        tokens = 0
+    if not MIN_CONTEXT <= tokens <= MAX_CONTEXT:
+        raise ValueError(f"Write a number of tokens from {MIN_CONTEXT} to 1024k, such as 8192 or 8k")
+    return tokens
+
+
+_any_case = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+
+
+class Settings(BaseModel, frozen=True, extra="forbid"):
+    version: Literal[1] = 1
+    model: str | Path = "minicpm5-2b"
+    revision: str | None = None
+    output: Path | None = None
+    ctx: Annotated[int, BeforeValidator(_context)] = 8192
+    quant: str | Path = "int8"
+    backend: Annotated[Literal["cpu", "gpu"], _any_case] = "cpu"
+    activations: Annotated[Literal["fp16", "fp32"] | None, _any_case] = None
+    engine: Annotated[Literal["auto", "direct", "litert-torch"], _any_case] = "auto"
+    think: bool = False
+    chat_template: Path | None = None
+    verify: bool = True
+
+    @model_validator(mode="after")
+    def _cpu_is_fp32(self) -> Self:
+        if self.activations == "fp16" and self.backend == "cpu":
+            raise ValueError("fp16 activations are for the GPU. Add --backend gpu, or leave out --activations")
+        return self
+
+    def read_chat_template(self) -> str | None:
+        try:
+            return self.chat_template and self.chat_template.read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise BadInputError(
+                f"Can't read {self.chat_template} as UTF-8 text: {error}. Check --chat-template."
+            ) from error
+
+
+def read_settings(config: Path | None, given: dict[str, Any]) -> Settings:
+    """Values that are given (not None) win over those of the config file, whose paths start at its own folder."""
+    values: dict[str, Any] = {}
+    if config is not None:
+        values = read_toml(config, Settings).model_dump(exclude_unset=True)
+        for key in ("model", "quant", "output", "chat_template"):
+            if key in values:
+                beside = config.parent / Path(values[key]).expanduser()
+                is_path = isinstance(values[key], Path) or (beside.is_dir() if key == "model" else beside.is_file())
+                values[key] = beside if is_path else values[key]
+        if given.get("model") is not None:
+            values.pop("revision", None)  # it belongs to the file's model
+    try:
+        return Settings.model_validate(values | {key: value for key, value in given.items() if value is not None})
+    except ValidationError as error:
+        raise BadInputError(explain(error, Settings, "export")) from error

@@ -1,0 +1,74 @@
+"""Graphs from litert-torch, for the architectures that the direct writer doesn't cover."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from mobilize.bundle import DECODER, read_bundle
+from mobilize.errors import BadInputError, PlatformError
+from mobilize.export.child import ChildError, in_child
+from mobilize.export.pack import EXECUTOR_METADATA
+from mobilize.export.recipe import Recipe
+from mobilize.export.transformer import PREFILL_LENGTHS
+from mobilize.shape import architecture_of
+
+PACKAGES = ("litert-torch", "ai-edge-quantizer", "torch")
+_RECIPES = {"int8": "dynamic_wi8_afp32", "fp32": "none"}
+_COPY_BYTES = 1 << 24
+
+
+def require(name: str, config: dict[str, Any], recipe: Recipe, why: str) -> None:
+    """Refuse now what litert-torch would fail on later. `why` says why the direct writer isn't used."""
+    if not next(in_child("Reading the config", _is_causal, config.get("model_type"), architecture_of(config))):
+        raise BadInputError(
+            f"{name} is a {architecture_of(config)}, which isn't a text-generating decoder that transformers "
+            "implements, and mobilize never runs a checkpoint's own code. Export a model such as a Llama or a Qwen."
+        )
+    if recipe.rules or recipe.format not in _RECIPES:
+        raise BadInputError(f"{why} litert-torch can export it, but only with --quant {' or '.join(_RECIPES)}.")
+    if find_spec("litert_torch") is None:
+        raise PlatformError(f'{why} It needs litert-torch: run `pip install ".[litert-torch]"` in mobilize\'s clone.')
+
+
+def _is_causal(model_type: object, architecture: str) -> Iterator[bool]:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    yield MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(str(model_type)) == architecture
+
+
+def write_graphs(name: str, checkpoint: Path, work: Path, recipe: Recipe, context: int, slots: int) -> dict[str, Path]:
+    """Run litert-torch, and keep the graphs of its bundle, by model type."""
+    lengths = [length for length in PREFILL_LENGTHS if length <= context]
+    try:
+        (path,) = in_child(
+            "litert-torch", _export, checkpoint, work, _RECIPES[recipe.format], slots, lengths, torch=True
+        )
+    except ChildError as error:
+        raise ChildError(f"{name} wasn't exported: {error}") from error
+    bundle, parts = read_bundle(path), {}
+    with path.open("rb") as source:
+        for section in bundle.sections:
+            if section.kind in ("TFLiteModel", "ExecutorMetadataProto"):
+                kind = section.items.get("model_type", DECODER) if section.kind == "TFLiteModel" else EXECUTOR_METADATA
+                parts[kind] = work / kind
+                source.seek(section.offset)
+                with parts[kind].open("wb") as part:
+                    for done in range(0, section.size, _COPY_BYTES):
+                        part.write(source.read(min(_COPY_BYTES, section.size - done)))
+    path.unlink()
+    return parts
+
+
+def _export(checkpoint: Path, work: Path, recipe: str, slots: int, lengths: list[int]) -> Iterator[Path]:
+    from litert_torch.generative.export_hf.export import export
+
+    export(
+        model=str(checkpoint),
+        output_dir=str(work / "litert-torch"),
+        cache_length=slots,
+        prefill_lengths=lengths,
+        quantization_recipe=recipe,
+        trust_remote_code=False,
+    )
+    yield work / "litert-torch" / "model.litertlm"

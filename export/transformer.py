@@ -1,0 +1,111 @@
+"""A Llama-family decoder as LiteRT signatures: `prefill_N` fills the cache, and `decode` also gives logits."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from mobilize.export import rope
+from mobilize.export.attention import TILE, Attention, Cache, TiledAttention, WholeAttention
+from mobilize.export.flatbuffer import Model
+from mobilize.export.graph import Dims, Graph, Tensor
+from mobilize.export.linear import embed, head, project
+from mobilize.export.quantize import Weights
+from mobilize.shape import Shape
+
+# The runtime cuts a prompt into these lengths, longest first, and pads what is left to the shortest.
+PREFILL_LENGTHS = (128, 32)
+
+
+@dataclass(frozen=True)
+class Step:
+    """What the layers of one signature share."""
+
+    g: Graph
+    shape: Shape
+    weights: Weights
+    backend: str
+    attention: Attention
+    cos: Tensor
+    sin: Tensor
+
+
+def block(s: Step, x: Tensor, layer: str, cache: Cache, cache_only: bool) -> tuple[Tensor, Cache]:
+    h = rms_norm(s, x, f"{layer}.input_layernorm")
+    if cache_only:
+        k, v = project(h, s.weights, f"{layer}.self_attn.k_proj", f"{layer}.self_attn.v_proj")
+    else:
+        q, k, v = project(h, s.weights, *(f"{layer}.self_attn.{name}_proj" for name in "qkv"))
+    k = rotate(s, k, f"{layer}.self_attn.k_norm")
+    cache = s.attention.store(cache, k, v.reshape(*k.shape))
+    if cache_only:
+        return x, cache
+    attended = s.attention.attend(rotate(s, q, f"{layer}.self_attn.q_norm") * s.shape.head_dim**-0.5, cache)
+    x = x + project(attended, s.weights, f"{layer}.self_attn.o_proj")[0]
+    h = rms_norm(s, x, f"{layer}.post_attention_layernorm")
+    gate, up = project(h, s.weights, f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj")
+    return x + project(s.g.silu(gate) * up, s.weights, f"{layer}.mlp.down_proj")[0], cache
+
+
+def rotate(s: Step, x: Tensor, norm: str) -> Tensor:
+    """Split [1, T, heads * D] into heads, and turn each pair of channels by its token's position."""
+    half = s.shape.head_dim // 2
+    x = x.reshape(1, x.shape[1], -1, 2 * half)
+    if s.shape.qk_norm:
+        x = rms_norm(s, x, norm)
+    return x * s.cos + s.g.concat([x.narrow(3, half, half), x.narrow(3, 0, half)], 3) * s.sin
+
+
+def rms_norm(s: Step, x: Tensor, module: str) -> Tensor:
+    def normalize(x: Tensor, gain: Tensor) -> Tensor:
+        return x * x.graph.unary("RSQRT", x.graph.reduce("MEAN", x * x) + s.shape.norm_eps) * gain
+
+    values = s.weights.vector(f"{module}.weight")
+    assert values is not None
+    gain = s.g.constant(values)
+    if s.backend == "cpu":
+        return normalize(x, gain)
+    # Spelled out in ops, the squares overflow a GPU's float16 without an error. Its own kernel is safe.
+    body = Graph(s.g.model, f"{s.g.name}_{module}")
+    body.returns(normalize(body.input("x", x.shape), body.input("gain", gain.shape)))
+    return s.g.composite("odml.rms_norm", {"epsilon": s.shape.norm_eps}, body, x, gain)
+
+
+def signature(model: Model, shape: Shape, weights: Weights, backend: str, slots: int, length: int | None) -> None:
+    """Add `prefill_<length>`, or `decode` for a length of None."""
+    g, count = Graph(model, f"prefill_{length}" if length else "decode"), length or 1
+    tokens, positions = g.input("tokens", (1, count), "int32"), g.input("input_pos", (count,), "int32")
+    mask = g.input("mask", (1, 1, count, slots))
+    attention = (TiledAttention if backend == "cpu" else WholeAttention)(shape, positions, mask)
+    caches = [attention.cache_input(index) for index in range(shape.layers)]
+
+    angles = positions.reshape(1, count, 1, 1).cast("float32") * rope.frequencies(shape.rope, shape.head_dim)
+    cos, sin = (g.unary(name, angles) * rope.magnitude(shape.rope) for name in ("COS", "SIN"))
+    s = Step(g, shape, weights, backend, attention, g.concat([cos, cos], 3), g.concat([sin * -1, sin], 3))
+
+    x, outputs = embed(tokens, weights), {}
+    for index, cache in enumerate(caches):
+        # A prefill gives no logits, so its last layer stops once the keys and values are stored.
+        x, cache = block(s, x, f"model.layers.{index}", cache, cache_only=bool(length) and index == shape.layers - 1)
+        outputs |= {f"kv_cache_k_{index}": cache.keys, f"kv_cache_v_{index}": cache.values}
+    if not length:
+        outputs["logits"] = head(rms_norm(s, x, "model.norm"), weights, shape.tied)
+    g.publish(outputs)
+
+
+def cache_slots(backend: str, context: int, tensors: Iterable[Dims]) -> int:
+    """The length of the cache for a cap of `context` tokens, in a model with tensors of these shapes."""
+    if backend == "cpu":
+        # Whole tiles, with room for the padding of a prefill that ends at the cap.
+        return -(-(context + min(PREFILL_LENGTHS)) // TILE) * TILE
+    # At load, the runtime replaces a prime length, and its multiples, with the cap that the app asks for.
+    sizes = {size for dims in tensors for size in dims}
+    return next(
+        n for n in itertools.count(context + 1) if all(n % d for d in range(2, n)) and all(s % n for s in sizes)
+    )
+
+
+def build(shape: Shape, weights: Weights, backend: str, context: int) -> Model:
+    model, slots = Model(), cache_slots(backend, context, shape.tensors().values())
+    for length in (*(length for length in PREFILL_LENGTHS if length <= context), None):
+        signature(model, shape, weights, backend, slots, length)
+    return model

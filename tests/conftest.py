@@ -1,0 +1,38 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from mobilize.export import export
+from tests.support.checkpoints import tiny_checkpoint
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keep the weight caches of test bundles out of the user's cache folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "MOBILIZE_CACHE" not in os.environ:
+            patch.setenv("MOBILIZE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a two-layer Llama with random weights and a ChatML template. Don't change it."""
+    return tiny_checkpoint(tmp_path_factory.mktemp("tiny") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def tiny_bundle(tiny_model):
+    return export(tiny_model, output=tiny_model.parent / "tiny.litertlm", ctx="1k").path
+
+
+@pytest.fixture(scope="session")
+def smol_bundle(tmp_path_factory):
+    """The real SmolLM2-135M-Instruct, as int8 with an 8k cap."""
+    return export(SMOL, output=tmp_path_factory.mktemp("smol") / "smol.litertlm").path
