@@ -1,0 +1,184 @@
+"""`mobilize bench`: plans which model runs with which backend and threads, and runs each such case."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from mobilize.bundle import Bundle, read_bundle
+from mobilize.device.dialogue import Model, Sampler
+from mobilize.device.discovery import using
+from mobilize.device.job import require_runner
+from mobilize.device.llama import measure_gguf
+from mobilize.device.measurement import Measurement
+from mobilize.device.recorder import Recorder
+from mobilize.device.report import write_report
+from mobilize.device.result import APP_RAM_SHARE, DeviceInfo, ModelInfo, Result, Setup
+from mobilize.device.settings import Settings, read_settings
+from mobilize.device.target import Device
+from mobilize.errors import BadInputError, PlatformError
+from mobilize.files import sha256_file
+from mobilize.progress import SILENT, Progress
+from mobilize.units import format_bytes
+
+
+@dataclass(frozen=True)
+class Case:
+    path: Path
+    bundle: Bundle | None  # None for a GGUF
+    model: ModelInfo
+    setup: Setup
+    skipped: str | None = None
+
+    def blank_result(self, device: DeviceInfo) -> Result:
+        started = datetime.now(UTC).isoformat(timespec="seconds")
+        return Result(started=started, device=device, model=self.model, setup=self.setup, skipped=self.skipped)
+
+
+def bench(
+    models: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+    device: Device | str | None = None,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    progress: Progress = SILENT,
+    **settings: Any,
+) -> list[Result]:
+    """Push and measure bundles, and GGUFs beside them, on one device. With no phone attached, on this computer.
+
+    `settings` are the flags of `mobilize bench`, such as `prompts=[256, "full"]`. There is a result for each model,
+    backend and thread count. One that broke off has the status "error" and keeps what was measured until then.
+    With `out`, the results, traces and report are written there.
+    """
+    chosen = read_settings(settings)
+    paths = [Path(models)] if isinstance(models, str | os.PathLike) else [Path(model) for model in models]
+    cases = plan(paths, chosen, progress)
+    if all(case.skipped for case in cases):
+        raise BadInputError(str(cases[0].skipped))
+    if out is not None:
+        make_output_folder(Path(out))
+    with using(device, progress, or_local=True) as held:
+        info = held.describe()
+        results = [run_case(case, held, info, chosen, progress) for case in cases]
+    if out is not None:
+        with progress.task("report"):
+            write_report(results, out)
+    return results
+
+
+def make_output_folder(out: Path) -> None:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BadInputError(f"Can't make the folder {out}: {error.strerror}. Choose another --out.") from error
+
+
+def is_gguf(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+    return False
+
+
+def plan(paths: Sequence[Path], settings: Settings, progress: Progress) -> list[Case]:
+    """Every case to run. All that can be wrong with the input shows here, before a device is touched."""
+    bundles = {path: None if is_gguf(path) else read_bundle(path) for path in paths}
+    if not bundles:
+        raise BadInputError("There is no model to measure. Give a .litertlm file.")
+    if None in bundles.values() and not (settings.llama_bench and settings.llama_bench.is_file()):
+        problem = f"{settings.llama_bench} is not a file" if settings.llama_bench else "A GGUF needs llama-bench"
+        raise BadInputError(f"{problem}. Give --llama-bench the path of one that is built for the device.")
+    first_context = next((bundle.context for bundle in bundles.values() if bundle), None)
+    setups = {path: _setups(path, bundle, settings, first_context) for path, bundle in bundles.items()}
+
+    cases = []
+    for path, bundle in bundles.items():
+        with progress.task("hash"):
+            sha256 = sha256_file(path)
+        ambiguous = sum(other.name == path.name for other in bundles) > 1
+        name = f"{path.resolve().parent.name}/{path.name}" if ambiguous else path.name
+        # A prediction is for the cap that the bundle was exported with.
+        manifest = bundle.manifest if bundle and settings.ctx in (None, bundle.context) else None
+        model = ModelInfo(
+            name=os.fsencode(name).decode(errors="replace"),
+            size_bytes=path.stat().st_size,
+            sha256=sha256,
+            predicted_peak_bytes=getattr(manifest, "predicted_peak_bytes", None),
+        )
+        cases += [Case(path, bundle, model, setup, skipped) for setup, skipped in setups[path]]
+    return cases
+
+
+def _setups(
+    path: Path, bundle: Bundle | None, settings: Settings, first_context: int | None
+) -> list[tuple[Setup, str | None]]:
+    cap = bundle.context if bundle else None
+    if settings.ctx and cap and settings.ctx > cap:
+        raise BadInputError(f"{path} holds at most {cap} tokens. Export it again with --ctx {settings.ctx}.")
+    context = settings.ctx or (cap if bundle else first_context)
+    prompts = settings.prompt_lengths(context, str(path))
+    declared = bundle.backends if bundle and "backend_constraint" in bundle.decoder.items else ("cpu",)
+    setups = []
+    for backend in dict.fromkeys(settings.backends or declared):
+        skipped = f"{path.name} is a GGUF, which is measured on the CPU only." if backend != "cpu" else None
+        if bundle:
+            try:
+                bundle.require_backend(backend)
+                skipped = None
+            except BadInputError as error:
+                skipped = str(error)
+        for threads in dict.fromkeys(settings.threads if settings.threads and backend == "cpu" else [None]):
+            setup = Setup(
+                backend=backend, threads=threads, context=context, prompts=prompts, decode_tokens=settings.decode
+            )
+            setups.append((setup, skipped))
+    return setups
+
+
+def run_case(case: Case, device: Device, info: DeviceInfo, settings: Settings, progress: Progress) -> Result:
+    """Run one case. Whatever the device does, this gives a result."""
+    result = case.blank_result(info)
+    if case.skipped:
+        return result
+    cache = device.cache_folder(case.path.name, case.model.sha256)
+    try:
+        result.device = device.describe()  # the battery has moved on since the last case
+        tools = device.install(progress)
+        require_runner(device, tools)
+        spare = case.model.size_bytes if case.bundle else 0
+        pushed = device.place(case.path, case.model.sha256, progress, spare)
+        recorder = Recorder(device, tools, result, progress)
+        if case.bundle:
+            result.runtime = tools.runtime
+            setup = case.setup
+            model = Model(pushed.path, cache, setup.backend, setup.threads, setup.context, Sampler.of(case.bundle))
+            Measurement(recorder, case.bundle, model, settings).run()
+        elif settings.llama_bench:
+            measure_gguf(recorder, settings.llama_bench, pushed.path, settings)
+    except PlatformError as error:
+        result.error = str(error)
+    finally:
+        with suppress(PlatformError):
+            device.transport.remove(cache)  # as large as the bundle, and the next run starts cold anyway
+    result.warnings += _warnings(result)
+    return result
+
+
+def _warnings(result: Result) -> list[str]:
+    warnings = []
+    if result.fallbacks:
+        warnings.append(f"Part of the GPU's work ran on the CPU. The runtime logged: {result.fallbacks[0]}")
+    if throttled := sum(bool(run.throttled) for run in result.runs):
+        warnings.append(f"{throttled} of {len(result.runs)} runs were throttled, so their speeds are low.")
+    if result.check and result.check.verdict == "undecided":
+        warnings.append(f"The answers were not checked. {result.check.reason}")
+    peak, ram = result.memory.total_bytes, result.device.ram_bytes
+    if peak and ram and result.device.kind == "android" and peak > ram * APP_RAM_SHARE:
+        warnings.append(
+            f"The peak of {format_bytes(peak)} is {peak / ram:.0%} of this phone's RAM. An app can count on about "
+            f"{APP_RAM_SHARE:.0%}, so Android may end one that runs this model."
+        )
+    if result.setup.context is None and not result.error:
+        warnings.append("The model states no cap, so memory was not measured with a full context. Give --ctx.")
+    return warnings

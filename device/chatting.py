@@ -1,0 +1,100 @@
+"""`mobilize chat --device`: a conversation with the model on a phone."""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from mobilize.bundle import Bundle, read_bundle
+from mobilize.device import dialogue
+from mobilize.device.discovery import using
+from mobilize.device.job import Event, Job, StepError, require_runner, worker
+from mobilize.device.target import Device
+from mobilize.errors import BadInputError, MobilizeError, PlatformError
+from mobilize.files import sha256_file
+from mobilize.progress import SILENT, Progress
+from mobilize.runtime import Chunk, ContextFullError, Message
+
+POLL_S = 0.05
+HANG_S = 900
+IDLE_S = 4 * 3600  # a person may be away for lunch
+
+
+class DeviceEngine:
+    """A bundle that is loaded on a device. It holds one chat at a time, and is used as `runtime.Engine` is."""
+
+    def __init__(self, job: Job, bundle: Bundle, context: int | None) -> None:
+        self._job, self.bundle, self.context = job, bundle, context
+
+    def chat(
+        self, history: Sequence[Message] = (), *, temperature: float | None = None, seed: int | None = None
+    ) -> "DeviceChat":
+        """Start a chat, which ends the one before. What is None is the bundle's own; a seed of None is random."""
+        sampler = dialogue.Sampler.of(self.bundle, temperature)
+        dialogue.begin(self._job, sampler, history, secrets.randbits(31) if seed is None else seed)
+        return DeviceChat(self._job, self.context)
+
+
+class DeviceChat:
+    def __init__(self, job: Job, context: int | None) -> None:
+        self._job, self._context = job, context
+
+    def close(self) -> None:
+        """The device frees a chat when the next one starts, or the engine closes."""
+
+    def send(
+        self, text: str, *, think: bool | None = None, budget: int | None = None, max_tokens: int | None = None
+    ) -> Iterator[Chunk]:
+        """Stream the reply. `budget` caps the tokens of thought. Leaving the loop early stops the model."""
+        events: list[Event] = []
+        try:
+            for event in dialogue.send(self._job, text, think, budget, max_tokens, poll_s=POLL_S):
+                events.append(event)
+                yield from dialogue.chunks(event)
+        except (GeneratorExit, KeyboardInterrupt):
+            if self._job.exit is None:
+                self._job.cancel_step()
+                for _ in self._job.rest_of_step("send", POLL_S):
+                    pass
+            raise
+        except StepError as error:
+            raise self._error(error.reason) from error
+        if reason := dialogue.failure(events, self._context):
+            raise self._error(reason)
+
+    def _error(self, reason: str) -> MobilizeError:
+        if dialogue.CONTEXT_FULL.search(reason):
+            cap = f" of {self._context} tokens" if self._context else ""
+            return ContextFullError(f"The context{cap} is full. Start a new chat, or export with a larger --ctx.")
+        return PlatformError(f"LiteRT-LM can't answer on {self._job.device.serial}: {reason}")
+
+
+@contextmanager
+def load(
+    bundle: str | Path | Bundle,
+    device: Device | str | None = None,
+    *,
+    backend: str = "cpu",
+    context: int | None = None,
+    threads: int | None = None,
+    progress: Progress = SILENT,
+) -> Iterator[DeviceEngine]:
+    """Push a bundle if it isn't there, and keep it loaded on the device for the length of the block."""
+    found = bundle if isinstance(bundle, Bundle) else read_bundle(bundle)
+    found.require_backend(backend)
+    if context and found.context and context > found.context:
+        raise BadInputError(f"{found.path} holds at most {found.context} tokens. Export it again with --ctx {context}.")
+    context = context or found.context
+    with using(device, progress) as held:
+        with progress.task("hash"):
+            sha256 = sha256_file(found.path)
+        tools = held.install(progress)
+        require_runner(held, tools)
+        pushed = held.place(found.path, sha256, progress, spare=found.size)
+        cache = held.cache_folder(found.path.name, sha256)
+        with Job(held, tools, worker(tools, IDLE_S), HANG_S) as job:
+            with progress.task("load"):
+                dialogue.Model(pushed.path, cache, backend, threads, context, dialogue.Sampler.of(found)).load(
+                    job, tools
+                )
+            yield DeviceEngine(job, found, context)

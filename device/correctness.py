@@ -1,0 +1,116 @@
+"""Whether a device and backend answer as this computer's CPU does.
+
+A right GPU graph rounds differently, so its wording drifts, and equal text is too much to ask. Each question
+therefore has one expected fact. A probe passes if the device states that fact, or gives the host's very text; it
+fails if the host states the fact and the device doesn't; and where neither states it, it decides nothing.
+"""
+
+import hashlib
+import re
+import tempfile
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from filelock import FileLock
+from pydantic import TypeAdapter
+
+from mobilize.device.computer import Computer
+from mobilize.device.dialogue import Model, ask
+from mobilize.device.job import Job, worker
+from mobilize.device.result import Answer, Check, Probe
+from mobilize.files import cache_dir, replacing
+from mobilize.progress import Progress
+
+REPLY_TOKENS = 32
+LONG_TEXT_CHARACTERS = 2400  # some 500 tokens, which is several prefill chunks
+CODE = "48271"
+_NOTES = (
+    "The harbour office opens at dawn and closes when the last ferry has left. ",
+    "Visitors leave their bags in the hall and take the stairs to the roof. ",
+    "In winter the keeper paints the boats and mends the nets. ",
+    "The garden behind the wall grows beans, apples and mint. ",
+)
+_ANSWERS = TypeAdapter(list[Answer])
+
+
+class Question(NamedTuple):
+    name: str
+    prompt: str
+    expected: str
+
+
+def questions(context: int | None) -> list[Question]:
+    half = min(LONG_TEXT_CHARACTERS, (context or 4096) // 2) // 2  # fits even at one token a character
+    notes = "".join(_NOTES[index % len(_NOTES)] for index in range(half // len(_NOTES[0])))
+    digits = f"{notes}The door code is {CODE}. {notes}\n\nWhat is the door code?"
+    return [
+        Question("capital", "What is the capital of France?", "Paris"),
+        Question("planet", "Which is the largest planet in the solar system?", "Jupiter"),
+        Question("digits", digits, CODE),
+    ]
+
+
+def answer_all(job: Job, model: Model, advance: Callable[[int], None]) -> list[Answer]:
+    answers = []
+    for question in questions(model.context):
+        answers.append(ask(job, model, question.prompt, think=False, max_tokens=REPLY_TOKENS))
+        advance(1)
+    return answers
+
+
+def host_answers(bundle: Path, sha256: str, model: Model, timeout_s: float, progress: Progress) -> list[Answer]:
+    """The answers of this computer's CPU. They are kept, since a farm asks for them once for each phone."""
+    asked = questions(model.context)
+    with tempfile.TemporaryDirectory(dir=cache_dir("reference")) as home:
+        host = Computer(Path(home))
+        tools = host.install(progress)
+        key = hashlib.sha256(repr((sha256, tools.runtime.sha256, model.context, asked)).encode()).hexdigest()
+        kept = cache_dir("reference") / f"{key[:32]}.json"
+        with FileLock(f"{kept}.lock"), closing(host.transport):
+            if not kept.exists():
+                on_host = replace(model, path=str(bundle.resolve()), cache=f"{home}/cache", backend="cpu", threads=None)
+                with (
+                    progress.task("reference", len(asked)) as advance,
+                    Job(host, tools, worker(tools), timeout_s) as job,
+                ):
+                    on_host.load(job, tools)
+                    answers = answer_all(job, on_host, advance)
+                with replacing(kept) as partial:
+                    partial.write_bytes(_ANSWERS.dump_json(answers))
+            return _ANSWERS.validate_json(kept.read_bytes())
+
+
+def judge(asked: list[Question], host: list[Answer], device: list[Answer]) -> Check:
+    probes = [_probe(*each) for each in zip(asked, host, device, strict=True)]
+    if failed := [probe for probe in probes if probe.verdict == "failed"]:
+        first = failed[0]
+        reason = (
+            f"Wrong answers on {len(failed)} of {len(probes)} probes. Asked for “{first.expected}”, this computer's "
+            f"CPU says {first.host[:80]!r} and the device says {first.device[:80]!r}."
+        )
+        return Check(verdict="failed", reason=reason, probes=probes)
+    if passed := sum(probe.verdict == "passed" for probe in probes):
+        reason = f"{passed} of {len(probes)} probes agree with this computer's CPU, and none disagrees."
+        return Check(verdict="passed", reason=reason, probes=probes)
+    error = next((answer.error for answer in host if answer.error), None)
+    why = f"its chat fails there too: {error}" if error else "it gets none of the probes right there either"
+    return Check(verdict="undecided", reason=f"This computer's CPU gives nothing to compare with; {why}", probes=probes)
+
+
+def _probe(question: Question, host: Answer, device: Answer) -> Probe:
+    def states(answer: Answer) -> bool:
+        return re.search(rf"(?<![a-z\d]){question.expected}(?![a-z\d])", answer.text, re.IGNORECASE) is not None
+
+    broke = device.ending == "error" and host.ending != "error"
+    same = bool(host.text.strip()) and device.text == host.text
+    passed, failed = not broke and (states(device) or same), broke or states(host)
+    return Probe(
+        name=question.name,
+        expected=question.expected,
+        host=host.text or host.error or "",
+        device=(device.error if broke else device.text or device.error) or "",
+        verdict="passed" if passed else "failed" if failed else "undecided",
+    )

@@ -1,0 +1,63 @@
+"""Google's LiteRT-LM library for Android: fetched once from the package index, checked by hash, and cached."""
+
+import hashlib
+import os
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+from filelock import FileLock
+
+from mobilize.errors import BadInputError, PlatformError
+from mobilize.files import cache_dir, replacing, sha256_file
+from mobilize.progress import SILENT, Progress
+
+RUNTIME_VERSION = "0.18.1"
+SETTING = "MOBILIZE_ANDROID_RUNTIME"
+
+# Of liblitert-lm.so in the litert-lm-api wheel for each ABI.
+SHA256 = {
+    "arm64-v8a": "704b891fe25e9a526af717682e33b8f6310355be9e566821e2530499bffb1cc9",
+    "x86_64": "0ee82be5fa62e57975f4ab974cce24d7b5a8b8fcaf820ee040ed93c667a72479",
+}
+
+
+def android_library(abi: str, progress: Progress = SILENT) -> Path:
+    """The library for one ABI. MOBILIZE_ANDROID_RUNTIME names a wheel, or a folder of them, to use with no network."""
+    library = cache_dir("android") / f"liblitert-lm-{RUNTIME_VERSION}-{abi}.so"
+    with FileLock(f"{library}.lock"):
+        if library.exists() and sha256_file(library) == SHA256[abi]:
+            return library
+        platform = f"android_23_{abi.replace('-', '_')}"
+        wheel = f"litert_lm_api-{RUNTIME_VERSION}-py3-none-{platform}.whl"
+        download = f"pip download --no-deps --only-binary=:all: --platform {platform} litert-lm-api=={RUNTIME_VERSION}"
+        if setting := os.environ.get(SETTING):
+            source = Path(setting) / wheel if Path(setting).is_dir() else Path(setting)
+            content = _unpack(source, abi)
+            if content is None:
+                raise BadInputError(f"{SETTING} leads to {source}, which is not {wheel}. Get it with:\n  {download}")
+        else:
+            with progress.task("runtime"), tempfile.TemporaryDirectory() as folder:
+                command = [sys.executable, "-m", *download.split(), "--dest", folder]
+                done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+                content = _unpack(Path(folder) / wheel, abi)
+            if content is None:
+                why = done.stderr.strip().rpartition("\n")[2] if done.returncode else "its SHA-256 is wrong"
+                raise PlatformError(
+                    f"Could not fetch LiteRT-LM for Android: {why}\nOn a computer with a network, run\n  {download}\n"
+                    f"then set {SETTING} to the folder that holds the wheel."
+                )
+        with replacing(library) as partial:
+            partial.write_bytes(content)
+    return library
+
+
+def _unpack(wheel: Path, abi: str) -> bytes | None:
+    try:
+        with zipfile.ZipFile(wheel) as archive:
+            content = archive.read("litert_lm/liblitert-lm.so")
+    except (OSError, KeyError, zipfile.BadZipFile):
+        return None
+    return content if hashlib.sha256(content).hexdigest() == SHA256[abi] else None

@@ -1,0 +1,70 @@
+/* The part of LiteRT-LM's C API that the runner calls: result, name without `litert_lm_`, and parameters.
+   The library ships with no header, and its ABI changes between releases. This list is for the pinned version. */
+#pragma once
+#include "runner.h"
+
+typedef void *Handle;
+typedef void (*StreamCallback)(void *data, Handle chunk);
+
+enum { INPUT_TEXT = 0, SAMPLER_TOP_P = 2 };
+
+#define LITERT_LM_FUNCTIONS(F)                                                                                \
+    F(const char *, get_last_error_message, void)                                                             \
+    F(Handle, engine_settings_create, const char *model, const char *backend, const char *, const char *)     \
+    F(void, engine_settings_set_cache_dir, Handle, const char *)                                              \
+    F(void, engine_settings_set_max_num_tokens, Handle, int)                                                  \
+    F(void, engine_settings_set_num_threads, Handle, int)                                                     \
+    F(void, engine_settings_enable_benchmark, Handle)                                                         \
+    F(void, engine_settings_set_num_decode_tokens, Handle, int)                                               \
+    F(void, engine_settings_set_gpu_wait_for_weight_uploads, Handle, bool)                                    \
+    F(void, engine_settings_delete, Handle)                                                                   \
+    F(Handle, engine_create, Handle settings)                                                                 \
+    F(void, engine_delete, Handle)                                                                            \
+    F(Handle, engine_tokenize, Handle, const char *)                                                          \
+    F(const int *, tokenize_result_get_tokens, Handle)                                                        \
+    F(size_t, tokenize_result_get_num_tokens, Handle)                                                         \
+    F(void, tokenize_result_delete, Handle)                                                                   \
+    F(Handle, engine_detokenize, Handle, const int *, size_t)                                                 \
+    F(const char *, detokenize_result_get_string, Handle)                                                     \
+    F(void, detokenize_result_delete, Handle)                                                                 \
+    F(Handle, sampler_params_create, int type)                                                                \
+    F(void, sampler_params_set_top_k, Handle, int)                                                            \
+    F(void, sampler_params_set_top_p, Handle, float)                                                          \
+    F(void, sampler_params_set_temperature, Handle, float)                                                    \
+    F(void, sampler_params_set_seed, Handle, int)                                                             \
+    F(void, sampler_params_delete, Handle)                                                                    \
+    F(Handle, session_config_create, void)                                                                    \
+    F(void, session_config_set_apply_prompt_template, Handle, bool)                                           \
+    F(void, session_config_set_sampler_params, Handle, Handle)                                                \
+    F(void, session_config_delete, Handle)                                                                    \
+    F(Handle, engine_create_session, Handle engine, Handle config)                                            \
+    F(Handle, input_data_create, int type, const void *, size_t)                                              \
+    F(void, input_data_delete, Handle)                                                                        \
+    F(int, session_run_prefill, Handle, const Handle *inputs, size_t)                                         \
+    F(int, session_run_decode_async, Handle, StreamCallback, void *)                                          \
+    F(Handle, session_get_benchmark_info, Handle)                                                             \
+    F(int, benchmark_info_get_prefill_token_count_at, Handle, int turn)                                       \
+    F(int, benchmark_info_get_decode_token_count_at, Handle, int turn)                                        \
+    F(void, benchmark_info_delete, Handle)                                                                    \
+    F(void, session_delete, Handle)                                                                           \
+    F(Handle, conversation_config_create, void)                                                               \
+    F(void, conversation_config_set_session_config, Handle, Handle)                                           \
+    F(void, conversation_config_set_messages, Handle, const char *json)                                       \
+    F(void, conversation_config_delete, Handle)                                                               \
+    F(Handle, conversation_create, Handle engine, Handle config)                                              \
+    F(Handle, thinking_config_create, void)                                                                   \
+    F(void, thinking_config_set_enable_thinking, Handle, bool)                                                \
+    F(void, thinking_config_set_thinking_token_budget, Handle, int)                                           \
+    F(void, thinking_config_delete, Handle)                                                                   \
+    F(Handle, conversation_optional_args_create, void)                                                        \
+    F(void, conversation_optional_args_set_thinking_config, Handle, Handle)                                   \
+    F(void, conversation_optional_args_set_max_output_tokens, Handle, int)                                    \
+    F(void, conversation_optional_args_delete, Handle)                                                        \
+    F(int, conversation_send_message_stream, Handle, const char *json, const char *context, Handle options,   \
+      StreamCallback, void *)                                                                                 \
+    F(void, conversation_cancel_process, Handle)                                                              \
+    F(int, conversation_get_token_count, Handle)                                                              \
+    F(void, conversation_delete, Handle)                                                                      \
+    F(const char *, stream_chunk_get_text, Handle)                                                            \
+    F(const char *, stream_chunk_get_error, Handle)                                                           \
+    F(bool, stream_chunk_is_final, Handle)

@@ -1,0 +1,23 @@
+#include "runner.h"
+
+static const char USAGE[] =
+    "usage: mobilize-runner watch SECONDS [SENSOR_FILE]... -- PROGRAM [ARGUMENT]...\n"
+    "       mobilize-runner work SECONDS\n"
+    "\n"
+    "mobilize starts this program in a job's folder. Both modes append lines of JSON to the file `events`.\n"
+    "  watch  Runs PROGRAM, samples its memory and the sensors, and records how it ends. Ends it when a file\n"
+    "         `stop` appears, or when it has written no event for SECONDS.\n"
+    "  work   Drives LiteRT-LM through the steps in the files 0.step, 1.step and so on, and gives up when\n"
+    "         no step has come for SECONDS.\n";
+
+int run(int argc, char **argv) {
+    if (argc == 3 && equal(argv[1], "work") && open_events()) return work(parse_number(argv[2]));
+    for (int i = 3; i + 1 < argc && equal(argv[1], "watch"); i++) {
+        if (!equal(argv[i], "--")) continue;
+        argv[i] = NULL;
+        if (open_events()) return watch(parse_number(argv[2]), argv + 3, argv + i + 1);
+        break;
+    }
+    print_error(USAGE);
+    return 2;
+}

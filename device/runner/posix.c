@@ -1,0 +1,142 @@
+/* The system on Android, Linux and macOS. */
+#ifdef __ANDROID__
+#include "bionic.h"
+#else
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+#ifdef __APPLE__
+#include <libproc.h>
+#else
+#include <sys/prctl.h>
+#endif
+#include "runner.h"
+#endif
+
+#ifdef __APPLE__
+#define CLOCK CLOCK_MONOTONIC
+#define MAXRSS_UNIT 1
+#else
+#define CLOCK CLOCK_BOOTTIME /* the clock of the phone's own Perfetto traces */
+#define MAXRSS_UNIT 1024
+#endif
+
+static int events, child;
+
+int64_t now_us(void) {
+    struct timespec now;
+    clock_gettime(CLOCK, &now);
+    return now.tv_sec * 1000000 + now.tv_nsec / 1000;
+}
+
+void sleep_ms(int ms) { usleep((unsigned)ms * 1000); }
+
+void *allocate(size_t size) {
+    void *block = malloc(size);
+    if (!block) abort();
+    return block;
+}
+
+void release(void *block) { free(block); }
+
+void print_error(const char *text) { (void)!write(2, text, length(text)); }
+
+int64_t read_file(const char *name, char *buffer, size_t capacity) {
+    int file = open(name, O_RDONLY);
+    if (file < 0) return UNKNOWN;
+    int64_t size = read(file, buffer, capacity);
+    close(file);
+    return size;
+}
+
+int64_t file_size(const char *name) {
+    int file = open(name, O_RDONLY);
+    if (file < 0) return UNKNOWN;
+    int64_t size = lseek(file, 0, SEEK_END);
+    close(file);
+    return size;
+}
+
+bool open_events(void) { return (events = open("events", O_WRONLY | O_CREAT | O_APPEND, 0644)) >= 0; }
+
+void append_event(const char *line, size_t size) { (void)!write(events, line, size); }
+
+void *open_library(const char *path) { return dlopen(path, RTLD_NOW); }
+
+void *find_symbol(void *library, const char *name) { return dlsym(library, name); }
+
+const char *library_error(void) { return dlerror(); }
+
+void start_thread(void *(*run)(void *)) {
+    pthread_t thread;
+    pthread_create(&thread, NULL, run, NULL);
+}
+
+int64_t start_child(char **argv) {
+    setsid(); /* the job goes on when the link to the host drops */
+    if ((child = fork())) return child;
+#ifndef __APPLE__
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+#endif
+    execv(argv[0], argv);
+    perror(argv[0]);
+    _exit(127);
+}
+
+bool child_ended(Exit *exit) {
+    int status;
+    struct rusage usage;
+    if (wait4(child, &status, WNOHANG, &usage) != child) return false;
+    exit->code = WIFEXITED(status) ? WEXITSTATUS(status) : UNKNOWN;
+    exit->signal = WIFEXITED(status) ? UNKNOWN : WTERMSIG(status);
+    exit->peak_rss = usage.ru_maxrss * MAXRSS_UNIT;
+    return true;
+}
+
+void kill_child(void) { kill(child, SIGKILL); }
+
+#ifdef __APPLE__
+Memory child_memory(void) {
+    struct rusage_info_v2 usage;
+    bool known = proc_pid_rusage(child, RUSAGE_INFO_V2, (rusage_info_t *)&usage) == 0;
+    return (Memory){known ? (int64_t)usage.ri_resident_size : UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN};
+}
+#else
+static int64_t status_bytes(const char *status, const char *key) {
+    const char *line = strstr(status, key);
+    return line ? parse_number(line + length(key)) * 1024 : UNKNOWN;
+}
+
+/* Kernels before 4.5 have no RssAnon or RssFile, and a process that is ending has none of these lines. */
+Memory child_memory(void) {
+    char name[32], status[8192];
+    snprintf(name, sizeof name, "/proc/%d/status", child);
+    int64_t size = read_file(name, status, sizeof status - 1);
+    status[size > 0 ? size : 0] = 0;
+    return (Memory){status_bytes(status, "\nVmRSS:"), status_bytes(status, "\nRssAnon:"),
+                    status_bytes(status, "\nRssFile:"), status_bytes(status, "\nVmSwap:")};
+}
+#endif
+
+int main(int argc, char **argv) { return run(argc, argv); }
+
+#ifdef __ANDROID__
+/* The entry point, which the NDK's start file would supply. The runner has no constructors or destructors. */
+__attribute__((used)) static void start(void *stack) {
+    static const void *structors[8];
+    __libc_init(stack, NULL, main, structors);
+}
+#ifdef __aarch64__
+__asm__(".text\n.globl _start\n_start: mov x29, #0\n mov x30, #0\n mov x0, sp\n b start");
+#else
+__asm__(".text\n.globl _start\n_start: xor %ebp, %ebp\n mov %rsp, %rdi\n and $-16, %rsp\n call start");
+#endif
+#endif

@@ -1,0 +1,53 @@
+/* What the runner's files share. Only posix.c and windows.c call the system, so the rest needs no C library. */
+#pragma once
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define UNKNOWN (-1) /* a reading that this system doesn't give; written as null */
+
+typedef struct {
+    int64_t rss, anon, file, swap; /* bytes */
+} Memory;
+
+typedef struct {
+    int64_t code, signal, peak_rss;
+} Exit;
+
+/* The system. There is one child at most, and file names are relative to the job's folder. */
+int64_t now_us(void);
+void sleep_ms(int ms);
+void *allocate(size_t size);
+void release(void *block);
+void print_error(const char *text);
+int64_t read_file(const char *name, char *buffer, size_t capacity); /* the bytes read, or UNKNOWN */
+int64_t file_size(const char *name);
+bool open_events(void);
+void append_event(const char *line, size_t size);
+void *open_library(const char *path);
+void *find_symbol(void *library, const char *name);
+const char *library_error(void);
+void start_thread(void *(*run)(void *));
+int64_t start_child(char **argv); /* its process id, or UNKNOWN */
+bool child_ended(Exit *exit);
+void kill_child(void);
+Memory child_memory(void);
+
+/* text.c: strings, and events, which are lines of JSON that the host reads. */
+typedef struct {
+    char *line;
+    size_t size, capacity;
+} Event;
+
+size_t length(const char *text);
+bool equal(const char *a, const char *b);
+int64_t parse_number(const char *text);
+char *format_number(char *to, int64_t number); /* returns the end, where it put a NUL */
+Event event(const char *kind);
+void put_number(Event *event, const char *key, int64_t number);
+void put_text(Event *event, const char *key, const char *text);
+size_t emit(Event *event); /* returns the bytes written */
+
+int run(int argc, char **argv);
+int watch(int64_t silence_s, char **sensors, char **command);
+int work(int64_t idle_s);

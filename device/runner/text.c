@@ -1,0 +1,85 @@
+#include "runner.h"
+
+size_t length(const char *text) {
+    size_t size = 0;
+    while (text[size]) size++;
+    return size;
+}
+
+bool equal(const char *a, const char *b) {
+    while (*a && *a == *b) a++, b++;
+    return *a == *b;
+}
+
+int64_t parse_number(const char *text) {
+    while (*text == ' ' || *text == '\t') text++;
+    int64_t number = 0;
+    while (*text >= '0' && *text <= '9') number = number * 10 + (*text++ - '0');
+    return number;
+}
+
+char *format_number(char *to, int64_t number) {
+    if (number >= 10) to = format_number(to, number / 10);
+    *to++ = (char)('0' + number % 10);
+    *to = 0;
+    return to;
+}
+
+static void put_byte(Event *event, char byte) {
+    if (event->size == event->capacity) {
+        event->capacity = event->capacity * 2 + 256;
+        char *larger = allocate(event->capacity);
+        for (size_t i = 0; i < event->size; i++) larger[i] = event->line[i];
+        if (event->line) release(event->line);
+        event->line = larger;
+    }
+    event->line[event->size++] = byte;
+}
+
+static void put(Event *event, const char *text) {
+    while (*text) put_byte(event, *text++);
+}
+
+static void put_key(Event *event, const char *key) {
+    put(event, event->size ? ",\"" : "{\"");
+    put(event, key);
+    put(event, "\":");
+}
+
+void put_number(Event *event, const char *key, int64_t number) {
+    char digits[24];
+    if (number >= 0) format_number(digits, number);
+    put_key(event, key);
+    put(event, number >= 0 ? digits : "null");
+}
+
+void put_text(Event *event, const char *key, const char *text) {
+    put_key(event, key);
+    put_byte(event, '"');
+    for (; *text; text++) {
+        unsigned char byte = (unsigned char)*text;
+        if (byte >= ' ' && byte != '"' && byte != '\\') {
+            put_byte(event, *text);
+        } else {
+            put(event, "\\u00");
+            put_byte(event, "0123456789abcdef"[byte >> 4]);
+            put_byte(event, "0123456789abcdef"[byte & 15]);
+        }
+    }
+    put_byte(event, '"');
+}
+
+Event event(const char *kind) {
+    Event event = {NULL, 0, 0};
+    put_number(&event, "us", now_us());
+    put_text(&event, "kind", kind);
+    return event;
+}
+
+/* One write to a file opened for appending, so that the lines of two processes never mix. */
+size_t emit(Event *event) {
+    put(event, "}\n");
+    append_event(event->line, event->size);
+    release(event->line);
+    return event->size;
+}

@@ -1,0 +1,67 @@
+/* The watcher is a process of its own, so it outlives a model that is killed and can say how it ended. */
+#include "runner.h"
+
+#define MEMORY_PERIOD_MS 50
+#define SENSOR_PERIOD_MS 500
+
+static char **sensor_files;
+/* What each thread has written to `events`. Whatever else is in it shows that the child is alive. */
+static _Atomic int64_t sensor_bytes;
+static int64_t own_bytes;
+
+/* Reading a battery gauge can block, so sensors don't share a thread with memory. */
+static void *sample_sensors(void *unused) {
+    for (;; sleep_ms(SENSOR_PERIOD_MS)) {
+        for (char **file = sensor_files; *file; file++) {
+            char value[32];
+            int64_t size = read_file(*file, value, sizeof value - 1);
+            if (size <= 0) continue;
+            value[size] = 0;
+            Event reading = event("sensor");
+            put_number(&reading, "index", file - sensor_files);
+            put_text(&reading, "text", value);
+            sensor_bytes = sensor_bytes + (int64_t)emit(&reading); /* on Arm, += would call into the NDK */
+        }
+    }
+    return unused;
+}
+
+static void sample_memory(void) {
+    Memory memory = child_memory();
+    Event sample = event("memory");
+    put_number(&sample, "rss", memory.rss);
+    put_number(&sample, "anon", memory.anon);
+    put_number(&sample, "file", memory.file);
+    put_number(&sample, "swap", memory.swap);
+    own_bytes += (int64_t)emit(&sample);
+}
+
+int watch(int64_t silence_s, char **sensors, char **command) {
+    Event start = event("start");
+    int64_t pid = start_child(command);
+    put_number(&start, "pid", pid);
+    own_bytes += (int64_t)emit(&start);
+    sensor_files = sensors;
+    if (*sensors) start_thread(sample_sensors);
+
+    Exit exit = {127, UNKNOWN, UNKNOWN};
+    const char *reason = NULL;
+    int64_t child_bytes = 0, heard_us = now_us();
+    while (pid != UNKNOWN && !child_ended(&exit)) {
+        sample_memory();
+        int64_t size = file_size("events");
+        int64_t others = size - own_bytes - sensor_bytes;
+        if (others > child_bytes) child_bytes = others, heard_us = now_us();
+        if (!reason && (size == UNKNOWN || file_size("stop") != UNKNOWN)) reason = "stopped";
+        if (!reason && now_us() - heard_us > silence_s * 1000000) reason = "silent";
+        if (reason) kill_child();
+        sleep_ms(MEMORY_PERIOD_MS);
+    }
+    Event end = event("exit");
+    put_text(&end, "reason", reason ? reason : "ended");
+    put_number(&end, "code", exit.code);
+    put_number(&end, "signal", exit.signal);
+    put_number(&end, "peak_rss", exit.peak_rss);
+    emit(&end);
+    return 0;
+}

@@ -1,0 +1,97 @@
+"""Sending a file to a phone in verified pieces, so that a push resumes and a file under its real name is whole."""
+
+import hashlib
+import posixpath
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from shlex import quote
+
+from mobilize.device.transport.android import COMMAND_TIMEOUT_S, AndroidTransport
+from mobilize.errors import PlatformError
+from mobilize.progress import Advance, Progress
+
+PIECE_BYTES = 64 << 20  # each costs two round trips, and a dropped link loses one at most
+SLOWEST_HASH_BYTES_PER_S = 10_000_000
+ATTEMPTS = 3
+
+
+def remote_size(link: AndroidTransport, path: str) -> int | None:
+    output = link.shell(f"stat -c %s {quote(path)}")
+    return None if output.code else int(output.text)
+
+
+def holds(link: AndroidTransport, path: str, size: int, sha256: str) -> bool:
+    """Whether the file on the phone is this one. Neither its size nor its date shows that: a fine-tune has both."""
+    if remote_size(link, path) != size:
+        return False
+    timeout_s = COMMAND_TIMEOUT_S + size / SLOWEST_HASH_BYTES_PER_S
+    return link.check(f"sha256sum < {quote(path)}", timeout_s).startswith(sha256)
+
+
+class Transfer:
+    """One file on its way. What has arrived waits in `staging`, under the hash of the whole."""
+
+    def __init__(self, link: AndroidTransport, source: Path, sha256: str, staging: str) -> None:
+        self.link, self.source, self.sha256 = link, source, sha256
+        self.size = source.stat().st_size
+        self.folder = f"{staging}/{sha256[:16]}"
+        self.partial = f"{self.folder}/partial"
+        self.kept = min(remote_size(link, self.partial) or 0, self.size) // PIECE_BYTES * PIECE_BYTES
+
+    @property
+    def room_bytes(self) -> int:
+        """The free space that the rest takes, with the two pieces in flight."""
+        return self.size - self.kept + (2 * PIECE_BYTES if self.size > PIECE_BYTES else 0)
+
+    def finish(self, target: str, progress: Progress) -> int:
+        """Send the rest, check the whole, and give it its name. Returns the bytes sent."""
+        link, sent = self.link, 0
+        for start in (self.kept, 0):  # once more from the start, in case what was kept has been damaged
+            with progress.task("push", self.size, "bytes") as advance:
+                advance(start)
+                self._send_from(start, advance)
+            sent += self.size - start
+            with progress.task("verify"):
+                whole = holds(link, self.partial, self.size, self.sha256)
+            if whole:
+                move = f"mkdir -p {quote(posixpath.dirname(target))} && mv -f {self.partial} {quote(target)}"
+                link.check(f"if [ -e {self.partial} ]; then chmod 755 {self.partial} && {move}; fi")
+                link.remove(self.folder)
+                return sent
+        link.remove(self.folder)
+        raise self._damaged()
+
+    def _send_from(self, start: int, advance: Advance) -> None:
+        if self.size <= PIECE_BYTES:
+            self.link.write(self.partial, self.source.read_bytes())
+            advance(self.size)
+            return
+        # The phone checks and appends one piece while the next is on the wire.
+        with self.source.open("rb") as file, ThreadPoolExecutor(1) as appender:
+            file.seek(start)
+            previous: Future[None] | None = None
+            for offset in range(start, self.size, PIECE_BYTES):
+                self.link.pause(0)
+                data, piece = file.read(PIECE_BYTES), f"{self.folder}/piece{offset // PIECE_BYTES % 2}"
+                self.link.write(piece, data)
+                if previous:
+                    previous.result()
+                previous = appender.submit(self._append, piece, data, offset)
+                advance(len(data))
+            if previous:
+                previous.result()
+
+    def _append(self, piece: str, data: bytes, offset: int) -> None:
+        sha256 = hashlib.sha256(data).hexdigest()
+        append = f"truncate -s {offset} {self.partial} && cat {piece} >> {self.partial} && echo appended"
+        for _ in range(ATTEMPTS):
+            if "appended" in self.link.check(f"case $(sha256sum < {piece}) in {sha256}*) {append};; esac"):
+                return
+            self.link.write(piece, data)
+        raise self._damaged()
+
+    def _damaged(self) -> PlatformError:
+        return PlatformError(
+            f"{self.source} keeps arriving on {self.link.serial} with the wrong SHA-256. "
+            "Make sure that nothing is writing to it, and try another cable or port."
+        )

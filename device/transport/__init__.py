@@ -1,0 +1,1 @@
+"""How commands and files reach a device: the `adb` program, the adb-shell library, or this computer itself."""

@@ -1,0 +1,98 @@
+"""Every call to the `adb` program. It honours ADB_SERVER_SOCKET, so remote servers work as they do elsewhere."""
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from mobilize.device.transport.android import AndroidTransport, LinkError, is_address
+from mobilize.errors import BadInputError, PlatformError
+
+SETTING = "MOBILIZE_ADB"
+SERVER_TIMEOUT_S = 30.0  # the first call starts the server
+SLOWEST_BYTES_PER_S = 250_000  # poor Wi-Fi; anything slower is a stall
+
+
+@dataclass(frozen=True)
+class Attached:
+    """A device as `mobilize devices` lists it. It can be used when its state is "device"."""
+
+    serial: str
+    state: str
+    model: str | None = None
+
+
+def find_adb() -> str | None:
+    """MOBILIZE_ADB, where `none` means to use adb-shell; else the one on PATH; else the Android SDK's."""
+    if setting := os.environ.get(SETTING):
+        if setting.lower() != "none" and not shutil.which(setting):
+            raise BadInputError(f"{SETTING} is {setting}, which is not a program. Give adb's path, or `none`.")
+        return None if setting.lower() == "none" else shutil.which(setting)
+    sdk = os.environ.get("ANDROID_HOME")
+    return shutil.which("adb") or (shutil.which("adb", path=Path(sdk, "platform-tools")) if sdk else None)
+
+
+def call(adb: str, *arguments: str, timeout_s: float = SERVER_TIMEOUT_S) -> bytes:
+    try:
+        done = subprocess.run(
+            [adb, *arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=timeout_s,
+            env={**os.environ, "ADB_COMPRESSION": "0"},  # weights don't compress, and trying halves the speed
+            start_new_session=True,  # so that Ctrl-C is ours to handle
+        )
+    except subprocess.TimeoutExpired as error:
+        raise LinkError(f"adb gave no answer in {timeout_s:.0f} s") from error
+    if done.returncode:
+        raise LinkError((done.stderr or done.stdout)[-400:].decode(errors="replace").strip())
+    return done.stdout
+
+
+def parse_devices(listing: str) -> list[Attached]:
+    """Read `adb devices -l`. Serials from mDNS can hold spaces, and so does the state "no permissions"."""
+    states = "device|offline|unauthorized|authorizing|connecting|no permissions|bootloader|recovery|sideload|rescue"
+    found = []
+    for line in listing.splitlines():
+        if match := re.fullmatch(rf"(\S.*?)\s+({states}|detached|host|unknown)(\s.*)?", line):
+            model = re.search(r"\smodel:(\S+)", match[3] or "")
+            found.append(Attached(match[1], match[2], model[1].replace("_", " ") if model else None))
+    return found
+
+
+def attached(adb: str) -> list[Attached]:
+    try:
+        return parse_devices(call(adb, "devices", "-l").decode(errors="replace"))
+    except LinkError as error:
+        raise PlatformError(
+            f"`{adb} devices` failed: {error}\nCheck ADB_SERVER_SOCKET if it is set, or try `adb kill-server`."
+        ) from error
+
+
+class Adb(AndroidTransport):
+    def __init__(self, adb: str, serial: str, reconnect_s: float) -> None:
+        super().__init__(serial, reconnect_s)
+        self._adb = adb
+
+    def _execute(self, script: str, timeout_s: float) -> bytes:
+        return call(self._adb, "-s", self.serial, "exec-out", script, timeout_s=timeout_s)
+
+    def _send(self, path: str, data: bytes) -> None:
+        with tempfile.TemporaryDirectory(prefix="mobilize-") as folder:
+            file = Path(folder, "piece")
+            file.write_bytes(data)
+            timeout_s = SERVER_TIMEOUT_S + len(data) / SLOWEST_BYTES_PER_S
+            call(self._adb, "-s", self.serial, "push", str(file), path, timeout_s=timeout_s)
+
+    def _reconnect(self) -> None:
+        """A USB device comes back by itself. A network one that the server holds as offline has to be dropped."""
+        if is_address(self.serial):
+            if any(device.serial == self.serial for device in attached(self._adb)):
+                call(self._adb, "disconnect", self.serial)
+            call(self._adb, "connect", self.serial)
+
+    def close(self) -> None:
+        """The server owns the connection."""

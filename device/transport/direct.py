@@ -1,0 +1,124 @@
+"""Talking to adbd with no adb program, through the adb-shell library: over TCP, or over USB with its extra."""
+
+import io
+import os
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from adb_shell import adb_device, exceptions
+from adb_shell.auth.keygen import keygen
+from adb_shell.auth.sign_pythonrsa import PythonRSASigner
+from adb_shell.transport.base_transport import BaseTransport
+from filelock import FileLock
+
+from mobilize.device.transport.adb import Attached
+from mobilize.device.transport.android import AndroidTransport, LinkError, is_address, unauthorized
+from mobilize.files import cache_dir
+
+STALL_S = 15.0  # of silence in a transfer
+AUTHORIZE_S = 10.0  # to tap "Allow"
+
+# The library's exceptions share no base class.
+_FAULTS = (OSError, *(kind for kind in vars(exceptions).values() if isinstance(kind, type)))
+
+
+def usb_supported() -> bool:
+    return adb_device.UsbTransport is not None
+
+
+def attached_by_usb() -> list[Attached]:
+    found = []
+    for device in adb_device.UsbTransport.find_all_adb_devices() if usb_supported() else ():
+        try:
+            found.append(Attached(device.serial_number, "device"))
+        except Exception:  # libusb's own errors, which can't be named without the extra
+            found.append(Attached("usb:" + "-".join(map(str, device.port_path)), "no permissions"))
+    return found
+
+
+class _Tcp(BaseTransport):  # type: ignore[misc]
+    """In place of the library's, which loses the rest of a short write, and spins when the peer has closed."""
+
+    def __init__(self, address: str) -> None:
+        host, _, port = address.rpartition(":")
+        self._address = host.strip("[]"), int(port)
+        self._socket = socket.socket()
+
+    def connect(self, transport_timeout_s: float) -> None:
+        self._socket.close()
+        self._socket = socket.create_connection(self._address, transport_timeout_s)
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def bulk_read(self, numbytes: int, transport_timeout_s: float) -> bytes:
+        self._socket.settimeout(transport_timeout_s)
+        if not (data := self._socket.recv(numbytes)):
+            raise ConnectionResetError("the device closed the connection")
+        return data
+
+    def bulk_write(self, data: bytes, transport_timeout_s: float) -> int:
+        self._socket.settimeout(transport_timeout_s)
+        self._socket.sendall(data)
+        return len(data)
+
+
+def _signer() -> Any:
+    """The key that adb would use, so that a phone which trusts this computer doesn't ask again."""
+    key = Path(os.environ.get("ANDROID_USER_HOME") or Path.home() / ".android", "adbkey")
+    with FileLock(cache_dir("locks") / "adbkey"):
+        if not key.exists():
+            key.parent.mkdir(parents=True, exist_ok=True)
+            key.touch(mode=0o600)
+            keygen(str(key))
+    return PythonRSASigner.FromRSAKeyPath(str(key))
+
+
+class AdbShell(AndroidTransport):
+    def __init__(self, serial: str, reconnect_s: float) -> None:
+        super().__init__(serial, reconnect_s)
+        self._device: Any = None
+        self._busy = threading.Lock()
+
+    def open(self) -> None:
+        with self._connection():
+            pass
+
+    @contextmanager
+    def _connection(self) -> Iterator[Any]:
+        with self._busy:
+            asked: list[object] = []
+            try:
+                if self._device is None:
+                    tcp = is_address(self.serial)
+                    device = adb_device.AdbDevice(_Tcp(self.serial)) if tcp else adb_device.AdbDeviceUsb(self.serial)
+                    self._device = device
+                    device.connect([_signer()], STALL_S, AUTHORIZE_S, STALL_S, auth_callback=asked.append)
+                    asked.clear()
+                yield self._device
+            except BaseException as error:
+                self.close()  # whatever broke in, the stream may be in the middle of a packet
+                if isinstance(error, _FAULTS):
+                    raise unauthorized(self.serial) if asked else LinkError(str(error)) from error
+                raise
+
+    def _execute(self, script: str, timeout_s: float) -> bytes:
+        with self._connection() as device:
+            return bytes(device.exec_out(script, timeout_s, timeout_s, timeout_s, decode=False))
+
+    def _send(self, path: str, data: bytes) -> None:
+        with self._connection() as device:
+            device.push(io.BytesIO(data), path, transport_timeout_s=STALL_S, read_timeout_s=STALL_S)
+
+    def _reconnect(self) -> None:
+        """A failure closes the connection, and the next operation opens it."""
+
+    def close(self) -> None:
+        device, self._device = self._device, None
+        if device is not None:
+            device.close()

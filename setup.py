@@ -1,0 +1,18 @@
+"""Compiles the runner for every target before the package is put together. The rest is in pyproject.toml."""
+
+import runpy
+
+from setuptools import setup
+from setuptools.command.build_py import build_py
+
+
+class BuildWithRunner(build_py):
+    def run(self):
+        build = runpy.run_path("device/runner/build.py")
+        for target in build["TARGETS"]:
+            build["runner_binary"](target)
+        vars(self).pop("data_files", None)  # setuptools may have listed the package's data before these existed
+        super().run()
+
+
+setup(cmdclass={"build_py": BuildWithRunner})
