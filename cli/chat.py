@@ -41,8 +41,8 @@ def chat(
     no_switch = f"{bundle} has no thinking switch."
     if (think or think_budget) and not found.metadata.supports_thinking:
         raise BadInputError(f"{no_switch} Leave out --think and --think-budget.")
-    if think is None and found.metadata.supports_thinking:
-        think = True if think_budget else found.manifest and found.manifest.think
+    if think is None:
+        think = True if think_budget else found.manifest.think if found.manifest else None
     history = [{"role": "system", "content": system}] if system else []
 
     with Engine(found, backend=backend.lower(), context=parse_tokens(ctx) if ctx else None) as engine:

@@ -1,6 +1,7 @@
-"""Reading the TOML files that users write, and the presets that ship in `mobilize.configs`."""
+"""Reading settings: the TOML that users write, the presets in `mobilize.configs`, and a checkpoint's JSON."""
 
 import difflib
+import json
 import tomllib
 from collections.abc import Iterable
 from importlib import resources
@@ -12,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 from mobilize.errors import BadInputError
 
 MAX_TOML_BYTES = 1_000_000
+MAX_JSON_BYTES = 200_000_000
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -43,6 +45,21 @@ def read_toml(path: Path, schema: type[Schema]) -> Schema:
         raise BadInputError(f"{path} is not valid TOML: {error}.") from error
     except ValidationError as error:
         raise BadInputError(explain(error, schema, str(path))) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """One of a checkpoint's JSON files, or an empty dict where there is no such file."""
+    if not path.is_file():
+        return {}
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise BadInputError(f"{path} is larger than 200 MB, the limit for a checkpoint's JSON. Is it the right file?")
+    try:
+        document = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise BadInputError(f"{path} is not valid JSON ({error}). Fix it, or download it again.") from error
+    if not isinstance(document, dict):
+        raise BadInputError(f"{path} should hold a JSON object. Fix it, or download it again.")
+    return document
 
 
 def explain(error: ValidationError, schema: type[BaseModel], source: str) -> str:

@@ -19,7 +19,7 @@ class Manifest(BaseModel):
     # Fields that a later version adds are kept, so an older mobilize still shows them.
     model_config = ConfigDict(frozen=True, extra="allow", validate_by_name=True, serialize_by_alias=True)
 
-    version: int = Field(SCHEMA, alias="schema")
+    version: int = Field(default=SCHEMA, alias="schema")
     source: Source
     recipe: dict[str, Any]
     context: int

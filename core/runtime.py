@@ -9,7 +9,7 @@ import os
 import platform
 import secrets
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -58,17 +58,18 @@ def _verbose() -> bool:
 
 @contextmanager
 def native_logs_hidden() -> Iterator[None]:
-    """LiteRT writes straight to stderr while it loads a model, whatever its log level."""
-    sys.stderr.flush()
-    saved = os.dup(2)
+    """LiteRT writes to stdout and stderr while it loads a model, whatever its log level. --verbose shows it."""
+    sys.stdout.flush()
+    saved = {stream: os.dup(stream) for stream in (1, 2)}
     try:
-        if not _verbose():
-            with Path(os.devnull).open("wb") as nowhere:
-                os.dup2(nowhere.fileno(), 2)
+        with Path(os.devnull).open("wb") as nowhere:
+            for stream in saved:
+                os.dup2(saved[2] if _verbose() else nowhere.fileno(), stream)
         yield
     finally:
-        os.dup2(saved, 2)
-        os.close(saved)
+        for stream, original in saved.items():
+            os.dup2(original, stream)
+            os.close(original)
 
 
 def _weight_cache(bundle: Bundle) -> Path:
@@ -100,14 +101,14 @@ class Engine:
                 f"{self.bundle.path} holds at most {self.bundle.context} tokens. Export it again with --ctx {context}."
             )
         self._lm, self._open = _litert_lm(), ExitStack()
-        self._lm.set_min_log_severity(self._lm.LogSeverity.INFO if _verbose() else self._lm.LogSeverity.SILENT)
+        self._lm.set_min_log_severity(self._lm.LogSeverity.VERBOSE if _verbose() else self._lm.LogSeverity.SILENT)
         device = self._lm.Backend.CPU(thread_count=threads) if backend == "cpu" else self._lm.Backend.GPU()
-        with self._native(f"load it on the {backend.upper()}"):
+        with self._native(f"load it on the {backend.upper()}"), native_logs_hidden():
             self._engine = self._open.enter_context(
                 self._lm.Engine(
                     str(self.bundle.path),
                     backend=device,
-                    max_num_tokens=context,
+                    max_num_tokens=self.context,  # unless told, the GPU backend takes no more than 4096
                     cache_dir=str(cache or _weight_cache(self.bundle)),
                 )
             )
@@ -167,15 +168,19 @@ class Engine:
             temperature=temperature or own.temperature or 1.0,
             seed=secrets.randbits(31) if seed is None else seed,
         )
-        with self._native("start a chat"):
-            conversation = self._engine.create_conversation(
-                messages=list(history),
-                tools=[Tool(tool) for tool in tools],
-                automatic_tool_calling=False,
-                thinking_config=None if think is None else self._lm.ThinkingConfig(think),
-                sampler_config=sampler,
-            )
-        return Chat(self, self._open.enter_context(conversation))
+
+        def start(messages: Sequence[Message]) -> Any:
+            with self._native("start a chat"):
+                conversation = self._engine.create_conversation(
+                    messages=list(messages),
+                    tools=[Tool(tool) for tool in tools],
+                    automatic_tool_calling=False,
+                    thinking_config=None if think is None else self._lm.ThinkingConfig(think),
+                    sampler_config=sampler,
+                )
+            return self._open.enter_context(conversation)
+
+        return Chat(self, start, history)
 
     @contextmanager
     def _native(self, action: str) -> Iterator[None]:
@@ -184,8 +189,7 @@ class Engine:
         library.litert_lm_get_last_error_message.restype = ctypes.c_char_p
         library.litert_lm_clear_last_error()
         try:
-            with native_logs_hidden():
-                yield
+            yield
         except RuntimeError as error:
             reason = (library.litert_lm_get_last_error_message() or b"").decode(errors="replace") or str(error)
             if "exceeds available state entries" in reason or "too long" in reason:
@@ -200,8 +204,9 @@ class Engine:
 class Chat:
     """One conversation, from `Engine.chat`."""
 
-    def __init__(self, engine: Engine, conversation: Any) -> None:
-        self._engine, self._conversation = engine, conversation
+    def __init__(self, engine: Engine, start: Callable[[Sequence[Message]], Any], history: Sequence[Message]) -> None:
+        self._engine, self._start, self._history = engine, start, list(history)
+        self._conversation = start(history)
 
     def __enter__(self) -> Self:
         return self
@@ -236,19 +241,44 @@ class Chat:
         engine = self._engine
         thinking = None if think is None else engine._lm.ThinkingConfig(think, -1 if budget is None else budget)
         stream = self._conversation.send_message_async(message, thinking_config=thinking, max_output_tokens=max_tokens)
+        chunks: list[Chunk] = []
+        stopped = False
         try:
-            while True:
-                with engine._native("answer"):
-                    if (piece := next(stream, None)) is None:
-                        break
-                yield from (Chunk("thought", text) for text in piece.channels.values() if text)
-                if text := str(piece):
-                    yield Chunk("text", text)
-                yield from (Chunk("tool_call", call.name, dict(call.arguments)) for call in piece.tool_calls)
+            with engine._native("answer"):
+                for chunk in (chunk for piece in stream for chunk in _chunks(piece)):
+                    chunks.append(chunk)
+                    yield chunk
         except (GeneratorExit, KeyboardInterrupt):
-            self._conversation.cancel_process()
-            for _ in stream:
-                pass
+            stopped = True
             raise
+        finally:
+            self._history += [
+                {"role": "user", "content": message} if isinstance(message, str) else message,
+                _reply(chunks),
+            ]
+            if stopped:
+                # A cancelled conversation never answers again, so another takes its place, with the reply so far.
+                self._conversation.cancel_process()
+                self._conversation.close()
+                self._conversation = self._start(self._history)
         if engine.context and self.token_count >= engine.context:
             raise engine._full()
+
+
+def _chunks(piece: Any) -> Iterator[Chunk]:
+    yield from (Chunk("thought", text) for text in piece.channels.values() if text)
+    if text := str(piece):
+        yield Chunk("text", text)
+    yield from (Chunk("tool_call", call.name, dict(call.arguments)) for call in piece.tool_calls)
+
+
+def _reply(chunks: Sequence[Chunk]) -> Message:
+    """A streamed reply as one message, in the form that the runtime records."""
+    thought, text = ("".join(chunk.text for chunk in chunks if chunk.kind == kind) for kind in ("thought", "text"))
+    calls = [
+        {"type": "function", "function": {"name": chunk.text, "arguments": chunk.arguments}}
+        for chunk in chunks
+        if chunk.kind == "tool_call"
+    ]
+    extras = {"channels": thought and {"thought": thought}, "tool_calls": calls}
+    return {"role": "assistant", "content": text, **{key: value for key, value in extras.items() if value}}

@@ -14,13 +14,12 @@ from typing import Annotated, Any
 from litert_lm_builder.runtime.proto import llm_metadata_pb2, sampler_params_pb2
 from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, ValidationError
 
-from mobilize.config import explain
+from mobilize.config import explain, read_json
 from mobilize.errors import BadInputError
-from mobilize.export.checkpoint import read_json
-from mobilize.export.minijinja import literal, translate
+from mobilize.export.minijinja import PYTHON_MACROS, literal, translate
 from mobilize.export.reference import ANSWER, FOLLOW_UP, QUESTION, THOUGHT, TOOL, TOOL_CALL, Reference, assistant, user
 
-OLDEST_RUNTIME = "0.18.0"
+OLDEST_RUNTIME = "0.18.0"  # earlier ones load the bundle, and build other prompts after a thought
 DEFAULT_TOP_K = 50  # transformers' own. The runtime's is 1, which would make every reply greedy.
 MAX_TOP_K = 1024  # stands in for "no limit": the runtime sorts this many candidates at every token
 
@@ -48,7 +47,7 @@ class ChatFormat:
     metadata: bytes  # an LlmMetadata message
     source_template: bytes
     think: bool | None
-    tokens: int  # one more than the highest id that the prompt or the metadata can hold
+    tokens: int  # the ids that the model must have: the tokenizer's words, and the control tokens of a chat
     notes: tuple[str, ...]
 
 
@@ -64,13 +63,14 @@ def read_chat_format(folder: Path, template: str | None, think: bool, context: i
 
     stops = [*_ids(generation.eos_token_id), *_ids(tokenizer.eos_token_id)]
     starts = tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
-    opens_with_control = False
+    opens_with_control, used = False, [tokenizer.vocab_size - 1]
     if tokenizer.chat_template:
         prompts = _first_prompts(reference)
         printed = starts or "bos_token" in str(tokenizer.chat_template)
         starts = printed and all(reference.encode(prompt)[:1] == [tokenizer.bos_token_id] for prompt in prompts)
         opens_with_control = reference.encode(prompts[0])[0] in tokenizer.added_tokens_decoder
         stops += _ids(reference.end_of_turn())
+        used += reference.encode("".join(prompts))
         _set_chat(metadata, reference, starts, think, notes)
     else:
         # The runtime's chat API needs some template. With this one a message is plain text to continue.
@@ -91,7 +91,7 @@ def read_chat_format(folder: Path, template: str | None, think: bool, context: i
         metadata=metadata.SerializeToString(deterministic=True),
         source_template=reference.save(),
         think=think if metadata.supports_thinking else None,
-        tokens=max(*tokenizer.get_vocab().values(), *stops) + 1,
+        tokens=max(*used, *stops) + 1,
         notes=tuple(notes),
     )
 
@@ -192,14 +192,12 @@ def _adapt(template: str, tokens: dict[str, str], settings: dict[str, Any], with
         f"{{%- set mobilize = dict({', '.join(f'{key}={literal(value)}' for key, value in settings.items())}) -%}}"
     ]
     lines += [f"{{%- set {name} = {literal(token)} -%}}" for name, token in tokens.items()]
-    python, adapter = (
-        resources.files(__package__).joinpath(f"{name}.jinja").read_text("utf-8") for name in ("python", "adapter")
-    )
-    return "\n".join([*lines, python + adapter.replace("MODEL_TEMPLATE", body)]).strip()
+    adapter = resources.files(__package__).joinpath("adapter.jinja").read_text("utf-8")
+    return "\n".join([*lines, PYTHON_MACROS + adapter.replace("MODEL_TEMPLATE", body)]).strip()
 
 
 def _runtime_tokenizer(text: str, opens_with_control: bool) -> bytes:
-    """The runtime encodes a chat a turn at a time and decodes a token at a time; neither may treat a start specially."""
+    """The runtime encodes a chat a turn at a time and decodes a token at a time, so a start can't be special."""
     document = json.loads(text) | {"truncation": None, "padding": None}
     if opens_with_control:
         splitter = document["pre_tokenizer"] or {}

@@ -15,30 +15,15 @@ import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from mobilize.config import read_json
 from mobilize.errors import BadInputError
 from mobilize.export.quantize import Floats
 from mobilize.shape import Shape
 
 SLICE_VALUES = 1 << 17  # 512 kB of float32, which stays in a core's cache between the passes over it
-MAX_JSON_BYTES = 200_000_000
 INDEX = "model.safetensors.index.json"
 
 _DTYPES: dict[str, Any] = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """One of a checkpoint's JSON files, or an empty dict where there is no such file."""
-    if not path.is_file():
-        return {}
-    if path.stat().st_size > MAX_JSON_BYTES:
-        raise BadInputError(f"{path} is larger than 200 MB, the limit for a checkpoint's JSON. Is it the right file?")
-    try:
-        document = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise BadInputError(f"{path} is not valid JSON ({error}). Fix it, or download it again.") from error
-    if not isinstance(document, dict):
-        raise BadInputError(f"{path} should hold a JSON object. Fix it, or download it again.")
-    return document
 
 
 @dataclass(frozen=True)

@@ -151,10 +151,14 @@ class _Suite:
                 prompts = []
                 for message in ("Hi", "And you?"):
                     prompts.append(chat.render(message))
-                    fed = (chat.token_count or len(self.start)) + len(self.engine.tokenize(prompts[-1]))
+                    most = (chat.token_count or len(self.start)) + len(self.engine.tokenize(prompts[-1]))
                     list(chat.send(message, max_tokens=REPLY_TOKENS))
-                    if not fed < chat.token_count <= fed + REPLY_TOKENS + 1:
-                        raise _FailedError(f"After a prompt of {fed} tokens and a reply, it counts {chat.token_count}.")
+                    # Before a new message, the runtime may take back the last thought.
+                    least = len(
+                        self.start + self.engine.tokenize(_THINK_BLOCK.sub("", prompts[0]) + "".join(prompts[1:]))
+                    )
+                    if not least < chat.token_count <= most + 2 * REPLY_TOKENS:
+                        raise _FailedError(f"After prompts of {most} tokens and a reply, it counts {chat.token_count}.")
             if self.templated:
                 self._same_second_turn([*history, user("Hi"), assistant(ANSWER), user("And you?")], *prompts)
 

@@ -1,13 +1,14 @@
 """Translates a chat template from transformers' Jinja2 to the MiniJinja that LiteRT-LM embeds.
 
 The two look alike and differ in many small ways, most of them silent. The template is parsed by Jinja2 itself and
-written out again construct by construct, and whatever has no exact counterpart is refused with its line. The `py_`
-macros that the output calls are in python.jinja.
+written out again construct by construct, and whatever has no exact counterpart is refused with its line. The output
+calls the macros of PYTHON_MACROS, which must come before it.
 """
 
 import json
 import re
 from collections.abc import Iterator, Sequence
+from importlib import resources
 from typing import Any
 
 from jinja2 import TemplateSyntaxError, nodes
@@ -18,6 +19,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from mobilize.errors import BadInputError
 
 MAX_TEMPLATE_CHARACTERS = 200_000
+PYTHON_MACROS = resources.files(__package__).joinpath("python.jinja").read_text("utf-8")
 
 # What each method becomes, by its name and number of arguments. {0} is the object.
 _METHODS = {
@@ -321,7 +323,10 @@ class _Translator:
     ) -> str:
         if node.kwargs or node.dyn_args or node.dyn_kwargs or (name, len(node.args)) not in table:
             raise _refuse(node, what)
-        return table[name, len(node.args)].format(self.value(subject), *map(self.value, node.args))
+        text = table[name, len(node.args)].format(self.value(subject), *map(self.value, node.args))
+        if len(text) > MAX_TEMPLATE_CHARACTERS:  # some rewrites repeat their subject, so a chain of them doubles
+            raise RecursionError
+        return text
 
     def arguments(self, node: nodes.Call | nodes.Filter | nodes.Test) -> str:
         if node.dyn_args or node.dyn_kwargs:

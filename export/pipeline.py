@@ -30,6 +30,7 @@ from mobilize.progress import SILENT, Progress
 from mobilize.shape import Shape, UnsupportedModelError, architecture_of, read_shape, unread_keys
 from mobilize.units import format_tokens
 
+GPU_DEFAULT_CONTEXT = 4096
 TEMPLATE_SECONDS = 120  # for reading the tokenizer and rendering a few chats, which takes two or three
 _PACKAGES = ("mobilize", "litert-lm-builder", "ai-edge-litert", "transformers", "tokenizers")
 
@@ -50,6 +51,8 @@ def run(settings: Settings, progress: Progress = SILENT) -> Exported:
     config = source.config()
     shape = _direct_shape(source, config, settings, recipe, progress)
     _check_context(source, config, shape, settings.ctx)
+    if settings.backend == "gpu" and settings.ctx > GPU_DEFAULT_CONTEXT:
+        progress.note(f"On a GPU, the runtime uses {GPU_DEFAULT_CONTEXT} tokens unless the app sets maxNumTokens.")
     chat = _read_chat_format(source, config, template, settings, progress)
 
     source.fetch_weights(progress)

@@ -3,17 +3,24 @@
 Use this in a child process. transformers renders templates in Jinja2's sandbox, and no checkpoint's code is run.
 """
 
+import codecs
 import json
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mobilize.bundle import Bundle
+from mobilize.config import read_json
 from mobilize.errors import BadInputError
-from mobilize.export.checkpoint import read_json
 
 SECTION_NAME = "mobilize.source_template"
+TOKENIZER_FILES = (
+    *("config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+)
 
 Message = dict[str, Any]
 
@@ -57,16 +64,22 @@ class Reference:
 
         if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
             raise BadInputError(f"{folder} has no tokenizer.json. Copy the tokenizer's files from the base model.")
-        for name in ("tokenizer.json", "tokenizer_config.json"):
-            read_json(folder / name)  # for an error that names the file
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-            tokenizer.backend_tokenizer  # noqa: B018
-        except Exception as error:
-            raise BadInputError(
-                f"The tokenizer in {folder} can't be read without running code from the checkpoint, or is damaged: "
-                f"{str(error).strip().splitlines()[0]} Save it with save_pretrained, so that it has a tokenizer.json."
-            ) from error
+        with tempfile.TemporaryDirectory() as copy:
+            for path in (path for pattern in TOKENIZER_FILES for path in folder.glob(pattern)):
+                if path.suffix == ".json":
+                    read_json(path)  # for an error that names the file
+                # transformers can't read JSON that has a byte order mark, and would put a template's in the prompt.
+                (target := Path(copy, path.relative_to(folder))).parent.mkdir(exist_ok=True)
+                target.write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+            try:
+                tokenizer = AutoTokenizer.from_pretrained(copy, trust_remote_code=False, local_files_only=True)
+                tokenizer.backend_tokenizer  # noqa: B018
+            except Exception as error:
+                reason = str(error).strip().partition("\n")[0].replace(copy, str(folder))
+                raise BadInputError(
+                    f"The tokenizer in {folder} is damaged, or needs the checkpoint's own code, which mobilize never "
+                    f"runs: {reason} Save it with save_pretrained, as a tokenizer.json that transformers reads alone."
+                ) from error
         tokenizer.chat_template = template or tokenizer.chat_template
         return cls(tokenizer)
 

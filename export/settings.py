@@ -48,7 +48,7 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
 
     def read_chat_template(self) -> str | None:
         try:
-            return self.chat_template and self.chat_template.read_text(encoding="utf-8-sig")
+            return self.chat_template.read_text(encoding="utf-8-sig") if self.chat_template else None
         except (OSError, UnicodeDecodeError) as error:
             raise BadInputError(
                 f"Can't read {self.chat_template} as UTF-8 text: {error}. Check --chat-template."

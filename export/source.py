@@ -13,22 +13,19 @@ import httpx
 import huggingface_hub as hub
 from huggingface_hub import constants
 from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub.utils.tqdm import disable_progress_bars
 from pydantic import BaseModel
 from tqdm import tqdm
 
-from mobilize.config import presets, read_toml, suggestion
+from mobilize.config import presets, read_json, read_toml, suggestion
 from mobilize.errors import BadInputError, PlatformError
-from mobilize.export.checkpoint import INDEX, read_json, weight_files
+from mobilize.export.checkpoint import INDEX, weight_files
+from mobilize.export.reference import TOKENIZER_FILES
 from mobilize.files import require_space
 from mobilize.progress import Progress
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-_SMALL_FILES = (
-    *("config.json", "generation_config.json", INDEX, "special_tokens_map.json", "added_tokens.json"),
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"),
-    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
-)
+_SMALL_FILES = ("generation_config.json", INDEX, *TOKENIZER_FILES)
 _HUB_FAILURES = (httpx.HTTPError, hub_errors.OfflineModeIsEnabled, hub_errors.LocalEntryNotFoundError)
 
 

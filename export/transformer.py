@@ -82,7 +82,7 @@ def signature(model: Model, shape: Shape, weights: Weights, backend: str, slots:
     cos, sin = (g.unary(name, angles) * rope.magnitude(shape.rope) for name in ("COS", "SIN"))
     s = Step(g, shape, weights, backend, attention, g.concat([cos, cos], 3), g.concat([sin * -1, sin], 3))
 
-    x, outputs = embed(tokens, weights), {}
+    x, outputs = embed(tokens, weights), dict[str, Tensor]()
     for index, cache in enumerate(caches):
         # A prefill gives no logits, so its last layer stops once the keys and values are stored.
         x, cache = block(s, x, f"model.layers.{index}", cache, cache_only=bool(length) and index == shape.layers - 1)

@@ -5,6 +5,7 @@ from hypothesis import settings
 
 from mobilize.export import export
 from tests.support.checkpoints import tiny_checkpoint
+from tests.support.vulkan import software_vulkan
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -36,3 +37,22 @@ def tiny_bundle(tiny_model):
 def smol_bundle(tmp_path_factory):
     """The real SmolLM2-135M-Instruct, as int8 with an 8k cap."""
     return export(SMOL, output=tmp_path_factory.mktemp("smol") / "smol.litertlm").path
+
+
+@pytest.fixture(scope="session")
+def trained_model(tmp_path_factory):
+    """The folder of a tiny MiniCPM5 that knows the chats in tests/support/training.py."""
+    from tests.support.training import trained_minicpm5
+
+    return trained_minicpm5(tmp_path_factory.mktemp("trained") / "trained")
+
+
+@pytest.fixture(scope="session")
+def trained_bundle(trained_model):
+    return export(trained_model, output=trained_model.parent, ctx="1k").path
+
+
+@pytest.fixture(scope="session")
+def vulkan(tmp_path_factory):
+    """Environment variables under which a new process can use the runtime's GPU backend."""
+    return software_vulkan(tmp_path_factory.mktemp("xdg"))

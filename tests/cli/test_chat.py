@@ -1,0 +1,61 @@
+from mobilize.export import export
+from tests.support import training as known
+from tests.support.cli import mobilize
+
+
+def test_one_answer_and_nothing_else(trained_bundle):
+    result = mobilize("chat", trained_bundle, "-p", known.QUESTION)
+    assert (result.returncode, result.stdout, result.stderr) == (0, f"{known.ANSWER}\n", "")
+
+
+def test_smollm2_knows_paris(smol_bundle):
+    result = mobilize("chat", smol_bundle, "-p", "What is the capital of France?", "--max-tokens", 7)
+    assert result.stdout == "The capital of France is Paris.\n"
+
+
+def test_the_thought_is_dimmed_and_kept_out_of_the_answer(trained_bundle):
+    result = mobilize(
+        "chat", trained_bundle, "--think", "-p", known.QUESTION, env={"FORCE_COLOR": "1", "TERM": "xterm"}
+    )
+    assert result.stdout == f"{known.ANSWER}\n"
+    assert result.stderr.startswith("\x1b[2m")
+    assert result.stderr.replace("\x1b[2m", "").replace("\x1b[0m", "").strip() == known.THOUGHT
+
+
+def test_commands_in_an_interactive_chat(trained_bundle):
+    typed = [known.QUESTION, "", "/think", known.FOLLOW_UP, "/THINK", "/new", known.QUESTION, "/exit", known.FOLLOW_UP]
+    result = mobilize("chat", trained_bundle, input="\r\n".join(typed))
+    assert result.stdout.splitlines() == [known.ANSWER, known.SECOND_ANSWER, known.ANSWER]
+    assert [line for line in result.stderr.splitlines()[1:] if line] == [
+        "Thinking is on.",
+        known.SECOND_THOUGHT,
+        "Thinking is off.",
+        "A new chat.",
+    ]
+
+
+def test_a_bundle_that_thinks_by_default(trained_model, tmp_path):
+    assert mobilize("export", trained_model, "--think", "on", "-o", tmp_path / "on.litertlm").returncode == 0
+    default, off = (
+        mobilize("chat", tmp_path / "on.litertlm", "-p", known.QUESTION, *flag) for flag in ([], ["--no-think"])
+    )
+    assert (default.stderr.strip(), off.stderr) == (known.THOUGHT, "")
+    assert default.stdout == off.stdout == f"{known.ANSWER}\n"
+
+
+def test_a_reply_that_ends_inside_its_thought_says_so(trained_bundle):
+    result = mobilize("chat", trained_bundle, "--think", "--max-tokens", 3, "-p", known.QUESTION)
+    assert (result.stdout, "no answer" in result.stderr) == ("", True)
+
+
+def test_a_full_context_is_said_and_a_new_chat_works(trained_model, tmp_path):
+    bundle = export(trained_model, output=tmp_path, ctx=128, verify=False).path
+    once = mobilize("chat", bundle, "-p", "7 " * 200)
+    assert (once.returncode, "context of 128 tokens is full" in once.stderr) == (1, True)
+    again = mobilize("chat", bundle, input=f"{'7 ' * 200}\n/new\n{known.QUESTION}\n")
+    assert (again.returncode, again.stdout.strip()) == (0, known.ANSWER)
+
+
+def test_think_on_a_model_without_a_switch(tiny_bundle):
+    result = mobilize("chat", tiny_bundle, "--think", "-p", "Hi")
+    assert (result.returncode, "has no thinking switch" in result.stderr) == (2, True)

@@ -1,0 +1,63 @@
+"""GPU bundles on the runtime's real GPU backend, over software Vulkan. This shows correctness, and nothing of speed."""
+
+import re
+
+import pytest
+
+from mobilize.bundle import read_bundle
+from mobilize.export import export
+from tests.conftest import SMOL
+from tests.support import training as known
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.cli import mobilize
+
+
+def on_gpu(vulkan, bundle, *arguments, **options):
+    """The answer, once the runtime's log has shown that the GPU took every node of every signature."""
+    result = mobilize("chat", bundle, "--backend", "gpu", "--verbose", *arguments, env=vulkan, **options)
+    assert result.returncode == 0, result.stderr[-3000:]
+    shares = re.findall(r"Replacing (\d+) out of (\d+) node\(s\) with delegate \((\w+)\)", result.stderr)
+    assert [(taken == total, delegate) for taken, total, delegate in shares] == [(True, "LITERT_WEBGPU")] * 3
+    return result.stdout
+
+
+@pytest.mark.parametrize("activations", ["fp32", "fp16"])
+def test_the_gpu_holds_the_same_chat_as_the_cpu(vulkan, trained_model, tmp_path, activations):
+    bundle = export(trained_model, output=tmp_path, ctx="1k", backend="gpu", activations=activations).path
+    found = read_bundle(bundle)
+    assert (found.backends, found.decoder.items["prefer_activation_type"]) == (("gpu", "cpu"), activations)
+    typed = f"{known.QUESTION}\n/think\n{known.FOLLOW_UP}\n"
+    expected = f"{known.ANSWER}\n{known.SECOND_ANSWER}\n"
+    assert on_gpu(vulkan, bundle, input=typed) == mobilize("chat", bundle, input=typed).stdout == expected
+
+
+def test_biases_and_head_norms_run_on_the_gpu(vulkan, tmp_path):
+    qwen3 = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "head_dim": 32, "attention_bias": True}
+    bundle = export(tiny_checkpoint(tmp_path, **qwen3), output=tmp_path, ctx=512, backend="gpu", quant="fp32").path
+    arguments = ("-p", "Long enough for both prefills. " * 7, "--max-tokens", 30)
+    answer = on_gpu(vulkan, bundle, *arguments)
+    assert len(answer) > 10
+    assert answer == mobilize("chat", bundle, *arguments).stdout
+
+
+def test_the_cap_can_be_lowered_at_load(vulkan, trained_model, tmp_path):
+    bundle = export(trained_model, output=tmp_path, ctx="8k", backend="gpu", verify=False).path
+    for flags, slots in (((), 8192), (("--ctx", 200), 200)):
+        result = mobilize("chat", bundle, "--backend", "gpu", "--verbose", "-p", known.QUESTION, *flags, env=vulkan)
+        assert result.stdout == f"{known.ANSWER}\n"
+        assert re.search(rf"magic_number=8209\D+target_number={slots}\b", result.stderr)
+
+
+def test_a_cpu_bundle_says_that_it_is_one(tiny_bundle):
+    result = mobilize("chat", tiny_bundle, "--backend", "gpu", "-p", "Hi")
+    assert result.returncode == 2
+    assert "runs only on the CPU. Export it again with --backend gpu" in result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("activations", ["fp32", "fp16"])
+def test_smollm2_on_the_gpu(vulkan, tmp_path, activations):
+    bundle = export(SMOL, output=tmp_path, ctx=256, backend="gpu", activations=activations).path
+    arguments = ("-p", "What is the capital of France?", "--max-tokens", 7)
+    assert on_gpu(vulkan, bundle, *arguments) == mobilize("chat", bundle, *arguments).stdout
+    assert mobilize("chat", bundle, *arguments).stdout == "The capital of France is Paris.\n"

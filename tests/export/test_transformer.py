@@ -1,0 +1,96 @@
+"""The written graph's logits against transformers', on small random models."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from mobilize.bundle import read_bundle
+from mobilize.export import export
+from mobilize.export.attention import TILE
+from mobilize.export.interpreter import Decoder
+from tests.support.checkpoints import tiny_checkpoint
+
+TOLERANCE = 1e-3
+
+
+def family(name):
+    return {"architectures": [f"{name}ForCausalLM"], "model_type": name.lower()}
+
+
+def scaled(kind, **options):
+    return {"rope_theta": 50000.0, "rope_scaling": {"rope_type": kind, "factor": 8.0, **options}}
+
+
+MODELS = {
+    "untied, f32": {"dtype": "F32"},
+    "tied, f16": {"tie_word_embeddings": True, "dtype": "F16"},
+    "head_dim that isn't hidden / heads, shards": {"head_dim": 22, "shards": 3, "rms_norm_eps": 0.01},
+    "8:1 grouped heads": {"num_attention_heads": 16, "head_dim": 8, "rope_theta": 5e6},
+    "no grouping, biases": {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True},
+    "one key head, one layer": {"num_key_value_heads": 1, "num_hidden_layers": 1},
+    "Qwen2": family("Qwen2") | {"sliding_window": 16, "use_sliding_window": False},
+    "Qwen3": family("Qwen3") | {"head_dim": 32, "attention_bias": True},
+    "Mistral": family("Mistral"),
+    "linear": {"rope_scaling": {"type": "linear", "factor": 4.0}},
+    "llama3": scaled("llama3", low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=256),
+    "yarn": scaled("yarn", original_max_position_embeddings=1024),
+    "yarn with every option": scaled(
+        "yarn",
+        original_max_position_embeddings=1024,
+        beta_fast=8,
+        beta_slow=2,
+        mscale=2.0,
+        mscale_all_dim=0.5,
+        truncate=False,
+    ),
+    "yarn with its own factor": scaled("yarn", attention_factor=1.5) | family("Qwen2"),
+}
+
+
+def largest_error(folder, steps, **options):
+    """Feed random tokens in `steps` of (tokens to prefill, tokens to decode), and compare every decoded position."""
+    bundle = export(folder, output=folder / "model.litertlm", quant="fp32", verify=False, **options).path
+    tokens = np.random.default_rng(0).integers(384, size=np.sum(steps))
+    with torch.no_grad():
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        expected = model(torch.tensor(tokens)[None]).logits[0].numpy()
+    assert expected.std() > 100 * TOLERANCE
+    decoder, errors = Decoder(read_bundle(bundle)), []
+    for prefilled, decoded in steps:
+        decoder.prefill(tokens[decoder.position : decoder.position + prefilled])
+        for position in range(decoder.position, decoder.position + decoded):
+            errors.append(abs(decoder.decode(tokens[position]) - expected[position]).max())
+    return np.max(errors)
+
+
+@pytest.mark.parametrize("config", MODELS.values(), ids=MODELS)
+def test_logits_match_transformers(tmp_path, config):
+    steps = [(5, 3), (170, 3), (600, 3)]
+    assert largest_error(tiny_checkpoint(tmp_path, **config), steps, ctx="1k") < TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["8:1 grouped heads", "Qwen3"])
+def test_the_gpu_graph_matches_too(tmp_path, name):
+    steps = [(0, 2), (5, 3), (170, 3), (600, 3)]
+    assert largest_error(tiny_checkpoint(tmp_path, **MODELS[name]), steps, ctx="1k", backend="gpu") < TOLERANCE
+
+
+def test_every_tile_edge_and_the_last_slot_of_an_8k_cache(tmp_path):
+    # Decodes run across the even edges and prefills across the odd ones; the last prefill is padded past the cap.
+    steps = [(0, 2), *[(2 * TILE - 4, 4)] * 15, (2 * TILE - 8, 1), (4, 1)]
+    assert np.sum(steps) == 8192
+    assert largest_error(tiny_checkpoint(tmp_path, rope_theta=5e6), steps, ctx="8k") < TOLERANCE
+
+
+def test_the_cpu_graph_never_reads_tiles_that_are_not_in_use(tiny_bundle):
+    clean, poisoned = Decoder(read_bundle(tiny_bundle)), Decoder(read_bundle(tiny_bundle))
+    for name, buffer in poisoned._cache.items():
+        values = np.zeros(buffer.get_tensor_details()["shape"], np.float32)
+        values.swapaxes(0, 2 if "_k_" in name else 3)[TILE:] = np.nan
+        buffer.write(values)
+    for decoder in (clean, poisoned):
+        decoder.prefill(range(TILE - 32))
+    assert np.array_equal(clean.decode(7), poisoned.decode(7))
+    poisoned.prefill(range(32))
+    assert not np.isfinite(poisoned.decode(7)).any()
