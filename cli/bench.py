@@ -32,6 +32,7 @@ def bench(
     check: Annotated[bool | None, typer.Option(help="Compare answers with this computer's CPU. Default: on.")] = None,
     cooldown: Annotated[str | None, _option("TIME", "The longest wait for a hot phone. Default: 5m.")] = None,
     timeout: Annotated[str | None, _option("TIME", "The silence that counts as a hang. Default: 15m.")] = None,
+    reconnect: Annotated[str | None, _option("TIME", "The wait for a dropped link. Default: 60s.")] = None,
     system_trace: Annotated[bool | None, typer.Option("--system-trace", help="Pull the phone's own trace.")] = None,
     llama_bench: Annotated[Path | None, _option("FILE", "A llama-bench built for the device, for GGUFs.")] = None,
     config: Annotated[Path | None, _option("FILE", "A TOML file of these settings; flags win over it.")] = None,
@@ -46,7 +47,7 @@ def bench(
 
     flags: dict[str, Any] = {"decode": decode, "repeats": repeats, "ctx": ctx, "sustain": sustain, "think": think}
     flags |= {"think_budget": think_budget, "check": check, "cooldown": cooldown, "timeout": timeout}
-    flags |= {"system_trace": system_trace, "llama_bench": llama_bench}
+    flags |= {"reconnect": reconnect, "system_trace": system_trace, "llama_bench": llama_bench}
     for key, values in {"backends": backend, "threads": threads, "prompts": prompt}.items():
         flags[key] = [part for value in values for part in value.split(",")] if values else None
     settings = read_toml(config, Settings).beside(config).model_dump(exclude_unset=True) if config else {}

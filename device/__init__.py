@@ -2,7 +2,9 @@
 
 from mobilize.device.benchmark import bench
 from mobilize.device.chatting import load
+from mobilize.device.comparison import compare
 from mobilize.device.discovery import connect, list_devices
+from mobilize.device.rack import farm
 from mobilize.device.report import write_report
 from mobilize.device.result import Result, read_results
 from mobilize.device.target import Device
@@ -13,8 +15,10 @@ __all__ = [
     "Result",
     "bench",
     "clean",
+    "compare",
     "connect",
     "doctor",
+    "farm",
     "list_devices",
     "load",
     "push",

@@ -55,11 +55,9 @@ def bench(
     chosen = read_settings(settings)
     paths = [Path(models)] if isinstance(models, str | os.PathLike) else [Path(model) for model in models]
     cases = plan(paths, chosen, progress)
-    if all(case.skipped for case in cases):
-        raise BadInputError(str(cases[0].skipped))
     if out is not None:
         make_output_folder(Path(out))
-    with using(device, progress, or_local=True) as held:
+    with using(device, progress, or_local=True, reconnect_s=chosen.reconnect) as held:
         info = held.describe()
         results = [run_case(case, held, info, chosen, progress) for case in cases]
     if out is not None:
@@ -102,11 +100,14 @@ def plan(paths: Sequence[Path], settings: Settings, progress: Progress) -> list[
         manifest = bundle.manifest if bundle and settings.ctx in (None, bundle.context) else None
         model = ModelInfo(
             name=os.fsencode(name).decode(errors="replace"),
+            format="litertlm" if bundle else "gguf",
             size_bytes=path.stat().st_size,
             sha256=sha256,
             predicted_peak_bytes=getattr(manifest, "predicted_peak_bytes", None),
         )
         cases += [Case(path, bundle, model, setup, skipped) for setup, skipped in setups[path]]
+    if all(case.skipped for case in cases):
+        raise BadInputError(str(cases[0].skipped))
     return cases
 
 

@@ -1,5 +1,6 @@
 """`mobilize chat --device`: a conversation with the model on a phone."""
 
+import functools
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -31,13 +32,16 @@ class DeviceEngine:
     ) -> "DeviceChat":
         """Start a chat, which ends the one before. What is None is the bundle's own; a seed of None is random."""
         sampler = dialogue.Sampler.of(self.bundle, temperature)
-        dialogue.begin(self._job, sampler, history, secrets.randbits(31) if seed is None else seed)
-        return DeviceChat(self._job, self.context)
+        return DeviceChat(self._job, self.context, sampler, history, secrets.randbits(31) if seed is None else seed)
 
 
 class DeviceChat:
-    def __init__(self, job: Job, context: int | None) -> None:
-        self._job, self._context = job, context
+    def __init__(
+        self, job: Job, context: int | None, sampler: dialogue.Sampler, history: Sequence[Message], seed: int
+    ) -> None:
+        self._job, self._context, self._history = job, context, list(history)
+        self._begin = functools.partial(dialogue.begin, job, sampler, self._history, seed)
+        self._begin()
 
     def close(self) -> None:
         """The device frees a chat when the next one starts, or the engine closes."""
@@ -47,18 +51,23 @@ class DeviceChat:
     ) -> Iterator[Chunk]:
         """Stream the reply. `budget` caps the tokens of thought. Leaving the loop early stops the model."""
         events: list[Event] = []
+        stopped = False
         try:
             for event in dialogue.send(self._job, text, think, budget, max_tokens, poll_s=POLL_S):
                 events.append(event)
                 yield from dialogue.chunks(event)
         except (GeneratorExit, KeyboardInterrupt):
-            if self._job.exit is None:
-                self._job.cancel_step()
-                for _ in self._job.rest_of_step("send", POLL_S):
-                    pass
+            stopped = True
             raise
         except StepError as error:
             raise self._error(error.reason) from error
+        finally:
+            said = "".join(chunk.text for event in events for chunk in dialogue.chunks(event) if chunk.kind == "text")
+            self._history += [{"role": "user", "content": text}, {"role": "assistant", "content": said}]
+            if stopped and self._job.exit is None:
+                # A cancelled conversation never answers again, so another takes its place, with the reply so far.
+                self._job.cancel_step()
+                self._begin()
         if reason := dialogue.failure(events, self._context):
             raise self._error(reason)
 

@@ -161,7 +161,9 @@ def connect(
 
 
 @contextmanager
-def using(device: Device | str | None, progress: Progress, or_local: bool = False) -> Iterator[Device]:
+def using(
+    device: Device | str | None, progress: Progress, or_local: bool = False, reconnect_s: float = RECONNECT_S
+) -> Iterator[Device]:
     """The device that a caller holds already, or a connection for the length of the block."""
     if isinstance(device, Device):
         yield device
@@ -170,5 +172,5 @@ def using(device: Device | str | None, progress: Progress, or_local: bool = Fals
     if serial is None and or_local:
         serial = LOCAL
         progress.note("No phone is attached, so this measures this computer." + ("" if sees_usb() else f" {NO_ADB}"))
-    with connect(serial, progress=progress) as connected:
+    with connect(serial, progress=progress, reconnect_s=reconnect_s) as connected:
         yield connected

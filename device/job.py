@@ -20,6 +20,7 @@ IDLE_S = 900  # a worker whose host has gone gives up after this long
 WATCHER_SILENCE_S = 30.0  # it writes 20 times a second
 STOP_S = 10.0
 SIGKILL = 9  # Android's number, whatever the host's is
+ROUTINE = re.compile(r"[IW]\d{4} |INFO|VERBOSE|WARNING", re.IGNORECASE)
 BACKGROUND = {"memory", "sensor", "idle", "start"}
 
 log = logging.getLogger(__name__)
@@ -56,7 +57,8 @@ class Job:
         self.peak_rss = 0
         self.log = ""
         self._pending: deque[Event] = deque()
-        self._offset, self._steps, self._heard = 0, 0, time.monotonic()
+        self._offset, self._heard = 0, time.monotonic()
+        self._steps = self._begun = 0  # those sent, and those that the worker has been seen to begin
 
     def __enter__(self) -> Self:
         try:
@@ -83,12 +85,12 @@ class Job:
         fields = "".join(f"{field}\0" for field in (verb, *arguments))
         self.link.write(f"{self.folder}/{self._steps}.step", fields.encode(errors="surrogateescape"))
         self._steps += 1
-        return self.rest_of_step(verb, poll_s)
-
-    def rest_of_step(self, verb: str, poll_s: float) -> Iterator[Event]:
         for event in self._events(poll_s):
             if event["kind"] == "exit":
                 raise self._death(event)
+            self._begun += event["kind"] == "step"
+            if self._begun < self._steps:
+                continue  # the end of a step that its caller left
             if event["kind"] == "failed":
                 reason = clean_reason(event["text"])
                 raise StepError(f"LiteRT-LM failed to {verb} on {self.device.serial}: {reason}", reason)
@@ -167,11 +169,13 @@ class Job:
         return PlatformError(f"{where} {how}. --verbose shows its whole log.{self._log_tail()}")
 
     def _read_log(self) -> None:
-        self.log = self.link.read(f"{self.folder}/log").decode(errors="replace")
+        self.log = b"".join(self.link.read(f"{self.folder}/{name}") for name in ("out", "log")).decode(errors="replace")
 
     def _log_tail(self) -> str:
         self._read_log()
-        return "".join(f"\n  {line[:300]}" for line in self.log.strip().splitlines()[-3:])
+        # The runtime logs dozens of notes and warnings about a healthy bundle.
+        lines = [line for line in self.log.splitlines() if line.strip() and not ROUTINE.match(line)]
+        return "".join(f"\n  {line[:300]}" for line in lines[-3:])
 
 
 def clean_reason(message: str) -> str:

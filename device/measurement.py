@@ -35,8 +35,8 @@ THINKING_PROMPTS = (
 
 # What LiteRT-LM 0.18 logs, and nowhere else reports, when it gives GPU work to the CPU.
 _FALLBACK = re.compile(
-    r"falling back to CPU|\b[1-9]\d* operations will run on the CPU|with delegate \(TfLiteXNNPackDelegate\)"
-    r"|Created TensorFlow Lite XNNPACK delegate",
+    r"falling back to CPU|\b[1-9]\d* operations will run on the CPU|adapterType=CPU"
+    r"|with delegate \(TfLiteXNNPackDelegate\).*\((prefill|decode)",
     re.IGNORECASE,
 )
 

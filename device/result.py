@@ -1,6 +1,7 @@
 """result.json: what a benchmark measured. docs/results.md lists the fields. None always means "not known"."""
 
 import json
+import os
 import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -50,9 +51,14 @@ class DeviceInfo(Record):
 
 class ModelInfo(Record):
     name: str
+    format: Literal["litertlm", "gguf"]
     size_bytes: int
     sha256: str
     predicted_peak_bytes: int | None = None
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.format == "gguf"
 
 
 class RuntimeInfo(Record):
@@ -274,7 +280,7 @@ def write_results(results: Iterable[Result], folder: Path) -> None:
         partial.write_text(json.dumps(document(results), indent=1) + "\n", encoding="utf-8")
 
 
-def read_results(path: str | Path) -> list[Result]:
+def read_results(path: str | os.PathLike[str]) -> list[Result]:
     """Read a result.json, or the one in a folder that `bench` or `farm` wrote."""
     path = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
     advice = "Give a folder that `mobilize bench` or `mobilize farm` wrote."

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from mobilize.config import explain
+from mobilize.device.transport.android import RECONNECT_S
 from mobilize.errors import BadInputError
 from mobilize.units import parse_tokens
 
@@ -74,6 +75,7 @@ class Settings(BaseModel):
     check: bool = True
     cooldown: Seconds = 300
     timeout: Annotated[Seconds, Field(ge=1)] = 900
+    reconnect: Seconds = RECONNECT_S
     system_trace: bool = False
     llama_bench: Path | None = None
 

@@ -11,24 +11,27 @@ from mobilize.files import replacing
 
 def write_report(results: Sequence[Result], out: str | os.PathLike[str]) -> Path:
     """Write result.json, report.html, results.csv, summary.md, and each result's trace and log. Gives the page."""
-    # These two take a second to import.
-    from mobilize.device.report.page import render_page
-    from mobilize.device.report.trace import perfetto_trace
+    from mobilize.device.report.page import render_page  # takes a second to import
 
     folder = Path(out)
     write_results(results, folder)
-    files: dict[str, bytes] = {}
     for result, stem in zip(results, tables.file_stems(results), strict=True):
-        files[f"traces/{stem}.pftrace"] = perfetto_trace(result) if result.timeline.series else b""
-        files[f"traces/{stem}.system.pftrace"] = result.system_trace
-        files[f"logs/{stem}.log"] = result.log.encode()
-    files["results.csv"] = tables.render_csv(results).encode("utf-8-sig")  # without the mark, Excel guesses
-    files["summary.md"] = tables.render_markdown(results).encode()
-    files["report.html"] = render_page(results).encode()
-    for name, content in files.items():
-        if content:
-            write_file(folder / name, content)
+        write_attachments(result, folder, stem)
+    write_file(folder / "results.csv", tables.render_csv(results).encode("utf-8-sig"))  # without it, Excel guesses
+    write_file(folder / "summary.md", tables.render_markdown(results).encode())
+    write_file(folder / "report.html", render_page(results).encode())
     return folder / "report.html"
+
+
+def write_attachments(result: Result, folder: Path, stem: str) -> None:
+    from mobilize.device.report.trace import perfetto_trace
+
+    if result.timeline.series:
+        write_file(folder / f"traces/{stem}.pftrace", perfetto_trace(result))
+    if result.system_trace:
+        write_file(folder / f"traces/{stem}.system.pftrace", result.system_trace)
+    if result.log:
+        write_file(folder / f"logs/{stem}.log", result.log.encode())
 
 
 def write_file(path: Path, content: bytes) -> None:

@@ -29,19 +29,19 @@ def slug(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9.-]+", "-", text).strip("-.")[:60] or "x"
 
 
-def file_stem(result: Result) -> str:
-    setup = result.setup
-    parts = (result.device.serial, re.sub(r"\.litertlm$", "", result.model.name), setup.backend, setup.threads)
-    return "_".join(slug(str(part)) for part in parts if part)
+def unique_slug(text: str) -> str:
+    return f"{slug(text)}_{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:8]}"
 
 
 def file_stems(results: Sequence[Result]) -> list[str]:
     """One for each result. Names that differ only in what a file name can't hold get a hash."""
-    stems = [file_stem(result) for result in results]
+    parts = [
+        (r.device.serial, r.model.name.removesuffix(".litertlm"), r.setup.backend, r.setup.threads) for r in results
+    ]
+    stems = ["_".join(slug(str(part)) for part in each if part) for each in parts]
     uses = Counter(stem.lower() for stem in stems)
     return [
-        stem if uses[stem.lower()] == 1 else f"{stem}_{hashlib.sha256(result.name.encode()).hexdigest()[:8]}"
-        for stem, result in zip(stems, results, strict=True)
+        stem if uses[stem.lower()] == 1 else unique_slug(str(each)) for stem, each in zip(stems, parts, strict=True)
     ]
 
 
@@ -54,6 +54,10 @@ def number(value: float | None) -> str:
 
 def size(value: int | None) -> str:
     return UNKNOWN if value is None else format_bytes(value)
+
+
+def amount(value: float, unit: str) -> str:
+    return format_bytes(value) if unit == "bytes" else f"{number(value)} {unit}"
 
 
 def spread(values: Spread) -> str:

@@ -69,7 +69,13 @@ bool open_events(void) { return (events = open("events", O_WRONLY | O_CREAT | O_
 
 void append_event(const char *line, size_t size) { (void)!write(events, line, size); }
 
-void *open_library(const char *path) { return dlopen(path, RTLD_NOW); }
+void *open_library(const char *path) {
+#ifdef __GLIBC__
+    /* Mesa's compiled shaders look for maths functions in the program itself, and crash when there are none. */
+    dlopen("libm.so.6", RTLD_NOW | RTLD_GLOBAL);
+#endif
+    return dlopen(path, RTLD_NOW);
+}
 
 void *find_symbol(void *library, const char *name) { return dlsym(library, name); }
 

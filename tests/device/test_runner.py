@@ -19,7 +19,6 @@ from mobilize.progress import SILENT
 from mobilize.runtime import Engine
 from tests.rig.image import arm_image
 from tests.rig.phones import wait_until
-from tests.support.needs import ROOT
 
 
 def test_with_no_arguments_it_prints_its_usage(rig):
@@ -52,21 +51,13 @@ def test_it_is_compiled_again_only_when_its_source_changes(tmp_path, monkeypatch
     assert not first.exists()
 
 
-def test_one_wheel_for_every_host_carries_every_runner(tmp_path):
-    listed = subprocess.run(
-        ["git", "ls-files", "-coz", "--exclude-standard"], cwd=ROOT, capture_output=True, check=True
-    )
-    for name in listed.stdout.decode().split("\0"):
-        if (ROOT / name).is_file():
-            (tmp_path / "clone" / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, tmp_path / "clone" / name)
-    assert not (tmp_path / "clone/device/runner/bin").exists()
-    pip = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "--no-build-isolation", tmp_path / "clone"]
-    subprocess.run([*pip, "--wheel-dir", tmp_path], check=True)
-    (wheel,) = tmp_path.glob("mobilize-*-py3-none-any.whl")
+def test_one_wheel_for_every_host_carries_every_runner(wheel, tmp_path):
+    assert wheel.name.endswith("-py3-none-any.whl")
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(tmp_path / "site")
     assert (tmp_path / "site/mobilize/device/report/page.html").exists()
+    assert (tmp_path / "site/mobilize/configs/farm/aws-device-farm.yml").exists()
+    assert "mobilize.device.pytest_plugin" in next(tmp_path.glob("site/*.dist-info/entry_points.txt")).read_text()
 
     # Without a compiler, each target is found under the name that its shipped source gives.
     find = (
