@@ -18,7 +18,24 @@ def export(
         Path | None, typer.Option("--output", "-o", help="The bundle's file, or a folder for it.")
     ] = None,
     ctx: Annotated[str | None, typer.Option(help="The cap on a chat's tokens. Default: 8k.")] = None,
-    quant: Annotated[str | None, typer.Option(help="A recipe's name or TOML file. Default: int8.")] = None,
+    quant: Annotated[
+        str | None,
+        typer.Option(help="int8 (the default), int8-xl, int4, int4-mix, fp16, fp32, or a recipe's TOML file."),
+    ] = None,
+    calibrate: Annotated[
+        bool | None,
+        typer.Option("--calibrate/--no-calibrate", help="Fit the rounding to the model. Default: on for int4."),
+    ] = None,
+    calibration: Annotated[
+        Path | None, typer.Option(help="Text or JSON Lines chats to calibrate on. Default: the model's own replies.")
+    ] = None,
+    max_size: Annotated[
+        str | None, typer.Option(help="The most that the bundle may take, such as 1.5GB. int4-mix fills it.")
+    ] = None,
+    max_kld: Annotated[
+        float | None, typer.Option(help="Write the bundle only if its mean KLD from the original is at most this.")
+    ] = None,
+    kld_text: Annotated[Path | None, typer.Option(help="The text for --max-kld. Default: a built-in sample.")] = None,
     backend: Annotated[str | None, typer.Option(help="cpu (the default), or gpu, which also runs on the CPU.")] = None,
     activations: Annotated[str | None, typer.Option(help="The GPU's precision: fp32 (the default) or fp16.")] = None,
     think: Annotated[
@@ -43,6 +60,11 @@ def export(
         output=output,
         ctx=ctx,
         quant=quant,
+        calibrate=calibrate,
+        calibration=calibration,
+        max_size=max_size,
+        max_kld=max_kld,
+        kld_text=kld_text,
         backend=backend,
         activations=activations,
         think=think,
@@ -56,14 +78,22 @@ def export(
     manifest = done.manifest
     if as_json:
         checks = [asdict(check) for check in done.checks]
-        fields = {"path": str(done.path), "size": done.size, "sha256": done.sha256}
+        fields = {
+            "path": str(done.path),
+            "size": done.size,
+            "sha256": done.sha256,
+            "fidelity": done.fidelity and asdict(done.fidelity),
+        }
         print_json({"schema": 1, **fields, "manifest": manifest.model_dump(mode="json"), "checks": checks})
         return
     passed = [check.name for check in done.checks if check.outcome == "passed"]
     out.print(f"Wrote {done.path} ({format_bytes(done.size)})", style="bold")
     out.print(
-        f"  {manifest.source.model}, {manifest.recipe['name']}, {format_tokens(manifest.context)} tokens, "
+        f"  {manifest.source.model}, {manifest.recipe['name']}{', calibrated' if manifest.calibration else ''}, "
+        f"{format_tokens(manifest.context)} tokens, "
         f"for the {manifest.backend.upper()}"
     )
     out.print(f"  Checked on this computer's CPU: {', '.join(passed)}" if passed else "  Not checked (--no-verify)")
+    if done.fidelity:
+        out.print(f"  Mean KLD from the original: {done.fidelity.kld_mean.value:.3g} (at most {manifest.max_kld:g})")
     out.print(f"Next: mobilize chat {quoted(done.path)}\n      mobilize bench {quoted(done.path)}")

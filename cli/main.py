@@ -16,6 +16,7 @@ from mobilize.cli.compare import compare
 from mobilize.cli.console import err
 from mobilize.cli.devices import devices
 from mobilize.cli.doctor import doctor
+from mobilize.cli.eval import eval
 from mobilize.cli.export import export
 from mobilize.cli.farm import farm
 from mobilize.cli.inspect import inspect
@@ -23,7 +24,7 @@ from mobilize.cli.push import push
 from mobilize.cli.report import report
 from mobilize.errors import MobilizeError, PlatformError
 
-VERBS: list[Callable[..., None]] = [export, inspect, chat, devices, doctor, push, bench, compare, report, farm, clean]
+VERBS: list[Callable[..., None]] = [export, inspect, chat, eval, devices, doctor, push, bench, compare, report, farm, clean]
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for verb in VERBS:

@@ -15,6 +15,14 @@ class Source(BaseModel, frozen=True):
     weights: dict[str, str]  # the SHA-256 of each safetensors file
 
 
+class Calibration(BaseModel, frozen=True):
+    method: int  # the version of the method
+    text: str | None  # the name of the user's file; None if the model wrote its own
+    tokens: int
+    tokens_sha256: str  # of the ids, as little-endian int32
+    upgraded: list[str]  # the matrices that measurement moved from int4 to int8
+
+
 class Manifest(BaseModel):
     # Fields that a later version adds are kept, so an older mobilize still shows them.
     model_config = ConfigDict(frozen=True, extra="allow", validate_by_name=True, serialize_by_alias=True)
@@ -22,6 +30,9 @@ class Manifest(BaseModel):
     version: int = Field(default=SCHEMA, alias="schema")
     source: Source
     recipe: dict[str, Any]
+    calibration: Calibration | None = None
+    max_size: int | None = None  # the limits that the bundle was held to
+    max_kld: float | None = None
     context: int
     backend: Literal["cpu", "gpu"]
     activations: Literal["fp16", "fp32"]  # the precision that a GPU is asked to compute in

@@ -11,9 +11,10 @@ from mobilize.progress import SILENT, Progress
 
 if TYPE_CHECKING:
     from mobilize.export.checks import Check
+    from mobilize.export.fidelity.evaluation import Evaluation
     from mobilize.export.pipeline import Exported
 
-__all__ = ["check", "export"]
+__all__ = ["check", "evaluate", "export"]
 
 
 def export(
@@ -22,6 +23,11 @@ def export(
     output: str | Path | None = None,
     ctx: str | int | None = None,
     quant: str | Path | None = None,
+    calibrate: bool | None = None,
+    calibration: str | Path | None = None,
+    max_size: str | int | None = None,
+    max_kld: float | None = None,
+    kld_text: str | Path | None = None,
     backend: str | None = None,
     activations: str | None = None,
     think: bool | str | None = None,
@@ -34,11 +40,7 @@ def export(
 ) -> Exported:
     """Write a bundle, as `mobilize export` does. What is None comes from `config`, or is the default."""
     given = {key: value for key, value in locals().items() if key not in ("config", "progress")}
-    if find_spec("ai_edge_litert") is None:
-        raise PlatformError(
-            "LiteRT has no build for this computer. Export on Linux x86-64 or arm64, macOS on Apple silicon, or "
-            "Windows x86-64, and copy the bundle here."
-        )
+    _require_litert("Export on {}, and copy the bundle here.")
     from mobilize.export.pipeline import run
     from mobilize.export.settings import read_settings
 
@@ -51,3 +53,31 @@ def check(bundle: str | Path, *, progress: Progress = SILENT) -> list[Check]:
     from mobilize.export.checks import run_checks
 
     return run_checks(read_bundle(bundle).path, None, None, progress)
+
+
+def evaluate(
+    *bundles: str | Path,
+    reference: str | Path | None = None,
+    revision: str | None = None,
+    text: str | Path | None = None,
+    chunks: int | None = None,
+    chunk_size: str | int | None = None,
+    max_kld: float | None = None,
+    tasks: str | Path | None = None,
+    think: bool | str | None = None,
+    max_tokens: str | int | None = None,
+    temperature: float | None = None,
+    progress: Progress = SILENT,
+) -> Evaluation:
+    """Measure bundles, as `mobilize eval` does. A bundle that misses `max_kld` has `passed` False in its result."""
+    given = {key: value for key, value in locals().items() if key not in ("bundles", "progress")}
+    _require_litert("Evaluate on {}.")
+    from mobilize.export.fidelity.evaluation import read_options, run
+
+    return run(bundles, read_options(given), progress)
+
+
+def _require_litert(advice: str) -> None:
+    if find_spec("ai_edge_litert") is None:
+        hosts = "Linux x86-64 or arm64, macOS on Apple silicon, or Windows x86-64"
+        raise PlatformError(f"LiteRT has no build for this computer. {advice.format(hosts)}")

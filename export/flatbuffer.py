@@ -128,6 +128,10 @@ class Model:
     def weight_bytes(self) -> int:
         return sum(buffer.size for buffer in self._buffers)
 
+    def size(self) -> int:
+        """The most bytes that `write` writes."""
+        return len(self._pack()) + self.weight_bytes + ALIGNMENT * (2 * len(self._matrices) + 1)
+
     def write(self, file: BinaryIO, advance: Advance) -> None:
         """Write the file, holding one slice of one matrix at a time. Reports the bytes of weights written."""
         header = self._pack()

@@ -13,7 +13,7 @@ from flatbuffers import flexbuffers
 from numpy.typing import ArrayLike
 
 from mobilize.export.flatbuffer import STORED_AS, Model
-from mobilize.export.quantize import Matrix
+from mobilize.export.quantize import Floats, Matrix
 
 Dims = tuple[int, ...]
 
@@ -180,13 +180,13 @@ class Graph:
     def silu(self, x: Tensor) -> Tensor:
         return x * self.unary("LOGISTIC", x)
 
-    def fully_connected(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def fully_connected(self, x: Tensor, matrix: Matrix | Floats) -> Tensor:
         """x @ matrix.T. With integer weights, the CPU rounds each row of x to int8 first."""
-        weights = self.matrix(matrix)
+        weights = self.matrix(matrix) if isinstance(matrix, Matrix) else self.constant(matrix)
         if weights.dtype == "float16":
             weights = self.op("DEQUANTIZE", [weights], weights.shape, dtype="float32", version=3)
         options = schema.FullyConnectedOptionsT(keepNumDims=True)
-        return self.op("FULLY_CONNECTED", [x, weights, None], (*x.shape[:-1], matrix.rows), options, version=5)
+        return self.op("FULLY_CONNECTED", [x, weights, None], (*x.shape[:-1], weights.shape[0]), options, version=5)
 
     def lookup(self, ids: Tensor, matrix: Matrix) -> Tensor:
         """The rows of a matrix, as float32."""

@@ -17,18 +17,23 @@ from mobilize import manifest as manifests
 from mobilize.bundle import DECODER
 from mobilize.errors import BadInputError, CheckFailedError, PlatformError
 from mobilize.export import torch_engine, transformer
+from mobilize.export.calibration import budget, job, own_text, require_torch
+from mobilize.export.calibration.choice import settle
 from mobilize.export.chat_format import ChatFormat, read_chat_format
 from mobilize.export.checkpoint import StoredTensor, check_tensors, read_tensors, weight_files
 from mobilize.export.checks import Check, run_checks
 from mobilize.export.child import ChildError, in_child
+from mobilize.export.fidelity.gate import Gate
+from mobilize.export.fidelity.scores import Fidelity
 from mobilize.export.pack import pack
+from mobilize.export.quantize import Weights
 from mobilize.export.recipe import Recipe, RoundedWeights, load_recipe
 from mobilize.export.settings import Settings
 from mobilize.export.source import Source, open_source
 from mobilize.files import replacing, require_space, sha256_file
 from mobilize.progress import SILENT, Progress
 from mobilize.shape import Shape, UnsupportedModelError, architecture_of, read_shape, unread_keys
-from mobilize.units import format_tokens
+from mobilize.units import format_bytes, format_tokens
 
 GPU_DEFAULT_CONTEXT = 4096
 TEMPLATE_SECONDS = 120  # for reading the tokenizer and rendering a few chats, which takes two or three
@@ -42,10 +47,11 @@ class Exported:
     sha256: str
     manifest: manifests.Manifest
     checks: tuple[Check, ...]  # empty if they were turned off
+    fidelity: Fidelity | None = None  # measured only for `max_kld`
 
 
 def run(settings: Settings, progress: Progress = SILENT) -> Exported:
-    recipe, template = load_recipe(settings.quant), settings.read_chat_template()
+    recipe, template = settle(load_recipe(settings.quant), settings), settings.read_chat_template()
     source = open_source(settings.model, settings.revision, progress)
     output = _output_path(settings, source, recipe)
     config = source.config()
@@ -54,6 +60,10 @@ def run(settings: Settings, progress: Progress = SILENT) -> Exported:
     if settings.backend == "gpu" and settings.ctx > GPU_DEFAULT_CONTEXT:
         progress.note(f"On a GPU, the runtime uses {GPU_DEFAULT_CONTEXT} tokens unless the app sets maxNumTokens.")
     chat = _read_chat_format(source, config, template, settings, progress)
+    calibration = shape and _plan_weights(source, shape, recipe, chat, template, settings, progress)
+    gate = None
+    if settings.max_kld is not None:
+        gate = Gate.prepare(source.folder, settings.kld_text, settings.ctx, settings.max_kld)
 
     source.fetch_weights(progress)
     tensors = read_tensors(source.folder)
@@ -61,11 +71,17 @@ def run(settings: Settings, progress: Progress = SILENT) -> Exported:
         if shape is not None:
             check_tensors(tensors, shape, source.name)
         hashes = {name: background.submit(sha256_file, source.folder / name) for name in weight_files(source.folder)}
+        weights: Weights = RoundedWeights(tensors, recipe)
+        calibrated = None
         try:
+            if calibration:
+                _require_space(work, budget.weight_bytes(calibration.shape, recipe.plan(calibration.shape)))
+                identity = config, {name: digest.result() for name, digest in hashes.items()}
+                weights, calibrated = job.calibrate(calibration, tensors, identity)
             if shape is None:
                 parts = _convert(source, tensors, work, recipe, settings, progress)
             else:
-                parts = _write_graph(shape, tensors, work, recipe, settings, progress)
+                parts = _write_graph(shape, weights, work, settings, progress)
         except BaseException:
             background.shutdown(wait=False, cancel_futures=True)
             raise
@@ -77,6 +93,9 @@ def run(settings: Settings, progress: Progress = SILENT) -> Exported:
                 weights={name: digest.result() for name, digest in hashes.items()},
             ),
             recipe=recipe.model_dump(mode="json"),
+            calibration=calibrated,
+            max_size=settings.max_size,
+            max_kld=settings.max_kld,
             context=settings.ctx,
             backend=settings.backend,
             activations=settings.activations or "fp32",
@@ -92,6 +111,7 @@ def run(settings: Settings, progress: Progress = SILENT) -> Exported:
             digest = background.submit(sha256_file, partial)
             with partial.open("rb+") as file:
                 os.fsync(file.fileno())
+        _check_size(partial.stat().st_size, settings, recipe)
         checks = run_checks(partial, source.folder, template, progress) if settings.verify else []
         if failures := [f"  {check.name}: {check.detail}" for check in checks if check.outcome == "failed"]:
             lines = "\n".join(failures)
@@ -99,8 +119,9 @@ def run(settings: Settings, progress: Progress = SILENT) -> Exported:
                 f"The bundle failed its checks, so {output} was not written.\n{lines}\n"
                 "--chat-template takes a corrected template, and --no-verify writes the bundle as it is."
             )
+        fidelity = gate.check(partial, output, progress) if gate else None
         _deliver(partial, output, digest.result())
-    return Exported(output, output.stat().st_size, digest.result(), manifest, tuple(checks))
+    return Exported(output, output.stat().st_size, digest.result(), manifest, tuple(checks), fidelity)
 
 
 def _output_path(settings: Settings, source: Source, recipe: Recipe) -> Path:
@@ -170,15 +191,36 @@ def _read_chat_format(
     return chat
 
 
-def _write_graph(
+def _plan_weights(
+    source: Source,
     shape: Shape,
-    tensors: Mapping[str, StoredTensor],
-    work: Path,
     recipe: Recipe,
+    chat: ChatFormat,
+    template: str | None,
     settings: Settings,
     progress: Progress,
-) -> dict[str, Path]:
-    model = transformer.build(shape, RoundedWeights(tensors, recipe), settings.backend, settings.ctx)
+) -> job.Job | None:
+    """The calibration to run, if the recipe has one."""
+    _check_size(budget.weight_bytes(shape, recipe.plan(shape)), settings, recipe)
+    if not recipe.calibrate:
+        return None
+    require_torch("Calibration", "" if recipe.upgrade else ", or accept a less faithful bundle with --no-calibrate")
+    if settings.calibration:
+        own_text.read_documents(settings.calibration)
+    spare = job.spare_bytes(shape, recipe, chat, settings.max_size)
+    return job.Job(shape, recipe, chat, source.folder, template, settings.calibration, spare, progress)
+
+
+def _check_size(size: int, settings: Settings, recipe: Recipe) -> None:
+    if settings.max_size is not None and size > settings.max_size:
+        raise CheckFailedError(
+            f"As {recipe.name}, the bundle takes at least {format_bytes(size)}, which is "
+            f"{format_bytes(size - settings.max_size)} over --max-size. Raise that, or choose a smaller recipe."
+        )
+
+
+def _write_graph(shape: Shape, weights: Weights, work: Path, settings: Settings, progress: Progress) -> dict[str, Path]:
+    model = transformer.build(shape, weights, settings.backend, settings.ctx)
     _require_space(work, model.weight_bytes)
     with progress.task("weights", model.weight_bytes, "bytes") as advance, (work / DECODER).open("wb") as file:
         model.write(file, advance)

@@ -1,5 +1,6 @@
 """Weights as the graph stores them, and plain rounding to each format."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
@@ -52,6 +53,12 @@ class Weights(Protocol):
     def vector(self, name: str) -> Floats | None: ...
 
 
+def stored_bytes(rows: int, columns: int, format: Format) -> int:
+    """The size of a matrix with its scales."""
+    scales = {"int4": 2 * columns // BLOCK, "int8": 4}.get(format, 0)
+    return rows * (columns * BITS[format] // 8 + scales)
+
+
 def round_rows(rows: Floats, format: Format, name: str) -> Packed:
     """Round each weight to the nearest value that the format holds. May overwrite `rows`."""
     if format == "int8":
@@ -77,4 +84,10 @@ def block_scales(wanted: Floats) -> NDArray[np.float16]:
 
 def pack_nibbles(values: NDArray[np.int8]) -> NDArray[np.uint8]:
     nibbles = values.view(np.uint8) & 0xF
-    return nibbles[:, 0::2] | (nibbles[:, 1::2] << 4)
+    return np.asarray(nibbles[:, 0::2] | (nibbles[:, 1::2] << 4), np.uint8)
+
+
+def hadamard(columns: int) -> Floats:
+    """The rotation for each group of a calibrated matrix's columns. It is symmetric, and its own inverse."""
+    index = np.arange(math.gcd(columns, BLOCK))
+    return np.asarray((-1.0) ** np.bitwise_count(index[:, None] & index) / math.sqrt(len(index)), np.float32)

@@ -1,9 +1,10 @@
 """What an export is asked to do. The same keys serve the flags, a --config file and the Python call."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError, model_validator
 
 from mobilize.config import explain, read_toml
 from mobilize.errors import BadInputError
@@ -11,6 +12,8 @@ from mobilize.units import parse_tokens
 
 MIN_CONTEXT = 32  # the shortest prefill
 MAX_CONTEXT = 1 << 20
+MIN_SIZE = 10_000  # a smaller number of bytes has lost its unit
+_SIZE = re.compile(r"\d{1,15}(\.\d{1,15})? *([kmgt]i?b?|b)?", re.ASCII | re.IGNORECASE)
 
 
 def _context(value: Any) -> int:
@@ -23,6 +26,16 @@ def _context(value: Any) -> int:
     return tokens
 
 
+def _size(value: Any) -> int:
+    try:
+        size = int(TypeAdapter(ByteSize).validate_python(value)) if _SIZE.fullmatch(str(value).strip()) else 0
+    except ValidationError:
+        size = 0
+    if size < MIN_SIZE:
+        raise ValueError("Write a size with its unit, such as 105MB, 1.5GB or 2GiB")
+    return size
+
+
 _any_case = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 
 
@@ -33,6 +46,11 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
     output: Path | None = None
     ctx: Annotated[int, BeforeValidator(_context)] = 8192
     quant: str | Path = "int8"
+    calibrate: bool | None = None
+    calibration: Path | None = None
+    max_size: Annotated[int, BeforeValidator(_size)] | None = None
+    max_kld: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    kld_text: Path | None = None
     backend: Annotated[Literal["cpu", "gpu"], _any_case] = "cpu"
     activations: Annotated[Literal["fp16", "fp32"] | None, _any_case] = None
     engine: Annotated[Literal["auto", "direct", "litert-torch"], _any_case] = "auto"
@@ -44,6 +62,14 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
     def _cpu_is_fp32(self) -> Self:
         if self.activations == "fp16" and self.backend == "cpu":
             raise ValueError("fp16 activations are for the GPU. Add --backend gpu, or leave out --activations")
+        return self
+
+    @model_validator(mode="after")
+    def _files_are_used(self) -> Self:
+        if self.calibration and self.calibrate is False:
+            raise ValueError("--calibration gives text to calibrate on, and --no-calibrate says not to. Leave one out")
+        if self.kld_text and self.max_kld is None:
+            raise ValueError("--kld-text is the text for --max-kld. Add that, or leave it out")
         return self
 
     def read_chat_template(self) -> str | None:
@@ -60,13 +86,17 @@ def read_settings(config: Path | None, given: dict[str, Any]) -> Settings:
     values: dict[str, Any] = {}
     if config is not None:
         values = read_toml(config, Settings).model_dump(exclude_unset=True)
-        for key in ("model", "quant", "output", "chat_template"):
+        for key in ("model", "quant", "output", "chat_template", "calibration", "kld_text"):
             if key in values:
                 beside = config.parent / Path(values[key]).expanduser()
                 is_path = isinstance(values[key], Path) or (beside.is_dir() if key == "model" else beside.is_file())
                 values[key] = beside if is_path else values[key]
         if given.get("model") is not None:
             values.pop("revision", None)  # it belongs to the file's model
+        if given.get("calibrate") is False:
+            values.pop("calibration", None)
+        if given.get("calibration") is not None:
+            values.pop("calibrate", None)
     try:
         return Settings.model_validate(values | {key: value for key, value in given.items() if value is not None})
     except ValidationError as error:

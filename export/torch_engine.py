@@ -25,8 +25,10 @@ def require(name: str, config: dict[str, Any], recipe: Recipe, why: str) -> None
             f"{name} is a {architecture_of(config)}, which isn't a text-generating decoder that transformers "
             "implements, and mobilize never runs a checkpoint's own code. Export a model such as a Llama or a Qwen."
         )
-    if recipe.rules or recipe.format not in _RECIPES:
-        raise BadInputError(f"{why} litert-torch can export it, but only with --quant {' or '.join(_RECIPES)}.")
+    if recipe.calibrate or recipe.rules or recipe.format not in _RECIPES:
+        raise BadInputError(
+            f"{why} litert-torch can export it, but only with --quant {' or '.join(_RECIPES)}, uncalibrated."
+        )
     if find_spec("litert_torch") is None:
         raise PlatformError(f'{why} It needs litert-torch: run `pip install ".[litert-torch]"` in mobilize\'s clone.')
 

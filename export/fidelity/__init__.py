@@ -1,0 +1,1 @@
+"""How close a bundle is to the model that it came from. Only `original` imports torch."""

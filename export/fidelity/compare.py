@@ -1,0 +1,102 @@
+"""Bundles against their original on a text, by llama-perplexity's method.
+
+The text is cut into chunks, each read from an empty cache. The second half of a chunk is scored, so every
+prediction has some context. One chunk's logits are held at a time.
+"""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mobilize.bundle import Bundle
+from mobilize.errors import BadInputError, CheckFailedError
+from mobilize.export.fidelity.scores import Doubles, Fidelity, score_token, summarize
+from mobilize.export.interpreter import Decoder
+from mobilize.export.quantize import Floats
+from mobilize.export.text_files import read_text
+from mobilize.progress import Advance, Progress
+from mobilize.runtime import native_logs_hidden
+
+SAMPLE_TEXT = Path(__file__).with_name("sample.txt")
+CHUNKS, CHUNK_TOKENS = 4, 512
+MAX_LOADED_BYTES = 1_500_000_000  # of bundles that share one pass of the original
+THREADS = min(4, max(1, (os.cpu_count() or 1) // 2))  # they spin between operators, so they get cores to spare
+
+
+def cut_chunks(tokenizer: Any, path: Path, count: int, length: int) -> list[list[int]]:
+    """Up to `count` whole chunks. Where the tokenizer adds a start token, it replaces the first of each."""
+    text, wanted = read_text(path).removesuffix("\n"), count * length
+    characters = 8 * wanted
+    while len(tokens := tokenizer(text[:characters], verbose=False)["input_ids"]) < wanted + 64 and text[characters:]:
+        characters *= 2
+    if len(tokens) < length:
+        raise BadInputError(f"{path} has {len(tokens)} tokens, and one chunk takes {length}. Give a longer text.")
+    start = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
+    ends = range(length, min(wanted, len(tokens)) + 1, length)
+    return [start + tokens[end - length + len(start) : end] for end in ends]
+
+
+def require_same_tokens(bundle: Bundle, tokenizer: Any, reference: str) -> None:
+    ours = json.loads(bundle.tokenizer() or "{}").get("model", {}).get("vocab")
+    theirs = tokenizer.get_vocab()
+    if isinstance(ours, dict) and any(theirs.get(token) != index for token, index in ours.items()):
+        raise BadInputError(
+            f"{bundle.path} and {reference} have different tokenizers, so their predictions can't be compared. "
+            "Give the model that the bundle was made from as --reference."
+        )
+
+
+def compare(bundles: Sequence[Bundle], checkpoint: Path, chunks: list[list[int]], progress: Progress) -> list[Fidelity]:
+    with progress.task("reference"), native_logs_hidden():  # torch's add-ons print warnings as they are imported
+        from mobilize.export.fidelity.original import OriginalModel
+
+        original = OriginalModel(checkpoint)
+    length = len(chunks[0])
+    scored, results = length - 1 - length // 2, []
+    with progress.task("score", len(bundles) * len(chunks) * scored) as advance:
+        for group in _groups(bundles):
+            decoders = [Decoder(bundle, THREADS) for bundle in group]
+            scores = np.empty((len(group), len(chunks), scored, 4))
+            for index, chunk in enumerate(chunks):
+                expected = original.logits(chunk[:-1], scored)
+                if not np.isfinite(expected.sum()):
+                    raise BadInputError(f"{checkpoint} gives logits that are NaN or infinite. Check --reference.")
+                scores[:, index] = [_score(decoder, chunk, expected, advance) for decoder in decoders]
+                del expected
+            results += [summarize(rows.reshape(-1, 4)) for rows in scores]
+            del decoders
+    return results
+
+
+def _groups(bundles: Sequence[Bundle]) -> Iterator[list[Bundle]]:
+    group: list[Bundle] = []
+    for bundle in bundles:
+        if group and sum(member.size for member in group) + bundle.size > MAX_LOADED_BYTES:
+            yield group
+            group = []
+        group.append(bundle)
+    yield group
+
+
+def _score(decoder: Decoder, chunk: list[int], expected: Floats, advance: Advance) -> Doubles:
+    first, rows = len(chunk) // 2, []
+    if decoder.slots < len(chunk):
+        raise BadInputError(f"{decoder.path} holds {decoder.slots} tokens, less than a chunk. Lower --chunk-size.")
+    decoder.position = 0
+    decoder.prefill(chunk[:first])
+    for position, reference in enumerate(expected, first):
+        logits = decoder.decode(chunk[position])
+        if len(logits) != len(reference):
+            raise BadInputError(
+                f"{decoder.path} predicts {len(logits)} tokens and the reference {len(reference)}. Give the model "
+                "that the bundle was made from as --reference."
+            )
+        if not np.isfinite(logits).all():
+            raise CheckFailedError(f"{decoder.path} gives logits that are NaN or infinite. Export it again.")
+        rows.append(score_token(reference, logits, chunk[position + 1]))
+        advance(1)
+    return np.array(rows)

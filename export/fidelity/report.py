@@ -1,0 +1,135 @@
+"""An evaluation as JSON, as a table, as CSV and as a chart."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from mobilize.export.fidelity.evaluation import Evaluation, Result
+from mobilize.export.fidelity.scores import Estimate
+from mobilize.files import replacing
+from mobilize.units import format_bytes
+
+SCHEMA = 1
+
+
+def document(evaluation: Evaluation) -> dict[str, Any]:
+    results = [asdict(result) | {"path": str(result.path)} for result in evaluation.results]
+    return {"schema": SCHEMA, "method": evaluation.method and asdict(evaluation.method), "results": results}
+
+
+def names(evaluation: Evaluation) -> list[str]:
+    """Each bundle's file name, or its whole path where two share a name."""
+    counts = Counter(result.path.stem for result in evaluation.results)
+    return [r.path.stem if counts[r.path.stem] == 1 else str(r.path) for r in evaluation.results]
+
+
+def table(evaluation: Evaluation) -> list[list[str]]:
+    """A row for each measure and a column for each bundle, under a row of names."""
+    columns = [dict(_cells(result)) for result in evaluation.results]
+    return [["", *names(evaluation)], *([label, *(column[label] for column in columns)] for label in columns[0])]
+
+
+def caption(evaluation: Evaluation) -> str:
+    lines = ["Measured on this computer's CPU. ± is one standard error."]
+    if (method := evaluation.method) and (first := evaluation.results[0].fidelity):
+        lines.insert(
+            0,
+            f"{method.reference} has a perplexity of {first.reference_perplexity.value:.5g} on {method.text}: "
+            f"{first.tokens} tokens scored, in {method.chunks} chunks of {method.chunk_size}.",
+        )
+    return "\n".join(lines)
+
+
+def _cells(result: Result) -> Iterator[tuple[str, str]]:
+    def share(estimate: Estimate, sign: str = "") -> str:
+        return f"{100 * estimate.value:{sign}.1f}% ± {100 * estimate.error:.1f}"
+
+    yield "recipe", (result.recipe or "unknown") + (", calibrated" if result.calibrated else "")
+    yield "size", format_bytes(result.size)
+    if f := result.fidelity:
+        yield "perplexity", f"{f.perplexity.value:.5g} ± {f.perplexity.error:.3g}"
+        yield "  change", share(f.perplexity_change, "+")
+        for label, kld in (
+            ("KLD mean", f.kld_mean),
+            ("  median", f.kld_median),
+            ("  p95", f.kld_p95),
+            ("  p99", f.kld_p99),
+        ):
+            yield (
+                label,
+                f"{kld.value:.4f} ± {kld.error:.4f}" if kld.value >= 5e-4 else f"{kld.value:.1e} ± {kld.error:.0e}",
+            )
+        yield "same top token", share(f.top1_agreement)
+    if t := result.tasks:
+        yield "accuracy", share(t.accuracy)
+        yield "  correct", f"{t.correct} of {t.tasks}"
+        yield "  no answer", f"{t.no_answer} of {t.tasks}"
+        yield (
+            "thoughts finished",
+            f"{t.thoughts_finished.value:.0%} of {t.thoughts}" if t.thoughts_finished else "no thoughts",
+        )
+    if result.passed is not None:
+        yield "--max-kld", "passed" if result.passed else "FAILED"
+
+
+def write_csv(evaluation: Evaluation, path: Path) -> None:
+    rows = [
+        dict(_flat(result)) | (asdict(evaluation.method) if evaluation.method else {}) for result in evaluation.results
+    ]
+    buffer = io.StringIO()
+    writer = csv.DictWriter(buffer, list({key: None for row in rows for key in row}))
+    writer.writeheader()
+    writer.writerows({key: _as_text(value) for key, value in row.items()} for row in rows)
+    with replacing(path) as partial:
+        partial.write_bytes(buffer.getvalue().encode("utf-8-sig", "replace"))
+
+
+def _flat(record: Any) -> Iterator[tuple[str, Any]]:
+    for name, value in ((field.name, getattr(record, field.name)) for field in fields(record)):
+        if isinstance(value, Estimate):
+            yield from ((name, value.value), (f"{name}_error", value.error))
+        elif isinstance(record, Result) and name in ("fidelity", "tasks"):
+            yield from _flat(value) if value else ()
+        elif name != "replies":
+            yield name, str(value) if isinstance(value, Path) else value
+
+
+def _as_text(value: Any) -> Any:
+    """A spreadsheet would run a cell that begins like a formula."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+
+
+def write_chart(evaluation: Evaluation, path: Path) -> None:
+    """Mean KLD against size or, where only tasks were run, accuracy against size."""
+    from matplotlib import rc_context, ticker
+    from matplotlib.figure import Figure
+
+    with rc_context({"text.parse_math": False, "svg.hashsalt": "mobilize"}):
+        figure = Figure(figsize=(8, 4.5), layout="constrained")
+        axes = figure.subplots()
+        for index, (name, result) in enumerate(zip(names(evaluation), evaluation.results, strict=True)):
+            if result.fidelity:
+                point = Estimate(max(result.fidelity.kld_mean.value, 1e-12), result.fidelity.kld_mean.error)
+            else:
+                assert result.tasks is not None
+                point = Estimate(100 * result.tasks.accuracy.value, 100 * result.tasks.accuracy.error)
+            marker = "osD^v"[index % 5]
+            axes.errorbar(result.size / 1e6, point.value, point.error, fmt=marker, capsize=3, label=f" {name}")
+        if method := evaluation.method:
+            title = (
+                f"{method.reference}\n{Path(method.text).name}, {method.chunks} chunks of {method.chunk_size} tokens"
+            )
+            axes.set(yscale="log", ylabel="Mean KLD from the original (lower is closer)", title=title)
+            axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+            axes.yaxis.set(major_formatter=ticker.FormatStrFormatter("%g"), minor_formatter=ticker.NullFormatter())
+        else:
+            axes.set(ylabel="Tasks answered correctly (%)")
+        axes.set_xlabel("Bundle size (MB)")
+        axes.grid(alpha=0.3)
+        figure.legend(loc="outside right center", frameon=False)
+        with replacing(path) as partial:
+            figure.savefig(partial, format=path.suffix[1:].lower(), dpi=120)

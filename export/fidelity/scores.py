@@ -1,0 +1,84 @@
+"""The statistics of llama.cpp's llama-perplexity, which compare two models' predictions token by token."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mobilize.export.quantize import Floats
+
+Doubles = NDArray[np.float64]
+
+
+class TokenScore(NamedTuple):
+    reference_loss: float  # the negative log-likelihood of the token that follows, in nats
+    loss: float
+    kld: float
+    same_top: bool
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    error: float  # the standard error, with tokens or tasks taken as independent
+
+
+@dataclass(frozen=True)
+class Fidelity:
+    tokens: int
+    reference_perplexity: Estimate
+    perplexity: Estimate
+    perplexity_change: Estimate  # as a share of the reference's
+    kld_mean: Estimate
+    kld_median: Estimate
+    kld_p95: Estimate
+    kld_p99: Estimate
+    top1_agreement: Estimate
+
+
+def score_token(reference: Floats, logits: Floats, following: int) -> TokenScore:
+    (p, log_p), (_, log_q) = _softmax(reference), _softmax(logits)
+    kld = max(0.0, float(np.einsum("i,i", p, log_p - log_q)))
+    return TokenScore(-log_p[following], -log_q[following], kld, bool(reference.argmax() == logits.argmax()))
+
+
+def _softmax(logits: Floats) -> tuple[Doubles, Doubles]:
+    shifted = logits.astype(np.float64) - logits.max()
+    weights = np.exp(shifted)
+    total = weights.sum()
+    return weights / total, shifted - math.log(total)
+
+
+def summarize(scores: Doubles) -> Fidelity:
+    """From a row of `TokenScore` for each token."""
+    reference_loss, loss, kld, same_top = scores.T
+    ratio = _exp(mean(loss - reference_loss))
+    return Fidelity(
+        tokens=len(scores),
+        reference_perplexity=_exp(mean(reference_loss)),
+        perplexity=_exp(mean(loss)),
+        perplexity_change=Estimate(ratio.value - 1, ratio.error),
+        kld_mean=mean(kld),
+        kld_median=_quantile(kld, 0.5),
+        kld_p95=_quantile(kld, 0.95),
+        kld_p99=_quantile(kld, 0.99),
+        top1_agreement=mean(same_top),
+    )
+
+
+def mean(values: Doubles) -> Estimate:
+    return Estimate(float(values.mean()), math.sqrt(values.var() / max(len(values) - 1, 1)))
+
+
+def _exp(estimate: Estimate) -> Estimate:
+    value = math.exp(min(estimate.value, 600))  # a ruined bundle still gets a figure that JSON can hold
+    return Estimate(value, value * estimate.error)
+
+
+def _quantile(values: Doubles, share: float) -> Estimate:
+    """The error is half the distance between the values whose ranks lie one standard deviation to each side."""
+    spread = math.sqrt(share * (1 - share) / len(values))
+    low, middle, high = np.quantile(values, np.clip([share - spread, share, share + spread], 0, 1))
+    return Estimate(float(middle), float(high - low) / 2)
