@@ -20,7 +20,7 @@ JOBS = {
             ["mobilize", "bench", "smol.litertlm", "--out", "results"],
         ],
     ),
-    "test": ("run the tests", ".[dev]", [["pytest"]]),
+    "test": ("run the tests", ".[dev]", [["pytest", "-n", "2", "--dist", "loadfile"]]),
     "slow": ("run the tests on full-size models", ".[dev]", [["pytest", "-m", "slow"]]),
     "lint": (
         "check style, types and the import rules",

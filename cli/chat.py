@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import importlib
+import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from mobilize.cli.console import err, out
+from mobilize.cli.console import TerminalProgress, err, out
 from mobilize.errors import BadInputError
 from mobilize.units import parse_tokens
 
@@ -32,20 +35,30 @@ def chat(
     seed: Annotated[int | None, typer.Option(min=0, max=2**31 - 1, help="Makes sampling repeatable.")] = None,
     backend: Annotated[str, typer.Option(help="cpu or gpu.")] = "cpu",
     ctx: Annotated[str | None, typer.Option(help="A lower cap on the chat's tokens than the bundle's.")] = None,
+    device: Annotated[
+        str | None, typer.Option("--device", "-s", metavar="SERIAL", help="Run on this phone, not on this computer.")
+    ] = None,
 ) -> None:
-    """Talk to a bundle on this computer."""
+    """Talk to a bundle, on this computer or on a phone."""
     from mobilize.bundle import read_bundle
     from mobilize.runtime import ContextFullError, Engine
 
     found = read_bundle(bundle)
     no_switch = f"{bundle} has no thinking switch."
-    if (think or think_budget) and not found.metadata.supports_thinking:
-        raise BadInputError(f"{no_switch} Leave out --think and --think-budget.")
+    if (think and not found.metadata.supports_thinking) or (think_budget and not found.metadata.channels):
+        raise BadInputError(f"{no_switch} Leave out {'--think' if think else '--think-budget'}.")
     if think is None:
         think = True if think_budget else found.manifest.think if found.manifest else None
     history = [{"role": "system", "content": system}] if system else []
 
-    with Engine(found, backend=backend.lower(), context=parse_tokens(ctx) if ctx else None) as engine:
+    options: dict[str, Any] = {"backend": backend.lower(), "context": parse_tokens(ctx) if ctx else None}
+    with ExitStack() as stack:
+        if device is None:
+            engine: Any = stack.enter_context(Engine(found, **options))
+        else:
+            from mobilize.device import load
+
+            engine = stack.enter_context(load(bundle, device, progress=TerminalProgress(), **options))
         current = engine.chat(history, temperature=temperature, seed=seed)
         if prompt is not None:
             _show(current.send(prompt, think=think, budget=think_budget, max_tokens=max_tokens))
@@ -59,6 +72,8 @@ def chat(
                 current.close()
                 current = engine.chat(history, temperature=temperature, seed=seed)
                 err.print("A new chat.", style="dim")
+            elif re.fullmatch(r"/[a-z?]+", line.lower()):
+                err.print(COMMANDS, style="dim")
             else:
                 try:
                     _show(current.send(line, think=think, budget=think_budget, max_tokens=max_tokens))
@@ -69,17 +84,16 @@ def chat(
 
 
 def _lines() -> Iterable[str]:
-    while True:
-        if sys.stdin.isatty():
-            err.print("> ", style="bold", end="")
-        line = sys.stdin.readline()
-        if not line or line.strip().lower() in ("/exit", "/quit"):
-            return
-        if line.strip():
-            yield line.strip()
+    typed = sys.stdin.isatty() and sys.stdout.isatty()
+    if typed and sys.platform != "win32":  # Windows' console edits lines by itself
+        importlib.import_module("readline")
+    with suppress(EOFError):
+        while (line := input("> " if typed else "").strip()).lower() not in ("/exit", "/quit"):
+            if line:
+                yield line
 
 
-def _show(reply: Iterable[Chunk]) -> None:
+def _show(reply: Generator[Chunk, None, None]) -> None:
     """The answer goes to stdout. The thought goes to stderr, dimmed, so that a pipe gets the answer alone."""
     last = None
     try:
@@ -95,6 +109,7 @@ def _show(reply: Iterable[Chunk]) -> None:
             else:
                 print(text, end="", flush=True)
     finally:
+        reply.close()
         (err if last == "thought" else out).print()
     if last == "thought":
         err.print(

@@ -39,7 +39,7 @@ class TerminalProgress(Progress):
         if total is not None:
             columns.append(bars.DownloadColumn() if unit == "bytes" else bars.MofNCompleteColumn())
         columns.append(bars.TimeRemainingColumn(elapsed_when_finished=True) if total else bars.TimeElapsedColumn())
-        with bars.Progress(*columns, console=err, redirect_stdout=False) as bar:
+        with bars.Progress(*columns, console=err, redirect_stdout=False, speed_estimate_period=3600) as bar:
             task = bar.add_task(label, total=total)
             yield lambda amount: bar.advance(task, amount)
             bar.update(task, total=total or 1, completed=total or 1)

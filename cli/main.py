@@ -1,5 +1,6 @@
 """The `mobilize` program. A verb's module imports what does the work only when the verb runs."""
 
+import io
 import logging
 import sys
 import traceback
@@ -24,7 +25,20 @@ from mobilize.cli.push import push
 from mobilize.cli.report import report
 from mobilize.errors import MobilizeError, PlatformError
 
-VERBS: list[Callable[..., None]] = [export, inspect, chat, eval, devices, doctor, push, bench, compare, report, farm, clean]
+VERBS: list[Callable[..., None]] = [
+    export,
+    inspect,
+    chat,
+    eval,
+    devices,
+    doctor,
+    push,
+    bench,
+    compare,
+    report,
+    farm,
+    clean,
+]
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for verb in VERBS:
@@ -48,6 +62,9 @@ def options(
 
 
 def main() -> None:
+    for stream in (sys.stdin, sys.stdout, sys.stderr):  # a pipe on Windows would get a code page
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="replace")
     # --verbose is accepted after the verb too, which is where people add it once a command has failed.
     arguments = [argument for argument in sys.argv[1:] if argument != "--verbose"]
     verbose = "--verbose" in sys.argv[1:]

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
+import json
 import logging
 import os
 import platform
 import secrets
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -100,7 +101,7 @@ class Engine:
             raise BadInputError(
                 f"{self.bundle.path} holds at most {self.bundle.context} tokens. Export it again with --ctx {context}."
             )
-        self._lm, self._open = _litert_lm(), ExitStack()
+        self._lm, self._open, self.closed = _litert_lm(), ExitStack(), False
         self._lm.set_min_log_severity(self._lm.LogSeverity.VERBOSE if _verbose() else self._lm.LogSeverity.SILENT)
         device = self._lm.Backend.CPU(thread_count=threads) if backend == "cpu" else self._lm.Backend.GPU()
         with self._native(f"load it on the {backend.upper()}"), native_logs_hidden():
@@ -120,6 +121,7 @@ class Engine:
         self.close()
 
     def close(self) -> None:
+        self.closed = True
         with native_logs_hidden():
             self._open.close()
 
@@ -180,7 +182,7 @@ class Engine:
                 )
             return self._open.enter_context(conversation)
 
-        return Chat(self, start, history)
+        return Chat(self, start, history, think)
 
     @contextmanager
     def _native(self, action: str) -> Iterator[None]:
@@ -198,15 +200,19 @@ class Engine:
 
     def _full(self) -> ContextFullError:
         cap = f" of {self.context} tokens" if self.context else ""
-        return ContextFullError(f"The context{cap} is full. Start a new chat, or export with a larger --ctx.")
+        verb = "export" if self.context == self.bundle.context else "load the bundle"
+        return ContextFullError(f"The context{cap} is full. Start a new chat, or {verb} with a larger --ctx.")
 
 
 class Chat:
     """One conversation, from `Engine.chat`."""
 
-    def __init__(self, engine: Engine, start: Callable[[Sequence[Message]], Any], history: Sequence[Message]) -> None:
-        self._engine, self._start, self._history = engine, start, list(history)
-        self._conversation = start(history)
+    def __init__(
+        self, engine: Engine, start: Callable[[Sequence[Message]], Any], history: Sequence[Message], think: bool | None
+    ) -> None:
+        self._engine, self._start, self._history = engine, start, list(map(_for_runtime, history))
+        self._think = engine.bundle.manifest.think if think is None and engine.bundle.manifest else think
+        self._conversation = start(self._history)
 
     def __enter__(self) -> Self:
         return self
@@ -225,7 +231,7 @@ class Chat:
     def render(self, message: str | Message) -> str:
         """The text that sending this message would add to what the model has seen."""
         with self._engine._native("render the chat template"):
-            if not (text := self._conversation.render_message_to_string(message)):
+            if not (text := self._conversation.render_message_to_string(_for_runtime(message))):
                 raise RuntimeError("the template gives an empty prompt")
         return str(text)
 
@@ -236,9 +242,11 @@ class Chat:
         think: bool | None = None,
         budget: int | None = None,
         max_tokens: int | None = None,
-    ) -> Iterator[Chunk]:
+    ) -> Generator[Chunk, None, None]:
         """Stream the reply. `budget` caps the tokens of thought. Leaving the loop early stops the model."""
-        engine = self._engine
+        engine, message = self._engine, _for_runtime(message)
+        if think is None and budget is not None:
+            think = self._think is not False
         thinking = None if think is None else engine._lm.ThinkingConfig(think, -1 if budget is None else budget)
         stream = self._conversation.send_message_async(message, thinking_config=thinking, max_output_tokens=max_tokens)
         chunks: list[Chunk] = []
@@ -252,17 +260,36 @@ class Chat:
             stopped = True
             raise
         finally:
-            self._history += [
-                {"role": "user", "content": message} if isinstance(message, str) else message,
-                _reply(chunks),
-            ]
-            if stopped:
+            self._history += [message, _reply(chunks)]
+            if stopped and not engine.closed:
                 # A cancelled conversation never answers again, so another takes its place, with the reply so far.
                 self._conversation.cancel_process()
                 self._conversation.close()
                 self._conversation = self._start(self._history)
         if engine.context and self.token_count >= engine.context:
             raise engine._full()
+
+
+def _for_runtime(message: str | Message) -> Message:
+    """OpenAI's form has a call's arguments as JSON text. A result goes as text, or the runtime would sort its keys."""
+    if isinstance(message, str):
+        return {"role": "user", "content": message}
+    fields, content = dict(message), message.get("content")
+    parts = content if isinstance(content, list) else []
+    typed = parts and all(isinstance(part, Mapping) and part.get("type") in ("text", "tool_response") for part in parts)
+    if message.get("role") == "tool" and not isinstance(content, str) and not typed:
+        fields["content"] = json.dumps(content, ensure_ascii=False)
+    if calls := message.get("tool_calls"):
+        try:
+            fields["tool_calls"] = [
+                {**call, "function": {**call["function"], "arguments": json.loads(arguments)}}
+                if isinstance(arguments := call["function"].get("arguments"), str)
+                else call
+                for call in calls
+            ]
+        except (KeyError, ValueError) as error:
+            raise BadInputError(f"A tool call needs a `function` whose `arguments` are JSON: {calls!r:.200}") from error
+    return fields
 
 
 def _chunks(piece: Any) -> Iterator[Chunk]:

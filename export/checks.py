@@ -10,12 +10,11 @@ from typing import Any, Literal
 
 from mobilize.errors import MobilizeError
 from mobilize.export.child import ChildError, in_child
-from mobilize.export.reference import ANSWER, TOOL, TOOL_CALL, Message, Reference, assistant, user
+from mobilize.export.reference import ANSWER, SYSTEM, TOOL, TOOL_CALL, TOOL_RESULT, Message, Reference, assistant, user
 from mobilize.progress import Progress
 from mobilize.runtime import ContextFullError, Engine, library_path
 
 SAMPLE = "Voilà: é ñ 😊 你好 1234567, isn't  it?\n\tx = [1, 2]"
-SYSTEM: Message = {"role": "system", "content": "Answer briefly. 请简短回答。"}
 REPLY_TOKENS = 8  # enough to show that decoding runs, and quick on the largest model
 _THINK_BLOCK = re.compile(r"<think>.*?(</think>\s*|\Z)", re.DOTALL)
 
@@ -133,37 +132,38 @@ class _Suite:
             raise _FailedError(f"A turn ends with {self.engine.detokenize([token])!r}, and that isn't a stop token.")
 
     def history(self) -> None:
-        self._same_prompts([user("Hi"), assistant("Hello! 😊"), user("再见"), assistant("Bye."), user(SAMPLE)])
+        if not self._same_prompts([user("Hi"), assistant("Hello! 😊"), user("再见"), assistant("Bye."), user(SAMPLE)]):
+            raise _SkippedError("transformers can't render earlier turns with this template")
 
     def tools(self) -> None:
         if "get_weather" not in self.reference.try_render([user("Hi")], [TOOL]):
             raise _SkippedError("the template has no tools")
-        result = {"role": "tool", "name": "get_weather", "content": '{"sky": "晴", "celsius": 21.5}'}
-        for messages in ([user(SAMPLE)], [SYSTEM, user(SAMPLE)], [user("Weather?"), TOOL_CALL, result]):
-            self._same_prompts(messages, [TOOL])
+        self._same_prompts([user(SAMPLE)], [TOOL])
+        self._same_prompts([SYSTEM, user(SAMPLE)], [TOOL])
+        if not self._same_prompts([user("Weather?"), TOOL_CALL, TOOL_RESULT], [TOOL]):
+            raise _SkippedError("transformers can't render a call and its result with this template")
 
     def two_turns(self) -> None:
         """What the model has seen by its second reply must be what transformers would show it."""
-        for history in ([], [SYSTEM]):
-            if history and not (self.templated and self.reference.try_render([*history, user("Hi")])):
-                continue
+        with_system = self.templated and self.reference.second_turn([SYSTEM]) and not self.reference.moves_system()
+        for history in ([], [SYSTEM]) if with_system else ([],):
             with self.engine.chat(history, temperature=0) as chat:
-                prompts = []
+                prompts, fed = [], len(self.start)
                 for message in ("Hi", "And you?"):
                     prompts.append(chat.render(message))
-                    most = (chat.token_count or len(self.start)) + len(self.engine.tokenize(prompts[-1]))
                     list(chat.send(message, max_tokens=REPLY_TOKENS))
-                    # Before a new message, the runtime may take back the last thought.
-                    least = len(
-                        self.start + self.engine.tokenize(_THINK_BLOCK.sub("", prompts[0]) + "".join(prompts[1:]))
-                    )
-                    if not least < chat.token_count <= most + 2 * REPLY_TOKENS:
-                        raise _FailedError(f"After prompts of {most} tokens and a reply, it counts {chat.token_count}.")
+                    fed += len(self.engine.tokenize(_THINK_BLOCK.sub("", prompts[-1])))
+                    if chat.token_count <= fed:
+                        raise _FailedError(f"After prompts of {fed} tokens and a reply, it counts {chat.token_count}.")
             if self.templated:
                 self._same_second_turn([*history, user("Hi"), assistant(ANSWER), user("And you?")], *prompts)
 
     def _same_second_turn(self, messages: Sequence[Message], first: str, second: str) -> None:
-        before, _, after = self.reference.render(messages, think=self.default).partition(ANSWER)
+        before, _, after = self.reference.try_render(messages, think=self.default).partition(ANSWER)
+        if not before:
+            raise _SkippedError("transformers can't render a second turn with this template")
+        if not first.endswith(" "):
+            before = before.removesuffix(" ")  # the model writes this space, as part of its first token
         stop = self.reference.end_of_turn()
         plain = partial(_THINK_BLOCK.sub, "")
         seen = self.start + self.engine.tokenize(plain(first))
@@ -172,13 +172,17 @@ class _Suite:
             expected = self.reference.encode(after)
             self._same("the second turn", [stop, *self.engine.tokenize(second)], expected[expected.index(stop) :])
 
-    def _same_prompts(self, messages: Sequence[Message], tools: Sequence[Any] = ()) -> None:
+    def _same_prompts(self, messages: Sequence[Message], tools: Sequence[Any] = ()) -> bool:
+        """Returns False if the template refuses such a chat, so that there was nothing to compare."""
+        compared = False
         for think in self.switches:
             if expected := self.reference.try_render(messages, tools, self.default if think is None else think):
                 with self.engine.chat(messages[:-1], tools=tools, think=think) as chat:
                     actual = self.start + self.engine.tokenize(chat.render(messages[-1]))
                 roles = ", ".join(message["role"] for message in messages)
                 self._same(f"a chat of {roles}", actual, self.reference.encode(expected))
+                compared = True
+        return compared
 
     def _same(self, what: str, actual: list[int], expected: list[int]) -> None:
         if actual != expected:

@@ -15,6 +15,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import psutil
+
 from mobilize.errors import MobilizeError, PlatformError
 
 Item = TypeVar("Item")
@@ -46,7 +48,7 @@ def in_child(
         deadline = threading.Timer(seconds, child.kill)
         deadline.start()
         try:
-            pickle.dump((function, arguments), child.stdin)
+            pickle.dump((os.getpid(), function, arguments), child.stdin)
             child.stdin.flush()
             while child.stdout.peek(1):  # type: ignore[attr-defined]
                 item = pickle.load(child.stdout)
@@ -79,10 +81,10 @@ def _serve() -> None:
         sys.modules["torch"] = None  # type: ignore[assignment]
     if "--verbose" in sys.argv:
         logging.getLogger("mobilize").setLevel(logging.DEBUG)
-    function, arguments = pickle.load(sys.stdin.buffer)
+    parent, function, arguments = pickle.load(sys.stdin.buffer)
 
     def end_with_parent() -> None:
-        os.read(0, 1)
+        psutil.Process(parent).wait()
         os._exit(1)
 
     threading.Thread(target=end_with_parent, daemon=True).start()

@@ -39,11 +39,16 @@ TOOL: dict[str, Any] = {
         },
     },
 }
+CALL_ID = "call00001"  # some templates insist on nine letters and digits
 TOOL_CALL: Message = {
     "role": "assistant",
     "content": "",
-    "tool_calls": [{"type": "function", "function": {"name": "get_weather", "arguments": {"city": "Zürich"}}}],
+    "tool_calls": [
+        {"id": CALL_ID, "type": "function", "function": {"name": "get_weather", "arguments": {"city": "Zürich"}}}
+    ],
 }
+TOOL_RESULT: Message = {"role": "tool", "name": "get_weather", "tool_call_id": CALL_ID, "content": '{"sky": "晴"}'}
+SYSTEM: Message = {"role": "system", "content": "Answer briefly. 请简短回答。"}
 
 
 def user(text: str) -> Message:
@@ -62,6 +67,8 @@ class Reference:
     def of_checkpoint(cls, folder: Path, template: str | None = None) -> "Reference":
         from transformers import AutoTokenizer
 
+        if template is not None and not template.strip():
+            raise BadInputError("The file given with --chat-template is empty. Give a template, or leave the flag out.")
         if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
             raise BadInputError(f"{folder} has no tokenizer.json. Copy the tokenizer's files from the base model.")
         with tempfile.TemporaryDirectory() as copy:
@@ -130,9 +137,19 @@ class Reference:
     def encode(self, text: str) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=False)["input_ids"])
 
+    def second_turn(self, history: Sequence[Message], tools: Sequence[Any] = ()) -> str:
+        """What follows the first reply in the prompt for a second."""
+        return self.try_render([*history, user(QUESTION), assistant(ANSWER), user(FOLLOW_UP)], tools).partition(ANSWER)[
+            2
+        ]
+
+    def moves_system(self) -> bool:
+        """Whether the template puts the system message in the last user turn, as Mistral's do."""
+        return SYSTEM["content"] in self.second_turn([SYSTEM])
+
     def end_of_turn(self) -> int | None:
         """The control token that the template ends a reply with."""
-        after = self.try_render([user(QUESTION), assistant(ANSWER), user(FOLLOW_UP)]).partition(ANSWER)[2].lstrip()
+        after = self.second_turn([]).lstrip()
         tokens = {index: token.content for index, token in self.tokenizer.added_tokens_decoder.items()}
         matches = [index for index, text in tokens.items() if text.strip() and after.startswith(text)]
         return max(matches, key=lambda index: len(tokens[index]), default=None)

@@ -115,10 +115,10 @@ def _on_hub(name: str, revision: str | None) -> Source:
             info = hub.model_info(name, revision=revision, timeout=30)
         except _HUB_FAILURES:
             # What was fetched before still exports when the hub is out of reach.
-            cached = hub.try_to_load_from_cache(name, "config.json", revision=revision)
-            if not isinstance(cached, str):
-                raise
-            return Source(name, Path(cached).parent.name, Path(cached).parent, _list(Path(cached).parent))
+            for weights in ("model.safetensors", INDEX):
+                if isinstance(cached := hub.try_to_load_from_cache(name, weights, revision=revision), str):
+                    return Source(name, Path(cached).parent.name, Path(cached).parent, _list(Path(cached).parent))
+            raise
         source = Source(
             name,
             info.sha,

@@ -1,11 +1,22 @@
+import subprocess
+import sys
+
+from mobilize.cli.chat import COMMANDS
 from mobilize.export import export
 from tests.support import training as known
 from tests.support.cli import mobilize
 
 
 def test_one_answer_and_nothing_else(trained_bundle):
-    result = mobilize("chat", trained_bundle, "-p", known.QUESTION)
+    result = mobilize("chat", trained_bundle, "-p", known.QUESTION, env={"PYTHONIOENCODING": "cp1252"})
     assert (result.returncode, result.stdout, result.stderr) == (0, f"{known.ANSWER}\n", "")
+
+
+def test_a_reader_that_goes_away_is_no_error_to_report(trained_bundle):
+    command = [sys.executable, "-m", "mobilize.cli", "chat", trained_bundle, "-p", known.QUESTION]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b""
 
 
 def test_smollm2_knows_paris(smol_bundle):
@@ -23,7 +34,18 @@ def test_the_thought_is_dimmed_and_kept_out_of_the_answer(trained_bundle):
 
 
 def test_commands_in_an_interactive_chat(trained_bundle):
-    typed = [known.QUESTION, "", "/think", known.FOLLOW_UP, "/THINK", "/new", known.QUESTION, "/exit", known.FOLLOW_UP]
+    typed = [
+        known.QUESTION,
+        "",
+        "/think",
+        known.FOLLOW_UP,
+        "/THINK",
+        "/new",
+        "/help",
+        known.QUESTION,
+        "/exit",
+        known.FOLLOW_UP,
+    ]
     result = mobilize("chat", trained_bundle, input="\r\n".join(typed))
     assert result.stdout.splitlines() == [known.ANSWER, known.SECOND_ANSWER, known.ANSWER]
     assert [line for line in result.stderr.splitlines()[1:] if line] == [
@@ -31,6 +53,7 @@ def test_commands_in_an_interactive_chat(trained_bundle):
         known.SECOND_THOUGHT,
         "Thinking is off.",
         "A new chat.",
+        COMMANDS,
     ]
 
 

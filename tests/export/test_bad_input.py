@@ -1,6 +1,7 @@
 """What export refuses, and that it does so before the long work starts."""
 
 import json
+import os
 import shutil
 from contextlib import contextmanager
 
@@ -185,6 +186,7 @@ def test_options_that_a_bundle_cannot_follow_are_reported(model, tmp_path):
         ({"think": True}, "thinking switch"),
         ({"output": "model.bin"}, "end in .litertlm"),
         ({"chat_template": "absent.jinja"}, "absent.jinja"),
+        ({"chat_template": os.devnull}, "is empty"),
     ],
 )
 def test_bad_settings(tiny_model, tmp_path, monkeypatch, options, cause):

@@ -5,9 +5,13 @@ import re
 from dataclasses import dataclass, field
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
+from mobilize.errors import PlatformError
+from mobilize.export import export
 from mobilize.export.chat_format import read_chat_format
 from mobilize.runtime import Engine
 from tests.support import tokenizers
@@ -197,6 +201,26 @@ def test_earlier_calls_with_arguments_that_are_not_strings(minicpm5):
     minicpm5.check([Turn([{"role": "tool", "content": "ok"}], "Done.")], [*user("Go"), call], TOOLS)
 
 
+@pytest.mark.parametrize("result", [{"z": 1, "a": "é"}, ["a", "b"], [{"a": 1}, "x"], [], 0])
+def test_a_tool_result_given_as_the_content_itself(minicpm5, result):
+    turns = [Turn(user("Time?"), calls=[("clock", {})]), Turn([{"role": "tool", "content": result}], "Noon.")]
+    minicpm5.check(turns, tools=TOOLS)
+    if isinstance(result, list):  # as an app would send it, without mobilize's own Chat in between
+        with Engine(minicpm5.folder / "puppet.litertlm") as engine:
+            prompt = engine.chat(user("Time?"))._conversation.render_message_to_string(turns[1].messages[0])
+        assert f"<tool_response>\n{json.dumps(result)}\n</tool_response>" in prompt
+
+
+def test_history_in_openais_form_with_arguments_as_text(minicpm5):
+    def history(arguments):
+        call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": arguments}}
+        return [*user("Go"), {"role": "assistant", "content": None, "tool_calls": [call]}]
+
+    turns = [Turn([{"role": "tool", "tool_call_id": "1", "content": "ok"}], "Done.")]
+    scripts = list(minicpm5.scripts(history({"city": "Oslo"}), turns, TOOLS))
+    assert minicpm5.play(turns, history('{"city": "Oslo"}'), TOOLS, scripts) == [("", "Done.", [])]
+
+
 def test_thinking_can_be_the_default(minicpm5):
     stage = Stage(minicpm5.folder, think=True)
     stage.check([Turn(user("Hm?"), "So.", None, "Think first."), Turn(user("Quick"), "Now.", False)])
@@ -236,33 +260,75 @@ def test_no_start_token_is_lost_or_doubled(tmp_path, template, adds_bos):
     stage.check([Turn(user("Hi"), "A line.\n\nAnother."), Turn(user("More"), HARD_TEXT)])
 
 
-def test_a_sentencepiece_style_tokenizer_keeps_its_spaces(tmp_path):
-    pieces = [
-        "<s>",
-        "</s>",
-        "[INST]",
-        "[/INST]",
-        *(f"<0x{byte:02X}>" for byte in range(256)),
-        "▁",
-        "a",
-        "b",
-        "▁a",
-        "▁b",
-    ]
-    tokenizer = Tokenizer(
-        models.BPE({p: i for i, p in enumerate(pieces)}, [("▁", "a"), ("▁", "b")], byte_fallback=True)
+def sentencepiece_style(*controls):
+    """As Llama 2's and Mistral's: a space before the very first word, and bytes for whatever has no token."""
+    pieces = ["<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "▁b"]
+    model = models.BPE(
+        {piece: index for index, piece in enumerate(pieces)}, [("▁", "a"), ("▁", "b")], byte_fallback=True
     )
-    tokenizer.add_special_tokens(pieces[:4])
+    tokenizer = Tokenizer(model)
+    tokenizer.add_special_tokens([*pieces[:2], *controls])
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     tokenizer.decoder = decoders.Sequence(steps)
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
-    template = (
-        "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}Q: {{ m.content }}[/INST]"
-        "{% else %}{{ m.content + eos_token }}{% endif %}{% endfor %}"
-    )
-    stage = Stage(tiny_checkpoint(tmp_path, template, tokenizer), end="</s>")
-    stage.check([Turn(user("a b"), f"b a b {HARD_TEXT}"), Turn(user("b"), "a a")])
+    return tokenizer
+
+
+SPACED_REPLY = (
+    "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}Q: {{ m.content }}[/INST]"
+    "{% elif m.role == 'assistant' %}{{ ' ' + m.content + eos_token }}{% endif %}{% endfor %}"
+)
+PLAIN_ROLES = "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}END\n{% endfor %}<|assistant|>\n"
+
+
+class SpacedTurn(Turn):
+    def written(self):
+        return f" {self.answer}"
+
+
+@pytest.mark.parametrize(
+    ("template", "control", "end", "turn"),
+    [
+        (SPACED_REPLY, "[/INST]", "</s>", SpacedTurn),
+        (PLAIN_ROLES.replace("END", "</s>"), "[unused]", "</s>", Turn),
+        ("<s>" + PLAIN_ROLES.replace("END", "<|end|>"), AddedToken("<|end|>", rstrip=True), "<|end|>", Turn),
+    ],
+    ids=["a space before each reply", "roles in plain text", "a stop token that eats white space"],
+)
+def test_sentencepiece_style_chats(tmp_path, template, control, end, turn):
+    folder = tiny_checkpoint(tmp_path, template + "{{ '' }}", sentencepiece_style(control))
+    Stage(folder, end).check([turn(user("a b"), f"b a b {HARD_TEXT}"), turn(user("b"), "a a")])
+    assert "failed" not in {check.outcome for check in export(folder, output=tmp_path, ctx=512).checks}
+
+
+@pytest.fixture(scope="module", params=["byte fallback", "byte level"])
+def speller(request, tmp_path_factory):
+    tokenizer = sentencepiece_style("[/INST]") if request.param == "byte fallback" else tokenizers.chatml()
+    return Stage(tiny_checkpoint(tmp_path_factory.mktemp("speller"), SPACED_REPLY, tokenizer), "</s>")
+
+
+@settings(max_examples=60)
+@given(st.text("ab \n\t7é你😊", max_size=12))
+def test_any_reply_is_streamed_whole(speller, text):
+    speller.check([SpacedTurn(user("a"), f"a{text}b")])
+
+
+def test_a_template_that_moves_the_system_message_gives_the_right_prompt_or_says_why_not(tmp_path):
+    template = SPACED_REPLY.replace("Q: ", "Q: {{ messages[0].content if loop.last and messages[0].role == 'system' }}")
+    stage = Stage(tiny_checkpoint(tmp_path, template, sentencepiece_style("[/INST]")), "</s>")
+    assert "moves the system message" in stage.chat.notes[0]
+    assert "failed" not in {check.outcome for check in export(tmp_path, output=tmp_path, ctx=512).checks}
+    turns = [SpacedTurn(user("a"), "b"), SpacedTurn(user("b"), "a")]
+    stage.check(turns)
+    stage.check(turns[1:], [SYSTEM, *turns[0].messages, turns[0].reply()])
+    with pytest.raises(PlatformError, match="Start a new conversation, with the history"):
+        stage.play(turns, [SYSTEM])
+
+
+def test_a_thinking_switch_that_changes_the_start_of_the_prompt_is_reported(tmp_path):
+    stage = Stage(tiny_checkpoint(tmp_path, "{{ '/think' if enable_thinking }}" + tokenizers.CHATML))
+    assert "start a new conversation" in stage.chat.notes[0]
 
 
 def test_json_tool_calls_and_a_think_block_on_the_last_reply(tmp_path):

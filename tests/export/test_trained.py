@@ -33,9 +33,10 @@ def test_it_thinks_only_when_a_request_says_so(engine, first, second):
         assert collect(chat.send(known.FOLLOW_UP, think=second)) == (thought, known.SECOND_ANSWER, [])
 
 
-def test_a_budget_ends_the_thought_and_the_answer_follows(engine):
-    with engine.chat() as chat:
-        reply = chat.send(known.QUESTION, think=True, budget=len(engine.tokenize("France,")), max_tokens=60)
+@pytest.mark.parametrize(("for_the_chat", "for_the_request"), [(None, True), (True, None)])
+def test_a_budget_ends_the_thought_and_the_answer_follows(engine, for_the_chat, for_the_request):
+    with engine.chat(think=for_the_chat) as chat:
+        reply = chat.send(known.QUESTION, think=for_the_request, budget=len(engine.tokenize("France,")), max_tokens=60)
         assert collect(reply) == ("France,", known.ANSWER, [])
 
 

@@ -1,0 +1,36 @@
+"""The tokenizer as the runtime needs it: it encodes a chat a turn at a time, and decodes a token at a time."""
+
+import json
+from typing import Any
+
+
+def _steps(component: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    return list(component.get(key, [component])) if component else []
+
+
+def spaces_the_start(text: str) -> bool:
+    """Whether a tokenizer.json puts a space before plain text at the very start of its input, and only there."""
+    return any(
+        step.get("prepend_scheme") == "first" for step in _steps(json.loads(text)["pre_tokenizer"], "pretokenizers")
+    )
+
+
+def for_runtime(text: str, chat: bool) -> bytes:
+    """Adapt a tokenizer.json. For a chat, the template then prints any space that belongs at the very start."""
+    document = json.loads(text) | {"truncation": None, "padding": None}
+    for step in _steps(document["pre_tokenizer"], "pretokenizers") if chat else ():
+        if step.get("prepend_scheme") == "first":
+            step["prepend_scheme"] = "never"
+    decoders = []
+    for step in _steps(document["decoder"], "decoders"):
+        if step["type"] == "ByteFallback":
+            # This step blanks a whole run of bytes while its last character is incomplete, and the runtime fails if
+            # text that it has streamed changes. So keep the bytes that are characters by themselves out of the runs.
+            decoders += [
+                {"type": "Replace", "pattern": {"String": f"<0x{b:02X}>"}, "content": chr(b)} for b in range(1, 128)
+            ]
+        if step["type"] != "Strip":
+            decoders.append(step | {"prepend_scheme": "never"} if "prepend_scheme" in step else step)
+    if decoders:
+        document["decoder"] = decoders[0] if len(decoders) == 1 else {"type": "Sequence", "decoders": decoders}
+    return json.dumps(document, ensure_ascii=False, separators=(",", ":")).encode()
