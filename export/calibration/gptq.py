@@ -13,6 +13,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from mobilize.errors import BadInputError
 from mobilize.export.quantize import BLOCK, MIN_BLOCK_SCALE, MIN_ROW_SCALE, Format
 
 CANDIDATES = torch.linspace(0.80, 1.10, 16)  # times the least scale that clips nothing
@@ -32,6 +33,8 @@ class Rounded:
 def damped(hessian: Tensor, share: float) -> Tensor:
     """The Cholesky factor, on the CPU, after adding a share of the mean diagonal."""
     hessian = hessian.to("cpu", copy=True)
+    if not hessian.diagonal().isfinite().all():
+        raise BadInputError("The model's activations overflow float32 on the calibration text. Check the checkpoint.")
     hessian.diagonal().add_(share * hessian.diagonal().mean() + 1e-20)
     return torch.as_tensor(torch.linalg.cholesky(hessian))
 

@@ -45,6 +45,19 @@ class _Narrow:
         return y * self.scales if self.bias is None else y * self.scales + self.bias
 
 
+@dataclass(frozen=True)
+class Draft:
+    """Rows that are being written."""
+
+    drawn: list[list[int]]  # at each step, a token for each row
+    memory: Tensor  # keys and values: [layers, 2, rows, kv_heads, length, D]
+
+    @classmethod
+    def blank(cls, model: Original, rows: int, length: int) -> "Draft":
+        shape = model.shape
+        return cls([], torch.zeros(shape.layers, 2, rows, shape.kv_heads, length, shape.head_dim, device=model.device))
+
+
 class Writer:
     def __init__(self, model: Original) -> None:
         self.model, self.gain = model, model.read("model.norm.weight")
@@ -55,32 +68,34 @@ class Writer:
             for index in model.halves
         ]
 
-    def _caches(self, rows: int, length: int) -> list[Cache | None]:
-        size = (2, rows, self.model.shape.kv_heads, length, self.model.shape.head_dim)
-        return [Cache(*torch.empty(size, device=self.model.device)) if half.attends else None for half in self.halves]
-
-    def _step(self, tokens: list[int], caches: list[Cache | None], chances: Tensor) -> list[int]:
+    def _step(self, tokens: list[int], caches: list[Cache], chances: Tensor) -> list[int]:
         ids = torch.tensor(tokens, device=self.model.device)[:, None]
         x = self.table.codes[ids] * self.table.scales[ids][..., None]
-        for half, cache in zip(self.halves, caches, strict=True):
-            x = half(x, cache)
+        for index, half in enumerate(self.halves):
+            x = half(x, caches[index // 2])
         logits = self.head(rms_norm(x, self.gain, self.model.shape))[:, 0]
         below = (logits / TEMPERATURE).softmax(-1).cpu().cumsum(-1)
         return torch.searchsorted(below, chances[:, None] * below[:, -1:])[:, 0].tolist()
 
-    def write(self, script: Script, rows: range, length: int, seed: int, advance: Advance) -> Tensor:
-        """[rows, length] tokens. Each row has an opening, and whenever the model stops, a follow-up is put in."""
+    def write(self, script: Script, rows: range, draft: Draft, seed: int, advance: Advance) -> Tensor:
+        """[rows, length] tokens. Each row has an opening, and whenever the model stops, a follow-up is put in.
+
+        `draft` is up to date whenever `advance` is called. The steps that it already holds aren't computed again.
+        """
+        length = draft.memory.shape[-2]
         chances = torch.rand(rows.stop, length, generator=torch.Generator().manual_seed(seed))[rows.start :]
         follow_ups = islice(cycle(script.follow_ups), rows.start // 2, None)
         waiting = [deque(script.openings[row % len(script.openings)]) for row in rows]
-        texts, caches = [[queue.popleft()] for queue in waiting], self._caches(len(rows), length)
+        texts = [[queue.popleft()] for queue in waiting]
+        caches = [Cache(keys, values, len(draft.drawn)) for keys, values in draft.memory]
         for position in range(1, length):
-            drawn = self._step([text[-1] for text in texts], caches, chances[:, position])
-            for text, queue, token in zip(texts, waiting, drawn, strict=True):
+            if position > len(draft.drawn):
+                draft.drawn.append(self._step([text[-1] for text in texts], caches, chances[:, position]))
+                advance(len(rows))
+            for text, queue, token in zip(texts, waiting, draft.drawn[position - 1], strict=True):
                 if not queue:
                     queue.extend(next(follow_ups) if token in script.stops else [token])
                 text.append(queue.popleft())
-            advance(len(rows))
         return torch.tensor(texts)
 
 

@@ -1,7 +1,8 @@
 """The steps of calibration that need torch. Each saves as it goes, and goes on from what was saved."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,10 +17,10 @@ from mobilize.export.calibration.store import Arrays, Store, parts
 from mobilize.export.checkpoint import StoredTensor
 from mobilize.export.linear import EMBEDDING
 from mobilize.export.quantize import Format, hadamard, pack_nibbles
-from mobilize.progress import Progress
+from mobilize.progress import Advance, Progress
 from mobilize.shape import Shape
 
-SAVE_SECONDS = 30.0  # the states are large, so they are saved no more often than this
+SAVE_SECONDS = 60.0  # work in progress is large, so it is saved no more often than this
 
 Tokens = NDArray[np.int64]
 
@@ -27,6 +28,7 @@ Tokens = NDArray[np.int64]
 class Worker:
     def __init__(self, shape: Shape, tensors: Mapping[str, StoredTensor], seed: int, progress: Progress) -> None:
         self.model, self.seed, self.progress = Original(shape, tensors, best_device()), seed, progress
+        self._saved = time.monotonic()
 
     @torch.no_grad()
     def write_text(self, script: Script, rows: int, length: int, store: Store) -> Tokens:
@@ -35,8 +37,32 @@ class Worker:
         with self.progress.task("write text", sum(map(len, missing.values())) * (length - 1)) as advance:
             writer = sampling.Writer(self.model)
             for part, batch in missing.items():
-                store.save(part, {"tokens": writer.write(script, batch, length, self.seed, advance).numpy()})
+                store.save(part, {"tokens": self._write(writer, script, batch, length, store, advance)})
+                store.path(f"draft-{batch.start}").unlink(missing_ok=True)
         return np.concatenate([store.load(part)["tokens"] for part in batches])
+
+    def _write(
+        self, writer: sampling.Writer, script: Script, rows: range, length: int, store: Store, advance: Advance
+    ) -> Tokens:
+        if store.has(part := f"draft-{rows.start}"):
+            saved = store.load(part)
+            draft = sampling.Draft(saved["drawn"].tolist(), torch.from_numpy(saved["memory"]).to(self.model.device))
+            advance(saved["drawn"].size)
+        else:
+            draft = sampling.Draft.blank(self.model, len(rows), length)
+
+        def stepped(amount: int) -> None:
+            self._save_if_due(
+                store, part, lambda: {"drawn": np.array(draft.drawn), "memory": draft.memory.cpu().numpy()}
+            )
+            advance(amount)
+
+        return writer.write(script, rows, draft, self.seed, stepped).numpy()
+
+    def _save_if_due(self, store: Store, part: str, arrays: Callable[[], Arrays]) -> None:
+        if time.monotonic() - self._saved >= SAVE_SECONDS:
+            store.save(part, arrays())
+            self._saved = time.monotonic()
 
     @torch.no_grad()
     def sensitivity(self, tokens: Tokens) -> Arrays:
@@ -48,16 +74,12 @@ class Worker:
         model, (*halves, head) = self.model, parts(self.model.shape.layers)
         by_module = {name.removesuffix(".weight"): format for name, format in formats.items()}
         start, states = self._resume(tokens, store)
-        saved = time.monotonic()
         with self.progress.task("calibrate", len(halves) - start + 1) as advance:
             for index in model.halves[start:]:
                 first, second = quantize_half(model, index, states, by_module)
                 store.save(halves[index], self._arrays(first, model.norm_name(index)) | self._arrays(second, None))
                 del first, second
-                if time.monotonic() - saved >= SAVE_SECONDS:
-                    streams = {"original": states.original.cpu().numpy(), "quantized": states.quantized.cpu().numpy()}
-                    store.save("states", streams | {"next": np.array([index + 1])})
-                    saved = time.monotonic()
+                self._save_if_due(store, "states", partial(_snapshot, states, index + 1))
                 advance(1)
             store.save(head, self._head(states, by_module[model.head_name]))
         store.path("states").unlink(missing_ok=True)
@@ -98,3 +120,8 @@ class Worker:
             if not norm:
                 arrays[f"{module}.input_scale"] = scale
         return {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+
+
+def _snapshot(states: States, next_half: int) -> Arrays:
+    original, quantized = states.original.cpu().numpy(), states.quantized.cpu().numpy()
+    return {"original": original, "quantized": quantized, "next": np.array([next_half])}

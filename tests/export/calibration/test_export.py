@@ -54,6 +54,19 @@ def test_calibration_at_least_halves_the_kld(tmp_path, recipe, config):
     assert fitted < plain / 2
 
 
+def test_a_recipe_may_mix_every_format_and_put_a_tied_table_in_int4(tmp_path):
+    model = with_outliers(tmp_path / "model", tie_word_embeddings=True)
+    rules = {"*.0.self_attn.*": "fp16", "*.1.mlp.up_proj": "fp32", "*.k_proj": "int8"}
+    lines = (f'[[rules]]\ntensors = "{tensors}"\nformat = "{format}"\n' for tensors, format in rules.items())
+    (recipe := tmp_path / "own.toml").write_text('format = "int4"\ncalibration_tokens = 3072\n' + "".join(lines))
+    paths = [
+        export(model, quant=recipe, calibrate=on, output=tmp_path / f"{on}.litertlm", **FAST).path for on in (0, 1)
+    ]
+    assert {kind for kind, _ in stored_matrices(paths[1]).values()} == {"INT4", "INT8", "FLOAT16", "FLOAT32"}
+    plain, fitted = klds(model, *paths)
+    assert fitted < plain / 2
+
+
 def test_the_manifest_records_the_calibration(calibrated):
     manifest = read_bundle(calibrated.path).manifest
     assert (manifest.recipe["calibrate"], manifest.recipe["seed"]) == (True, 0)
@@ -73,16 +86,26 @@ def test_another_cap_or_backend_reuses_the_weights_without_loading_torch(model, 
 
 def test_an_interrupted_run_resumes_and_gives_the_same_bytes(model, calibrated, tmp_path, monkeypatch):
     class Interrupting(Recorded):
+        def __init__(self, *at):
+            super().__init__()
+            self.at, self.first = at, {}
+
         def advance(self, label, amount):
             super().advance(label, amount)
-            if self.done.get("calibrate") == 2:
+            self.first.setdefault(label, amount)
+            # Work is saved only at the last step before the interruption.
+            worker.SAVE_SECONDS = 0 if (label, self.done[label] + amount) == self.at else 60
+            if (label, self.done[label]) == self.at:
                 raise KeyboardInterrupt
 
     monkeypatch.setenv("MOBILIZE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(worker, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(worker, "SAVE_SECONDS", 60)
     options = {"quant": quick(tmp_path, "int4"), "output": tmp_path, **FAST}
     with pytest.raises(KeyboardInterrupt):
-        export(model, progress=(first := Interrupting()), **options)
+        export(model, progress=Interrupting("write text", 800), **options)
+    with pytest.raises(KeyboardInterrupt):
+        export(model, progress=(first := Interrupting("calibrate", 2)), **options)
+    assert first.first["write text"] == 800
     assert first.done["write text"] == first.totals["write text"] > 0
     assert not list(tmp_path.glob("*.litertlm"))
 

@@ -15,6 +15,12 @@ from tests.support import training as known
 from tests.support.checkpoints import TINY, tiny_checkpoint, tiny_minicpm5
 
 
+def written(folder, script, length, seed):
+    model = original(folder)
+    draft = sampling.Draft.blank(model, 2, length)
+    return sampling.Writer(model).write(script, range(2), draft, seed, lambda amount: None)
+
+
 @pytest.mark.parametrize("name", MODELS)
 @torch.no_grad()
 def test_logits_equal_transformers_whole_and_a_token_at_a_time(tmp_path, name):
@@ -65,7 +71,7 @@ def test_rows_hold_the_models_own_replies_and_go_on_after_them(trained_model, mo
     prompts = [reference.render([{"role": "user", "content": known.QUESTION}], think=think) for think in (False, True)]
     follow_up = reference.encode("<|im_end|>\n<|im_start|>user\nNext")
     script = Script([*map(reference.encode, prompts)], [follow_up], frozenset(follow_up[:1]))
-    rows = sampling.Writer(original(trained_model)).write(script, range(2), 120, 0, lambda amount: None)
+    rows = written(trained_model, script, 120, 0)
     plain, thinking = map(reference.tokenizer.decode, rows)
     assert plain.startswith(f"{prompts[0]}{known.ANSWER}<|im_end|>\n<|im_start|>user\nNext")
     assert thinking.startswith(f"{prompts[1]}{known.THOUGHT}\n</think>\n\n{known.ANSWER}<|im_end|>")
@@ -73,8 +79,8 @@ def test_rows_hold_the_models_own_replies_and_go_on_after_them(trained_model, mo
 
 @torch.no_grad()
 def test_the_seed_decides_the_text(tiny_model):
-    writer, script = sampling.Writer(original(tiny_model)), Script([[5]], [[1]], frozenset({1}))
-    first, again, other = (writer.write(script, range(2), 12, seed, lambda amount: None) for seed in (0, 0, 1))
+    script = Script([[5]], [[1]], frozenset({1}))
+    first, again, other = (written(tiny_model, script, 12, seed) for seed in (0, 0, 1))
     assert first.tolist() == again.tolist() != other.tolist()
     assert first[0].tolist() != first[1].tolist()
 
