@@ -17,7 +17,11 @@ def export(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="The bundle's file, or a folder for it.")
     ] = None,
-    ctx: Annotated[str | None, typer.Option(help="The cap on a chat's tokens. Default: 8k.")] = None,
+    ctx: Annotated[
+        str | None, typer.Option(help="The cap on a chat's tokens, or auto with --ram. Default: 8k.")
+    ] = None,
+    ram: Annotated[str | None, typer.Option(help="The phone's whole RAM, such as 8GB. The bundle must fit it.")] = None,
+    ram_share: Annotated[str | None, typer.Option(help="The share of it that an app can use. Default: 50%.")] = None,
     quant: Annotated[
         str | None,
         typer.Option(help="int8 (the default), int8-xl, int4, int4-mix, fp16, fp32, or a recipe's TOML file."),
@@ -38,6 +42,7 @@ def export(
     kld_text: Annotated[Path | None, typer.Option(help="The text for --max-kld. Default: a built-in sample.")] = None,
     backend: Annotated[str | None, typer.Option(help="cpu (the default), or gpu, which also runs on the CPU.")] = None,
     activations: Annotated[str | None, typer.Option(help="The GPU's precision: fp32 (the default) or fp16.")] = None,
+    kv: Annotated[str | None, typer.Option(help="The CPU cache's precision: f32 (the default), f16 or int8.")] = None,
     think: Annotated[
         str | None, typer.Option(help="on or off (the default): think unless a request says not to.")
     ] = None,
@@ -67,6 +72,9 @@ def export(
         kld_text=kld_text,
         backend=backend,
         activations=activations,
+        kv=kv,
+        ram=ram,
+        ram_share=ram_share,
         think=think,
         revision=revision,
         engine=engine,
@@ -94,6 +102,11 @@ def export(
         f"for the {manifest.backend.upper()}"
     )
     out.print(f"  Checked on this computer's CPU: {', '.join(passed)}" if passed else "  Not checked (--no-verify)")
+    for check in done.checks:
+        if check.outcome == "skipped":
+            out.print(f"  Not checked: {check.name}, since {check.detail}")
+    if peak := manifest.predicted_peak_bytes:
+        out.print(f"  {'Estimated' if manifest.backend == 'gpu' else 'Predicted'} peak RAM: {format_bytes(peak)}")
     if done.fidelity:
         out.print(f"  Mean KLD from the original: {done.fidelity.kld_mean.value:.3g} (at most {manifest.max_kld:g})")
     out.print(f"Next: mobilize chat {quoted(done.path)}\n      mobilize bench {quoted(done.path)}")

@@ -51,6 +51,13 @@ def _rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
             ("recipe", manifest["recipe"]["name"]),
             ("made by", f"{manifest['engine']}: {pairs(manifest['tools'])}"),
         ]
+        if peak := manifest["predicted_peak_bytes"]:
+            basis = (
+                "estimated for the GPU"
+                if manifest["backend"] == "gpu"
+                else f"predicted, with the {manifest['kv']} cache"
+            )
+            rows += [("peak RAM", f"{format_bytes(peak)} ({basis})")]
     else:
         rows += [("source", "unknown: another tool made this bundle")]
     default = (

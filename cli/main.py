@@ -21,11 +21,13 @@ from mobilize.cli.eval import eval
 from mobilize.cli.export import export
 from mobilize.cli.farm import farm
 from mobilize.cli.inspect import inspect
+from mobilize.cli.plan import plan
 from mobilize.cli.push import push
 from mobilize.cli.report import report
 from mobilize.errors import MobilizeError, PlatformError
 
 VERBS: list[Callable[..., None]] = [
+    plan,
     export,
     inspect,
     chat,

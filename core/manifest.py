@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from mobilize.memory import Precision
+
 SCHEMA = 1
 SECTION_NAME = "mobilize.manifest"
 
@@ -36,6 +38,8 @@ class Manifest(BaseModel):
     context: int
     backend: Literal["cpu", "gpu"]
     activations: Literal["fp16", "fp32"]  # the precision that a GPU is asked to compute in
+    kv: Precision = "f32"
+    predicted_peak_bytes: int | None = None  # for a GPU, an estimate
     engine: Literal["direct", "litert-torch"]
     think: bool | None  # whether it thinks unless a request says otherwise; None if it has no such switch
     tools: dict[str, str]  # the version of each package that shaped the bytes

@@ -1,5 +1,6 @@
 """The shape of a Llama-family transformer, read from a checkpoint's config.json."""
 
+import math
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -102,6 +103,15 @@ class Shape:
     tied: bool
     qk_norm: bool
     biased: frozenset[str]  # the projections that add a bias
+
+    @property
+    def limit(self) -> int:
+        """The largest cap that a graph without sliding attention can take."""
+        return min(self.max_context, self.window or self.max_context)
+
+    @property
+    def parameters(self) -> int:
+        return sum(map(math.prod, self.tensors().values()))
 
     def projections(self) -> dict[str, tuple[int, int]]:
         """The rows and columns of each matrix in a layer."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,8 +14,9 @@ if TYPE_CHECKING:
     from mobilize.export.checks import Check
     from mobilize.export.fidelity.evaluation import Evaluation
     from mobilize.export.pipeline import Exported
+    from mobilize.export.planning import Plan
 
-__all__ = ["check", "evaluate", "export"]
+__all__ = ["check", "evaluate", "export", "plan"]
 
 
 def export(
@@ -30,6 +32,9 @@ def export(
     kld_text: str | Path | None = None,
     backend: str | None = None,
     activations: str | None = None,
+    kv: str | None = None,
+    ram: str | int | None = None,
+    ram_share: str | float | None = None,
     think: bool | str | None = None,
     revision: str | None = None,
     engine: str | None = None,
@@ -75,6 +80,27 @@ def evaluate(
     from mobilize.export.fidelity.evaluation import read_options, run
 
     return run(bundles, read_options(given), progress)
+
+
+def plan(
+    model: str | Path | None = None,
+    *,
+    ram: str | int | None = None,
+    ram_share: str | float | None = None,
+    ctx: Sequence[str | int] = (),
+    quant: Sequence[str | Path] = (),
+    kv: str | None = None,
+    backend: str | None = None,
+    activations: str | None = None,
+    bandwidth: str | int | None = None,
+    revision: str | None = None,
+) -> Plan:
+    """Predict size, memory and speed from a model's config.json, as `mobilize plan` does."""
+    given = dict(locals())
+    _require_litert("Plan on {}.")
+    from mobilize.export.planning import run
+
+    return run(given)
 
 
 def _require_litert(advice: str) -> None:

@@ -11,7 +11,9 @@ from functools import cached_property
 
 import numpy as np
 
+from mobilize.export.cache import Storage
 from mobilize.export.graph import Graph, Tensor
+from mobilize.memory import Precision
 from mobilize.shape import Shape
 
 TILE = 256  # the cache slots that the CPU reads at a time
@@ -26,24 +28,26 @@ class Cache:
 class Attention(ABC):
     """Attention for all the layers of one signature."""
 
-    def __init__(self, shape: Shape, positions: Tensor, mask: Tensor) -> None:
+    def __init__(self, shape: Shape, kv: Precision, positions: Tensor, mask: Tensor) -> None:
         self.g, self.shape, self.mask = mask.graph, shape, mask
+        self.storage = Storage(kv, shape.head_dim)
         self.tokens, self.slots = mask.shape[2:]
         # The runtime pads a short prefill with position 0, so only the first position says where the tokens go.
         self.start = positions.narrow(0, 0, 1)
 
     def cache_input(self, layer: int) -> Cache:
-        heads, width = self.shape.kv_heads, self.shape.head_dim
+        heads, width, dtype = self.shape.kv_heads, self.storage.width, self.storage.dtype
         return Cache(
-            self.g.input(f"kv_cache_k_{layer}", (1, heads, self.slots, width)),
-            self.g.input(f"kv_cache_v_{layer}", (1, heads, width, self.slots)),
+            self.g.input(f"kv_cache_k_{layer}", (1, heads, self.slots, width), dtype),
+            self.g.input(f"kv_cache_v_{layer}", (1, heads, width, self.slots), dtype),
         )
 
     def store(self, cache: Cache, k: Tensor, v: Tensor) -> Cache:
         """Write [1, T, kv_heads, D] keys and values at their positions."""
+        k, v = self.storage.pack(k).transpose(0, 2, 1, 3), self.storage.pack(v).transpose(0, 2, 3, 1)
         return Cache(
-            self.g.update(cache.keys, k.transpose(0, 2, 1, 3), 2, self.start),
-            self.g.update(cache.values, v.transpose(0, 2, 3, 1), 3, self.start),
+            self.g.update(cache.keys, k.cast(self.storage.dtype), 2, self.start),
+            self.g.update(cache.values, v.cast(self.storage.dtype), 3, self.start),
         )
 
     def attend(self, q: Tensor, cache: Cache) -> Tensor:
@@ -56,7 +60,7 @@ class Attention(ABC):
 
 
 class WholeAttention(Attention):
-    """Reads every slot at every step. The GPU backend takes no control flow."""
+    """Reads every slot at every step. The GPU backend takes no control flow, and picks the cache's precision."""
 
     @cached_property
     def _folded_mask(self) -> Tensor:
@@ -100,12 +104,15 @@ class TiledAttention(Attention):
 
     def _body(self, state: Sequence[Tensor]) -> Graph:
         g, (at, top, total, result, used, q, keys, values, mask) = self._subgraph("attend_tile", state)
-        k, v, m = keys.narrow(2, at, TILE), values.narrow(3, at, TILE), mask.narrow(3, at, TILE)
-        scores = self._product(q, k)
+        k, k_scales = self.storage.unpack(keys.narrow(2, at, TILE), 3)
+        v, v_scales = self.storage.unpack(values.narrow(3, at, TILE), 2)
+        m = mask.narrow(3, at, TILE)
+        scores = self._product(q, k) if k_scales is None else self._product(q, k) * k_scales
         scores = (scores.reshape(self.shape.kv_heads, -1, self.tokens, TILE) + m).reshape(*scores.shape)
         new_top = g.binary("MAXIMUM", top, g.reduce("REDUCE_MAX", scores))
         weights, fade = g.unary("EXP", scores - new_top), g.unary("EXP", top - new_top)
-        total, result = total * fade + g.reduce("SUM", weights), result * fade + self._product(weights, v)
+        total = total * fade + g.reduce("SUM", weights)
+        result = result * fade + self._product(weights if v_scales is None else weights * v_scales, v)
         return g.returns(at + TILE, new_top, total, result, used, q, keys, values, mask)
 
     def _product(self, rows: Tensor, tile: Tensor) -> Tensor:

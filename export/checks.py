@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from mobilize.bundle import read_bundle
 from mobilize.errors import MobilizeError
 from mobilize.export.child import ChildError, in_child
 from mobilize.export.reference import ANSWER, SYSTEM, TOOL, TOOL_CALL, TOOL_RESULT, Message, Reference, assistant, user
@@ -53,7 +54,7 @@ def run_checks(bundle: Path, checkpoint: Path | None, template: str | None, prog
 
 def _run(bundle: Path, checkpoint: Path | None, template: str | None, cache: Path) -> Iterator[Check]:
     try:
-        engine = Engine(bundle, cache=cache)
+        engine = Engine(bundle, backend="cpu" if "cpu" in read_bundle(bundle).backends else "gpu", cache=cache)
     except MobilizeError as error:
         yield Check("loads", "failed", str(error))
         return

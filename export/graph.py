@@ -188,12 +188,15 @@ class Graph:
         options = schema.FullyConnectedOptionsT(keepNumDims=True)
         return self.op("FULLY_CONNECTED", [x, weights, None], (*x.shape[:-1], weights.shape[0]), options, version=5)
 
+    def gather(self, table: Tensor, ids: Tensor) -> Tensor:
+        return self.op("GATHER", [table, ids], (*ids.shape, *table.shape[1:]), schema.GatherOptionsT())
+
     def lookup(self, ids: Tensor, matrix: Matrix) -> Tensor:
         """The rows of a matrix, as float32."""
-        table, shape = self.matrix(matrix), (*ids.shape, matrix.columns)
-        if table.dtype == "float16":
-            return self.op("GATHER", [table, ids], shape, schema.GatherOptionsT()).cast("float32")
-        return self.op("EMBEDDING_LOOKUP", [ids, table], shape, dtype="float32")
+        table = self.matrix(matrix)
+        if table.dtype.startswith("float"):  # the GPU backend aborts on an EMBEDDING_LOOKUP of floats
+            return self.gather(table, ids).cast("float32")
+        return self.op("EMBEDDING_LOOKUP", [ids, table], (*ids.shape, matrix.columns), dtype="float32")
 
     def composite(self, name: str, attributes: dict[str, Any], body: Graph, *inputs: Tensor) -> Tensor:
         """A named operator that a backend may know. The others run `body`. The result is shaped as the first input."""

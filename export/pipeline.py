@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from mobilize import manifest as manifests
 from mobilize.bundle import DECODER
 from mobilize.errors import BadInputError, CheckFailedError, PlatformError
-from mobilize.export import torch_engine, transformer
+from mobilize.export import planning, torch_engine, transformer
 from mobilize.export.calibration import budget, job, own_text, require_torch
 from mobilize.export.calibration.choice import settle
 from mobilize.export.chat_format import ChatFormat, read_chat_format
@@ -53,17 +53,17 @@ class Exported:
 def run(settings: Settings, progress: Progress = SILENT) -> Exported:
     recipe, template = settle(load_recipe(settings.quant), settings), settings.read_chat_template()
     source = open_source(settings.model, settings.revision, progress)
-    output = _output_path(settings, source, recipe)
     config = source.config()
     shape = _direct_shape(source, config, settings, recipe, progress)
-    _check_context(source, config, shape, settings.ctx)
-    if settings.backend == "gpu" and settings.ctx > GPU_DEFAULT_CONTEXT:
+    context = _context(source, config, shape, recipe, settings)
+    output = _output_path(settings, source, recipe, context)
+    if settings.backend == "gpu" and context > GPU_DEFAULT_CONTEXT:
         progress.note(f"On a GPU, the runtime uses {GPU_DEFAULT_CONTEXT} tokens unless the app sets maxNumTokens.")
-    chat = _read_chat_format(source, config, template, settings, progress)
+    chat = _read_chat_format(source, config, template, settings.think, context, progress)
     calibration = shape and _plan_weights(source, shape, recipe, chat, template, settings, progress)
     gate = None
     if settings.max_kld is not None:
-        gate = Gate.prepare(source.folder, settings.kld_text, settings.ctx, settings.max_kld)
+        gate = Gate.prepare(source.folder, settings.kld_text, context, settings.max_kld)
 
     source.fetch_weights(progress)
     tensors = read_tensors(source.folder)
@@ -79,12 +79,13 @@ def run(settings: Settings, progress: Progress = SILENT) -> Exported:
                 identity = config, {name: digest.result() for name, digest in hashes.items()}
                 weights, calibrated = job.calibrate(calibration, tensors, identity)
             if shape is None:
-                parts = _convert(source, tensors, work, recipe, settings, progress)
+                parts = _convert(source, tensors, work, recipe, settings, context, progress)
             else:
-                parts = _write_graph(shape, weights, work, settings, progress)
+                parts = _write_graph(shape, weights, work, settings, context, progress)
         except BaseException:
             background.shutdown(wait=False, cancel_futures=True)
             raise
+        upgraded = calibrated.upgraded if calibrated else ()
         manifest = manifests.Manifest(
             source=manifests.Source(
                 model=source.name,
@@ -96,9 +97,11 @@ def run(settings: Settings, progress: Progress = SILENT) -> Exported:
             calibration=calibrated,
             max_size=settings.max_size,
             max_kld=settings.max_kld,
-            context=settings.ctx,
+            context=context,
             backend=settings.backend,
+            kv=settings.kv,
             activations=settings.activations or "fp32",
+            predicted_peak_bytes=shape and planning.predict(shape, recipe, context, settings, upgraded).peak_bytes,
             engine="litert-torch" if shape is None else "direct",
             think=chat.think,
             tools={name: version(name) for name in _PACKAGES + (torch_engine.PACKAGES if shape is None else ())},
@@ -124,9 +127,9 @@ def run(settings: Settings, progress: Progress = SILENT) -> Exported:
     return Exported(output, output.stat().st_size, digest.result(), manifest, tuple(checks), fidelity)
 
 
-def _output_path(settings: Settings, source: Source, recipe: Recipe) -> Path:
+def _output_path(settings: Settings, source: Source, recipe: Recipe, context: int) -> Path:
     model = re.sub(r"[^\w.-]+", "-", source.name.rpartition("/")[2].lower())
-    name = f"{model}-{Path(recipe.name).name}-{format_tokens(settings.ctx)}-{settings.backend}.litertlm"
+    name = f"{model}-{Path(recipe.name).name}-{format_tokens(context)}-{settings.backend}.litertlm"
     output = (settings.output or Path()).expanduser()
     output = output / name if output.is_dir() else output
     if output.suffix != ".litertlm":
@@ -158,7 +161,16 @@ def _direct_shape(
     return None
 
 
-def _check_context(source: Source, config: dict[str, Any], shape: Shape | None, context: int) -> None:
+def _context(source: Source, config: dict[str, Any], shape: Shape | None, recipe: Recipe, settings: Settings) -> int:
+    """The cap, once it is known to suit the model and, if its RAM is given, the phone."""
+    if shape is None and (settings.ram or settings.cache != "f32"):
+        raise BadInputError(
+            f"--kv, --ram and --activations fp16 need the direct writer, and {source.name} goes through "
+            "litert-torch. Leave them out."
+        )
+    if (context := settings.ctx) == "auto":
+        assert shape is not None
+        return planning.largest_context(shape, recipe, settings)
     limit = shape.max_context if shape else config.get("max_position_embeddings", config.get("n_positions"))
     if isinstance(limit, int) and context > limit:
         raise BadInputError(
@@ -169,12 +181,15 @@ def _check_context(source: Source, config: dict[str, Any], shape: Shape | None, 
             f"{source.name} sets sliding_window = {shape.window}, and the direct writer doesn't slide its attention. "
             f"Use --ctx {format_tokens(shape.window)} or less, where the window changes nothing."
         )
+    if shape and settings.ram:
+        planning.require_fit(shape, recipe, context, settings)
+    return context
 
 
 def _read_chat_format(
-    source: Source, config: dict[str, Any], template: str | None, settings: Settings, progress: Progress
+    source: Source, config: dict[str, Any], template: str | None, think: bool, context: int, progress: Progress
 ) -> ChatFormat:
-    arguments = (source.folder, template, settings.think, settings.ctx)
+    arguments = (source.folder, template, think, context)
     try:
         (chat,) = in_child(
             "Reading the tokenizer and chat template", read_chat_format, *arguments, seconds=TEMPLATE_SECONDS
@@ -219,8 +234,12 @@ def _check_size(size: int, settings: Settings, recipe: Recipe) -> None:
         )
 
 
-def _write_graph(shape: Shape, weights: Weights, work: Path, settings: Settings, progress: Progress) -> dict[str, Path]:
-    model = transformer.build(shape, weights, settings.backend, settings.ctx)
+def _write_graph(
+    shape: Shape, weights: Weights, work: Path, settings: Settings, context: int, progress: Progress
+) -> dict[str, Path]:
+    model = transformer.build(
+        shape, weights, settings.backend, context, settings.kv, half=settings.activations == "fp16"
+    )
     _require_space(work, model.weight_bytes)
     with progress.task("weights", model.weight_bytes, "bytes") as advance, (work / DECODER).open("wb") as file:
         model.write(file, advance)
@@ -233,6 +252,7 @@ def _convert(
     work: Path,
     recipe: Recipe,
     settings: Settings,
+    context: int,
     progress: Progress,
 ) -> dict[str, Path]:
     floats = [tensor for tensor in tensors.values() if tensor.is_float and tensor.shape]
@@ -243,8 +263,8 @@ def _convert(
                 pass
             advance(1)
     with progress.task("litert-torch"):
-        slots = transformer.cache_slots(settings.backend, settings.ctx, [tensor.shape for tensor in floats])
-        return torch_engine.write_graphs(source.name, source.folder, work, recipe, settings.ctx, slots)
+        slots = transformer.cache_slots(settings.backend, context, [tensor.shape for tensor in floats])
+        return torch_engine.write_graphs(source.name, source.folder, work, recipe, context, slots)
 
 
 def _require_space(work: Path, weight_bytes: int) -> None:

@@ -1,5 +1,6 @@
 """What an export is asked to do. The same keys serve the flags, a --config file and the Python call."""
 
+import math
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -8,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ByteSize, Field, TypeAdapter, V
 
 from mobilize.config import explain, read_toml
 from mobilize.errors import BadInputError
+from mobilize.memory import APP_RAM_SHARE, Precision
 from mobilize.units import parse_tokens
 
 MIN_CONTEXT = 32  # the shortest prefill
@@ -39,29 +41,67 @@ def _size(value: Any) -> int:
 _any_case = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 
 
-class Settings(BaseModel, frozen=True, extra="forbid"):
+def _share(value: Any) -> Any:
+    match = re.fullmatch(r"(\d{1,3}(\.\d{1,9})?) ?%", str(value).strip(), re.ASCII)
+    return float(match[1]) / 100 if match else value
+
+
+def _context_or_auto(value: Any) -> int | str:
+    return "auto" if str(value).strip().lower() == "auto" else _context(value)
+
+
+Context = Annotated[int, BeforeValidator(_context)]
+Size = Annotated[int, BeforeValidator(_size)]
+
+
+class Target(BaseModel, frozen=True, extra="forbid"):
+    """Where a bundle will run: the settings that `export` and `plan` share."""
+
+    backend: Annotated[Literal["cpu", "gpu"], _any_case] = "cpu"
+    activations: Annotated[Literal["fp16", "fp32"] | None, _any_case] = None
+    kv: Annotated[Precision, _any_case] = "f32"
+    ram: Size | None = None
+    ram_share: Annotated[float, BeforeValidator(_share), Field(gt=0, le=1)] = APP_RAM_SHARE
+
+    @model_validator(mode="after")
+    def _precisions_suit_the_backend(self) -> Self:
+        if self.activations == "fp16" and self.backend == "cpu":
+            raise ValueError("fp16 activations are for the GPU. Add --backend gpu, or leave out --activations")
+        if self.kv != "f32" and self.backend == "gpu":
+            raise ValueError("--kv is for the CPU. A GPU keeps its cache in the precision of --activations")
+        return self
+
+    @property
+    def allowed_bytes(self) -> float:
+        return math.inf if self.ram is None else self.ram * self.ram_share
+
+    @property
+    def cache(self) -> Precision:
+        """The precision that the cache has while the model runs."""
+        return "f16" if self.activations == "fp16" else self.kv
+
+
+class Settings(Target, frozen=True):
     version: Literal[1] = 1
     model: str | Path = "minicpm5-2b"
     revision: str | None = None
     output: Path | None = None
-    ctx: Annotated[int, BeforeValidator(_context)] = 8192
+    ctx: Annotated[int | Literal["auto"], BeforeValidator(_context_or_auto)] = 8192
     quant: str | Path = "int8"
     calibrate: bool | None = None
     calibration: Path | None = None
-    max_size: Annotated[int, BeforeValidator(_size)] | None = None
+    max_size: Size | None = None
     max_kld: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
     kld_text: Path | None = None
-    backend: Annotated[Literal["cpu", "gpu"], _any_case] = "cpu"
-    activations: Annotated[Literal["fp16", "fp32"] | None, _any_case] = None
     engine: Annotated[Literal["auto", "direct", "litert-torch"], _any_case] = "auto"
     think: bool = False
     chat_template: Path | None = None
     verify: bool = True
 
     @model_validator(mode="after")
-    def _cpu_is_fp32(self) -> Self:
-        if self.activations == "fp16" and self.backend == "cpu":
-            raise ValueError("fp16 activations are for the GPU. Add --backend gpu, or leave out --activations")
+    def _auto_has_a_phone(self) -> Self:
+        if self.ctx == "auto" and self.ram is None:
+            raise ValueError("--ctx auto picks the largest cap that fits a phone. Add its RAM, such as --ram 8GB")
         return self
 
     @model_validator(mode="after")

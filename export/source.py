@@ -78,30 +78,54 @@ class Source:
 
 def open_source(model: str | Path, revision: str | None, progress: Progress) -> Source:
     """Resolve a folder, a preset or a hub id, and fetch everything but the weights."""
-    path, name, shipped = Path(model).expanduser(), str(model), presets("models")
-    if path.is_dir():
-        if revision is not None:
-            raise BadInputError(f"--revision applies to a model on the hub, and {path} is a folder. Leave it out.")
-        source = Source(path.resolve().name, None, path, _list(path))
-    elif path.exists():
-        if path.suffix.lower() == ".gguf":
-            _check_files(name, [path.name])
-        raise BadInputError(f"{path} is a file. Give the checkpoint's folder, which holds config.json.")
-    elif name.lower() in shipped:
-        preset = read_toml(shipped[name.lower()], _Preset)
-        source = _on_hub(preset.model, revision or preset.revision)
-    elif isinstance(model, str) and _HUB_ID.fullmatch(name) and not ("/" not in name and suggestion(name, shipped)):
-        source = _on_hub(name, revision)
-    else:
-        raise BadInputError(
-            f"There is no folder {name}, and it is neither a preset nor a hub id.{suggestion(name, shipped)} Give a "
-            f"checkpoint's folder, an id such as HuggingFaceTB/SmolLM2-135M-Instruct, or one of {', '.join(shipped)}."
-        )
-    _check_files(name, source.files)
+    place, revision = _resolve(model, revision)
+    source = (
+        Source(place.resolve().name, None, place, _list(place)) if isinstance(place, Path) else _on_hub(place, revision)
+    )
+    _check_files(str(model), source.files)
     source.fetch(
         [f for f in sorted(source.files) if any(fnmatchcase(f, pattern) for pattern in _SMALL_FILES)], progress
     )
     return source
+
+
+def read_config(model: str | Path, revision: str | None) -> tuple[str, dict[str, Any]]:
+    """A model's name and its config.json. Once that file is cached, the hub isn't asked again."""
+    place, revision = _resolve(model, revision)
+    if isinstance(place, Path):
+        name, file = place.resolve().name, place / "config.json"
+        if not file.is_file():
+            raise BadInputError(f"{place} has no config.json. Give a checkpoint as save_pretrained writes it.")
+    else:
+        with _hub_errors(place, revision), disable_progress_bars():
+            cached = hub.try_to_load_from_cache(place, "config.json", revision=revision)
+            fetched = (
+                cached if isinstance(cached, str) else hub.hf_hub_download(place, "config.json", revision=revision)
+            )
+        name, file = place, Path(fetched)
+    return name, read_json(file)
+
+
+def _resolve(model: str | Path, revision: str | None) -> tuple[Path | str, str | None]:
+    """A folder, or a hub id with its revision."""
+    path, name, shipped = Path(model).expanduser(), str(model), presets("models")
+    if path.is_dir():
+        if revision is not None:
+            raise BadInputError(f"--revision applies to a model on the hub, and {path} is a folder. Leave it out.")
+        return path, None
+    if path.exists():
+        if path.suffix.lower() == ".gguf":
+            _check_files(name, [path.name])
+        raise BadInputError(f"{path} is a file. Give the checkpoint's folder, which holds config.json.")
+    if name.lower() in shipped:
+        preset = read_toml(shipped[name.lower()], _Preset)
+        return preset.model, revision or preset.revision
+    if isinstance(model, str) and _HUB_ID.fullmatch(name) and not ("/" not in name and suggestion(name, shipped)):
+        return name, revision
+    raise BadInputError(
+        f"There is no folder {name}, and it is neither a preset nor a hub id.{suggestion(name, shipped)} Give a "
+        f"checkpoint's folder, an id such as HuggingFaceTB/SmolLM2-135M-Instruct, or one of {', '.join(shipped)}."
+    )
 
 
 def _list(folder: Path) -> frozenset[str]:
@@ -146,9 +170,10 @@ def _hub_errors(name: str, revision: str | None) -> Iterator[None]:
     except hub_errors.RevisionNotFoundError as error:
         raise BadInputError(f"{name} has no revision {revision}. Give one of its branches, tags or commits.") from error
     except _HUB_FAILURES as error:
-        if isinstance(error, hub_errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+        answer = error.__cause__ if isinstance(error, hub_errors.LocalEntryNotFoundError) else error
+        if isinstance(answer, hub_errors.HfHubHTTPError) and answer.response.status_code in (401, 403, 404):
             raise BadInputError(
-                f"The hub refused {name} (HTTP {error.response.status_code}). Check the spelling, {token}, or "
+                f"The hub refused {name} (HTTP {answer.response.status_code}). Check the spelling, {token}, or "
                 "export from a folder that holds the checkpoint."
             ) from error
         raise PlatformError(

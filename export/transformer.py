@@ -4,16 +4,29 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
+
 from mobilize.export import rope
 from mobilize.export.attention import TILE, Attention, Cache, TiledAttention, WholeAttention
 from mobilize.export.flatbuffer import Model
 from mobilize.export.graph import Dims, Graph, Tensor
 from mobilize.export.linear import embed, head, project
 from mobilize.export.quantize import Weights
+from mobilize.memory import Precision
 from mobilize.shape import Shape
 
 # The runtime cuts a prompt into these lengths, longest first, and pads what is left to the shortest.
 PREFILL_LENGTHS = (128, 32)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What all the signatures share."""
+
+    backend: str
+    slots: int
+    kv: Precision
+    half: bool  # whether a GPU will compute in float16
 
 
 @dataclass(frozen=True)
@@ -70,17 +83,29 @@ def rms_norm(s: Step, x: Tensor, module: str) -> Tensor:
     return s.g.composite("odml.rms_norm", {"epsilon": s.shape.norm_eps}, body, x, gain)
 
 
-def signature(model: Model, shape: Shape, weights: Weights, backend: str, slots: int, length: int | None) -> None:
+def turns(positions: Tensor, shape: Shape, layout: Layout) -> list[Tensor]:
+    """The cosine and the sine of each token's angles, as [1, T, 1, D / 2]."""
+    g, frequencies, gain = positions.graph, rope.frequencies(shape.rope, shape.head_dim), rope.magnitude(shape.rope)
+    if not layout.half:
+        angles = positions.reshape(1, -1, 1, 1).cast("float32") * frequencies
+        return [g.unary(name, angles) * gain for name in ("COS", "SIN")]
+    # float16 can't hold an angle, nor even a position past 2048, so they are looked up. The extra row keeps the
+    # tables' length from being the prime that the runtime replaces.
+    table = np.arange(layout.slots + 1, dtype=np.float32)[:, None] * frequencies
+    rows = (g.gather(g.constant(function(table) * gain), positions) for function in (np.cos, np.sin))
+    return [row.reshape(1, -1, 1, len(frequencies)) for row in rows]
+
+
+def signature(model: Model, shape: Shape, weights: Weights, layout: Layout, length: int | None) -> None:
     """Add `prefill_<length>`, or `decode` for a length of None."""
     g, count = Graph(model, f"prefill_{length}" if length else "decode"), length or 1
     tokens, positions = g.input("tokens", (1, count), "int32"), g.input("input_pos", (count,), "int32")
-    mask = g.input("mask", (1, 1, count, slots))
-    attention = (TiledAttention if backend == "cpu" else WholeAttention)(shape, positions, mask)
+    mask = g.input("mask", (1, 1, count, layout.slots))
+    attention = (TiledAttention if layout.backend == "cpu" else WholeAttention)(shape, layout.kv, positions, mask)
     caches = [attention.cache_input(index) for index in range(shape.layers)]
 
-    angles = positions.reshape(1, count, 1, 1).cast("float32") * rope.frequencies(shape.rope, shape.head_dim)
-    cos, sin = (g.unary(name, angles) * rope.magnitude(shape.rope) for name in ("COS", "SIN"))
-    s = Step(g, shape, weights, backend, attention, g.concat([cos, cos], 3), g.concat([sin * -1, sin], 3))
+    cos, sin = turns(positions, shape, layout)
+    s = Step(g, shape, weights, layout.backend, attention, g.concat([cos, cos], 3), g.concat([sin * -1, sin], 3))
 
     x, outputs = embed(tokens, weights), dict[str, Tensor]()
     for index, cache in enumerate(caches):
@@ -104,8 +129,10 @@ def cache_slots(backend: str, context: int, tensors: Iterable[Dims]) -> int:
     )
 
 
-def build(shape: Shape, weights: Weights, backend: str, context: int) -> Model:
-    model, slots = Model(), cache_slots(backend, context, shape.tensors().values())
+def build(
+    shape: Shape, weights: Weights, backend: str, context: int, kv: Precision = "f32", half: bool = False
+) -> Model:
+    model, layout = Model(), Layout(backend, cache_slots(backend, context, shape.tensors().values()), kv, half)
     for length in (*(length for length in PREFILL_LENGTHS if length <= context), None):
-        signature(model, shape, weights, backend, slots, length)
+        signature(model, shape, weights, layout, length)
     return model

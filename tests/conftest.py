@@ -5,7 +5,7 @@ from hypothesis import settings
 
 from mobilize.export import export
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.vulkan import software_vulkan
+from tests.support.vulkan import software_vulkan, with_slow_steps
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -50,6 +50,12 @@ def trained_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def trained_bundle(trained_model):
     return export(trained_model, output=trained_model.parent, ctx="1k").path
+
+
+@pytest.fixture(scope="session")
+def gpu_model(trained_model):
+    """The trained model in a form whose text on the GPU backend can be relied on."""
+    return with_slow_steps(trained_model, trained_model.with_name("slow"))
 
 
 @pytest.fixture(scope="session")

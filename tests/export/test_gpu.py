@@ -2,7 +2,9 @@
 
 import re
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from mobilize.bundle import read_bundle
 from mobilize.export import export
@@ -10,6 +12,7 @@ from tests.conftest import SMOL
 from tests.support import training as known
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.cli import mobilize
+from tests.support.vulkan import with_slow_steps
 
 
 def on_gpu(vulkan, bundle, *arguments, **options):
@@ -22,8 +25,8 @@ def on_gpu(vulkan, bundle, *arguments, **options):
 
 
 @pytest.mark.parametrize("activations", ["fp32", "fp16"])
-def test_the_gpu_holds_the_same_chat_as_the_cpu(vulkan, trained_model, tmp_path, activations):
-    bundle = export(trained_model, output=tmp_path, ctx="1k", backend="gpu", activations=activations).path
+def test_the_gpu_holds_the_same_chat_as_the_cpu(vulkan, gpu_model, tmp_path, activations):
+    bundle = export(gpu_model, output=tmp_path, ctx="1k", backend="gpu", activations=activations).path
     found = read_bundle(bundle)
     assert (found.backends, found.decoder.items["prefer_activation_type"]) == (("gpu", "cpu"), activations)
     typed = f"{known.QUESTION}\n/think\n{known.FOLLOW_UP}\n"
@@ -33,15 +36,33 @@ def test_the_gpu_holds_the_same_chat_as_the_cpu(vulkan, trained_model, tmp_path,
 
 def test_biases_and_head_norms_run_on_the_gpu(vulkan, tmp_path):
     qwen3 = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "head_dim": 32, "attention_bias": True}
-    bundle = export(tiny_checkpoint(tmp_path, **qwen3), output=tmp_path, ctx=512, backend="gpu", quant="fp32").path
-    arguments = ("-p", "Long enough for both prefills. " * 7, "--max-tokens", 30)
+    folder = with_slow_steps(tiny_checkpoint(tmp_path / "model", dtype="F32", **qwen3), tmp_path / "slow")
+    bundle = export(folder, output=tmp_path, ctx=512, backend="gpu", quant="fp32").path
+    arguments = ("-p", "Long enough for both prefills. " * 7, "--max-tokens", 16)
     answer = on_gpu(vulkan, bundle, *arguments)
-    assert len(answer) > 10
+    assert len(answer) > 8
     assert answer == mobilize("chat", bundle, *arguments).stdout
 
 
-def test_the_cap_can_be_lowered_at_load(vulkan, trained_model, tmp_path):
-    bundle = export(trained_model, output=tmp_path, ctx="8k", backend="gpu", verify=False).path
+def test_float16_keeps_positions_apart_far_into_the_context(vulkan, tmp_path):
+    """This model's one head looks, by position alone, at the token before the last, and the model repeats it."""
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+    folder = tiny_checkpoint(tmp_path / "a", None, dtype="F32", attention_bias=True, tie_word_embeddings=True, **sizes)
+    tensors, head = load_file(folder / "model.safetensors"), "model.layers.0.self_attn"
+    tensors |= {name: np.full_like(values, "norm" in name) for name, values in tensors.items() if "embed" not in name}
+    one_back = -(10000.0 ** (-np.arange(32) / 32))
+    tensors[f"{head}.q_proj.bias"][:] = 6 * np.r_[np.cos(one_back), np.sin(one_back)]
+    tensors[f"{head}.k_proj.bias"][:32] = 6
+    tensors[f"{head}.v_proj.weight"][:] = tensors[f"{head}.o_proj.weight"][:] = np.eye(64)
+    save_file(tensors, folder / "model.safetensors")
+    folder = with_slow_steps(folder, tmp_path / "slow")
+    bundle = export(folder, output=tmp_path, ctx="4k", backend="gpu", activations="fp16", verify=False).path
+    arguments = ("-p", "0" * 3000 + "12", "--max-tokens", 12)
+    assert on_gpu(vulkan, bundle, *arguments) == mobilize("chat", bundle, *arguments).stdout == "121212121212\n"
+
+
+def test_the_cap_can_be_lowered_at_load(vulkan, gpu_model, tmp_path):
+    bundle = export(gpu_model, output=tmp_path, ctx="8k", backend="gpu", verify=False).path
     for flags, slots in (((), 8192), (("--ctx", 200), 200)):
         result = mobilize("chat", bundle, "--backend", "gpu", "--verbose", "-p", known.QUESTION, *flags, env=vulkan)
         assert result.stdout == f"{known.ANSWER}\n"

@@ -13,6 +13,7 @@ from mobilize.errors import BadInputError, PlatformError
 from mobilize.export import export
 from mobilize.export.interpreter import Decoder
 from tests.support import tokenizers
+from tests.support import training as known
 from tests.support.checkpoints import TINY, tiny_checkpoint
 from tests.support.cli import mobilize
 
@@ -43,10 +44,8 @@ def test_another_family_gets_the_same_template_metadata_and_checks(olmo, tiny_bu
     assert np.abs(decoder.decode(5) - expected).max() < 1e-3
 
 
-def test_it_can_be_forced_for_a_llama_and_makes_gpu_bundles(trained_model, vulkan, tmp_path):
-    from tests.support import training as known
-
-    done = export(trained_model, output=tmp_path, ctx=256, engine="litert-torch", backend="gpu")
+def test_it_can_be_forced_for_a_llama_and_makes_gpu_bundles(gpu_model, vulkan, tmp_path):
+    done = export(gpu_model, output=tmp_path, ctx=256, engine="litert-torch", backend="gpu")
     assert done.manifest.engine == "litert-torch"
     result = mobilize("chat", done.path, "--backend", "gpu", "--think", "-p", known.QUESTION, env=vulkan)
     assert (result.stdout, known.THOUGHT in result.stderr) == (f"{known.ANSWER}\n", True)

@@ -11,6 +11,7 @@ from pathlib import Path
 import openai
 import pytest
 
+from mobilize.export import export
 from mobilize.runtime import Engine
 from tests.support import training as known
 from tests.support.replies import collect
@@ -38,6 +39,14 @@ def test_a_budget_ends_the_thought_and_the_answer_follows(engine, for_the_chat, 
     with engine.chat(think=for_the_chat) as chat:
         reply = chat.send(known.QUESTION, think=for_the_request, budget=len(engine.tokenize("France,")), max_tokens=60)
         assert collect(reply) == ("France,", known.ANSWER, [])
+
+
+@pytest.mark.parametrize("kv", ["f16", "int8"])
+def test_a_narrower_cache_holds_the_same_chat(trained_model, tmp_path, kv):
+    with Engine(export(trained_model, output=tmp_path, ctx="1k", kv=kv).path) as engine:
+        chat = engine.chat()
+        assert collect(chat.send(known.QUESTION, think=True)) == (known.THOUGHT, known.ANSWER, [])
+        assert collect(chat.send(known.FOLLOW_UP)) == ("", known.SECOND_ANSWER, [])
 
 
 def test_no_character_is_broken_between_chunks(engine):

@@ -76,11 +76,12 @@ def test_the_gpu_graph_matches_too(tmp_path, name):
     assert largest_error(tiny_checkpoint(tmp_path, **MODELS[name]), steps, ctx="1k", backend="gpu") < TOLERANCE
 
 
-def test_every_tile_edge_and_the_last_slot_of_an_8k_cache(tmp_path):
+@pytest.mark.parametrize(("kv", "tolerance"), [("f32", TOLERANCE), ("f16", 0.005), ("int8", 0.1)])
+def test_every_tile_edge_and_the_last_slot_of_an_8k_cache(tmp_path, kv, tolerance):
     # Decodes run across the even edges and prefills across the odd ones; the last prefill is padded past the cap.
     steps = [(0, 2), *[(2 * TILE - 4, 4)] * 15, (2 * TILE - 8, 1), (4, 1)]
     assert np.sum(steps) == 8192
-    assert largest_error(tiny_checkpoint(tmp_path, rope_theta=5e6), steps, ctx="8k") < TOLERANCE
+    assert largest_error(tiny_checkpoint(tmp_path, rope_theta=5e6), steps, ctx="8k", kv=kv) < tolerance
 
 
 def test_the_cpu_graph_never_reads_tiles_that_are_not_in_use(tiny_bundle):

@@ -1,0 +1,109 @@
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mobilize.bundle import read_bundle
+from mobilize.errors import BadInputError, CheckFailedError
+from mobilize.export import export, plan
+from mobilize.export.interpreter import Decoder
+from tests.conftest import SMOL
+from tests.support.checkpoints import TINY, tiny_checkpoint, write_json
+from tests.support.cli import mobilize
+from tests.support.needs import shared_file
+
+
+@pytest.fixture(scope="module")
+def two_b():
+    return shared_file("minicpm5/2B/config.json").parent
+
+
+def test_the_known_figures_of_the_2b(two_b):
+    found = plan(two_b, kv="f16", ctx=["128k"], quant=["int8"], bandwidth="45GB")
+    (row,) = found.rows
+    assert (found.kv_bytes_per_token, row.kv_bytes) == (43_008, 5.25 * 2**30)
+    assert (found.parameters, found.embedding_parameters) == (2_516_756_480, 534_773_760)
+    assert row.read_bytes == pytest.approx(2.25e9, rel=0.005)
+    assert row.head_bytes == 130_560 * (2048 + 4)
+    assert (row.ceiling_tps, row.full_ceiling_tps) == pytest.approx((20, 5.7), rel=0.005)
+    assert (row.fits, found.recommended, found.estimate) == (None, None, False)
+
+
+@pytest.mark.parametrize("kv", ["f32", "f16", "int8"])
+def test_the_cache_is_counted_as_the_graph_stores_it(tiny_model, tmp_path, kv):
+    done = export(tiny_model, output=tmp_path, ctx=256, kv=kv, verify=False)
+    decoder = Decoder(read_bundle(done.path))
+    details = [d for name, d in decoder._inputs["decode"].items() if name.startswith("kv_cache")]
+    stored = sum(np.prod(d["shape"]) * np.dtype(d["dtype"]).itemsize for d in details)
+    found = plan(tiny_model, kv=kv, ctx=[256], quant=["int8"])
+    assert found.kv_bytes_per_token * decoder.slots == stored
+    assert (done.manifest.kv, done.manifest.predicted_peak_bytes) == (kv, found.rows[0].peak_bytes)
+
+
+def test_smollm2s_size_is_within_one_percent(smol_bundle):
+    (row,) = plan(SMOL, ctx=["8k"], quant=["int8"]).rows
+    assert row.bundle_bytes == pytest.approx(smol_bundle.stat().st_size, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("ram", "expected"), [("12GB", ("int8", 32768)), ("8GB", ("int8", 16384)), ("6GB", ("int4", 8192))]
+)
+def test_a_recommendation_gives_up_precision_before_an_8k_context(two_b, ram, expected):
+    best = plan(two_b, ram=ram).recommended
+    assert (best.recipe, best.context) == expected
+
+
+@settings(max_examples=20)
+@given(st.integers(1, 64), st.integers(10, 100))
+def test_what_is_recommended_fits_and_twice_its_cap_does_not(two_b, gigabytes, percent):
+    options = {"ram": f"{gigabytes}GB", "ram_share": f"{percent}%"}
+    found = plan(two_b, **options)
+    assert all(row.fits == (row.peak_bytes <= gigabytes * 1e7 * percent) for row in found.rows)
+    if (best := found.recommended) is None:
+        assert not any(row.fits for row in found.rows)
+    elif best.context < 131072:
+        rows = plan(two_b, quant=[best.recipe], ctx=[best.context, 2 * best.context], **options).rows
+        assert [row.fits for row in rows] == [True, False]
+
+
+def test_export_picks_the_cap_that_plan_recommends(tmp_path):
+    folder = tiny_checkpoint(tmp_path / "model", max_position_embeddings=131072)
+    best = plan(folder, ram="200MB", quant=["int8"]).recommended
+    assert 8192 < best.context < 131072
+    done = export(folder, output=tmp_path, ctx="Auto", ram="200MB", verify=False)
+    assert (read_bundle(done.path).context, done.path.name) == (
+        best.context,
+        f"model-int8-{best.context // 1024}k-cpu.litertlm",
+    )
+    with pytest.raises(CheckFailedError, match="an app can count on 100.0 MB"):
+        export(folder, output=tmp_path, ctx=2 * best.context, ram="200MB")
+
+
+@pytest.mark.parametrize(
+    ("call", "options", "cause"),
+    [
+        (export, {"ctx": "auto"}, "--ram 8GB"),
+        (export, {"kv": "int8", "backend": "gpu"}, "--kv is for the CPU"),
+        (export, {"kv": "int8", "engine": "litert-torch"}, "need the direct writer"),
+        (plan, {"ram": "8"}, "with its unit"),
+        (plan, {"ram": "8GB", "ram_share": "50"}, "less than or equal to 1"),
+        (plan, {"ctx": ["16k"]}, "at most 8192"),
+        (plan, {"quant": ["int4-mix"]}, "chosen by measurement"),
+    ],
+)
+def test_bad_input(tiny_model, call, options, cause):
+    with pytest.raises(BadInputError, match=cause):
+        call(tiny_model, **options)
+
+
+def test_the_command_needs_only_a_config(tmp_path):
+    write_json(tmp_path / "config.json", TINY | {"intermediate_size": 100})  # which int4 can't take
+    table = mobilize("plan", tmp_path, "--ram", "4GB", "--kv", "int8")
+    assert table.stdout.splitlines()[-1] == f"  mobilize export {tmp_path} --quant int8 --ctx 8k --kv int8"
+    assert "int4" not in table.stdout
+    document = json.loads(mobilize("plan", tmp_path, "--device", "local", "--backend", "gpu", "--json").stdout)
+    assert (document["schema"], document["estimate"], document["ram_bytes"] > 1e9) == (1, True, True)
+    nothing = mobilize("plan", tmp_path, "--ram", "100MB")
+    assert (nothing.returncode, "Nothing fits in 50.0 MB" in nothing.stderr) == (1, True)
