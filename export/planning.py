@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from mobilize.config import explain, presets
 from mobilize.errors import BadInputError, CheckFailedError
-from mobilize.export.quantize import stored_bytes
+from mobilize.export.quantize import Format, stored_bytes
 from mobilize.export.recipe import Recipe, load_recipe
 from mobilize.export.settings import Context, Size, Target
 from mobilize.export.source import read_config
@@ -60,7 +60,9 @@ class Plan(BaseModel, frozen=True):
 def predict(shape: Shape, recipe: Recipe, context: int, target: Target, upgraded: Collection[str] = ()) -> Footprint:
     """`upgraded` names the matrices that calibration moved to int8."""
     sizes, gpu = shape.tensors(), target.backend == "gpu"
-    formats = recipe.plan(shape) | dict.fromkeys(upgraded, "int8")
+    formats: dict[str, Format] = {
+        name: "int8" if name in upgraded else format for name, format in recipe.plan(shape).items()
+    }
     stored = {name: stored_bytes(sizes[name][0], sizes[name][1], format) for name, format in formats.items()}
     slots = cache_slots(target.backend, context, sizes.values())
     return footprint(
