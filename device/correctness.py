@@ -1,8 +1,9 @@
 """Whether a device and backend answer as this computer's CPU does.
 
 A right GPU graph rounds differently, so its wording drifts, and equal text is too much to ask. Each question
-therefore has one expected fact. A probe passes if the device states that fact, or gives the host's very text; it
-fails if the host states the fact and the device doesn't; and where neither states it, it decides nothing.
+therefore has one expected fact, and counts where the host or the device states it, or both give the same text.
+Drift can take a small model around a fact that it only recalls, so such a miss is borne while most probes pass.
+Wrong digits, an empty reply and an error are never drift.
 """
 
 import hashlib
@@ -20,7 +21,7 @@ from pydantic import TypeAdapter
 from mobilize.device.computer import Computer
 from mobilize.device.dialogue import Model, ask
 from mobilize.device.job import Job, worker
-from mobilize.device.result import Answer, Check, Probe
+from mobilize.device.result import Answer, Check, Probe, ProbeVerdict
 from mobilize.files import cache_dir, replacing
 from mobilize.progress import Progress
 
@@ -40,6 +41,7 @@ class Question(NamedTuple):
     name: str
     prompt: str
     expected: str
+    copied: bool = False  # the fact is in the prompt
 
 
 def questions(context: int | None) -> list[Question]:
@@ -49,7 +51,7 @@ def questions(context: int | None) -> list[Question]:
     return [
         Question("capital", "What is the capital of France?", "Paris"),
         Question("planet", "Which is the largest planet in the solar system?", "Jupiter"),
-        Question("digits", digits, CODE),
+        Question("digits", digits, CODE, copied=True),
     ]
 
 
@@ -85,15 +87,18 @@ def host_answers(bundle: Path, sha256: str, model: Model, timeout_s: float, prog
 
 def judge(asked: list[Question], host: list[Answer], device: list[Answer]) -> Check:
     probes = [_probe(*each) for each in zip(asked, host, device, strict=True)]
-    if failed := [probe for probe in probes if probe.verdict == "failed"]:
+    passed = sum(probe.verdict == "passed" for probe in probes)
+    wrong = [probe for probe in probes if probe.verdict in ("failed", "missed")]
+    if failed := [probe for probe in wrong if probe.verdict == "failed" or len(wrong) >= passed]:
         first = failed[0]
         reason = (
-            f"Wrong answers on {len(failed)} of {len(probes)} probes. Asked for “{first.expected}”, this computer's "
+            f"Wrong answers on {len(wrong)} of {len(probes)} probes. Asked for “{first.expected}”, this computer's "
             f"CPU says {first.host[:80]!r} and the device says {first.device[:80]!r}."
         )
         return Check(verdict="failed", reason=reason, probes=probes)
-    if passed := sum(probe.verdict == "passed" for probe in probes):
-        reason = f"{passed} of {len(probes)} probes agree with this computer's CPU, and none disagrees."
+    if passed:
+        drift = f"; the answer about “{wrong[0].expected}” drifted" if wrong else ""
+        reason = f"{passed} of {len(probes)} probes agree with this computer's CPU{drift}."
         return Check(verdict="passed", reason=reason, probes=probes)
     error = next((answer.error for answer in host if answer.error), None)
     why = f"its chat fails there too: {error}" if error else "it gets none of the probes right there either"
@@ -104,13 +109,17 @@ def _probe(question: Question, host: Answer, device: Answer) -> Probe:
     def states(answer: Answer) -> bool:
         return re.search(rf"(?<![a-z\d]){question.expected}(?![a-z\d])", answer.text, re.IGNORECASE) is not None
 
-    broke = device.ending == "error" and host.ending != "error"
-    same = bool(host.text.strip()) and device.text == host.text
-    passed, failed = not broke and (states(device) or same), broke or states(host)
+    verdict: ProbeVerdict = "undecided"
+    if device.ending == "error" and host.ending != "error":
+        verdict = "failed"
+    elif states(device) or (host.text.strip() and device.text == host.text):
+        verdict = "passed"
+    elif states(host):
+        verdict = "failed" if question.copied or not device.text.strip() else "missed"
     return Probe(
         name=question.name,
         expected=question.expected,
         host=host.text or host.error or "",
-        device=(device.error if broke else device.text or device.error) or "",
-        verdict="passed" if passed else "failed" if failed else "undecided",
+        device=device.text + (f" [{device.error}]" if device.error else ""),
+        verdict=verdict,
     )

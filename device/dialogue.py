@@ -68,7 +68,7 @@ def send(
 ) -> Iterator[Event]:
     message = json.dumps({"role": "user", "content": _parts(text)})
     limits = (budget or 0, max_tokens or 0, math.ceil(limit_s * 1000))
-    return job.stream("send", message, "" if think is None else int(think), *limits, poll_s=poll_s)
+    return job.follow(job.submit("send", message, "" if think is None else int(think), *limits), poll_s)
 
 
 def _parts(text: str) -> list[dict[str, str]]:

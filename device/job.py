@@ -58,7 +58,8 @@ class Job:
         self.log = ""
         self._pending: deque[Event] = deque()
         self._offset, self._heard = 0, time.monotonic()
-        self._steps = self._begun = 0  # those sent, and those that the worker has been seen to begin
+        self._verbs: list[str] = []  # of the steps sent
+        self._begun = 0  # the steps that the worker has been seen to begin
 
     def __enter__(self) -> Self:
         try:
@@ -80,17 +81,22 @@ class Job:
             log.debug("%s: the runtime's log:\n%s", self.device.serial, self.log)
             self.link.remove(self.folder)
 
-    def stream(self, verb: str, *arguments: object, poll_s: float = 1.0) -> Iterator[Event]:
-        """Have the worker take a step, and yield its events up to `done`. work.c lists the verbs."""
+    def submit(self, verb: str, *arguments: object) -> int:
+        """Queue a step for the worker, and give its number. work.c lists the verbs."""
         fields = "".join(f"{field}\0" for field in (verb, *arguments))
-        self.link.write(f"{self.folder}/{self._steps}.step", fields.encode(errors="surrogateescape"))
-        self._steps += 1
+        self.link.write(f"{self.folder}/{len(self._verbs)}.step", fields.encode(errors="surrogateescape"))
+        self._verbs.append(verb)
+        return len(self._verbs) - 1
+
+    def follow(self, number: int, poll_s: float = 1.0) -> Iterator[Event]:
+        """The events of one step, up to `done`."""
+        verb = self._verbs[number]
         for event in self._events(poll_s):
             if event["kind"] == "exit":
                 raise self._death(event)
             self._begun += event["kind"] == "step"
-            if self._begun < self._steps:
-                continue  # the end of a step that its caller left
+            if self._begun <= number:
+                continue  # an earlier step, which its caller left
             if event["kind"] == "failed":
                 reason = clean_reason(event["text"])
                 raise StepError(f"LiteRT-LM failed to {verb} on {self.device.serial}: {reason}", reason)
@@ -99,10 +105,10 @@ class Job:
                 return
 
     def step(self, verb: str, *arguments: object) -> list[Event]:
-        return list(self.stream(verb, *arguments))
+        return list(self.follow(self.submit(verb, *arguments)))
 
     def cancel_step(self) -> None:
-        self.link.write(f"{self.folder}/{self._steps - 1}.cancel", b"\n")
+        self.link.write(f"{self.folder}/{len(self._verbs) - 1}.cancel", b"\n")
 
     def wait(self) -> bytes:
         """Wait for the process to end well, and give what it printed."""

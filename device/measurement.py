@@ -2,6 +2,7 @@
 
 import re
 import statistics
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
@@ -140,7 +141,7 @@ class Measurement:
                     for prompt in prompts:
                         for _ in range(settings.repeats):
                             recorder.cool_down(job, settings.cooldown)
-                            self.result.runs.append(self._generate(job, prompt))
+                            self.result.runs.append(self._collect(job, self._submit(job, prompt), prompt))
                             advance(1)
                 if settings.sustain:
                     self._sustain(job, prompts[0])
@@ -154,9 +155,12 @@ class Measurement:
         counted = next(event["prompt"] for event in events if event["kind"] == "counts") or 0
         self._added_tokens = int(counted > tokens)
 
-    def _generate(self, job: Job, prompt: int) -> Run:
+    def _submit(self, job: Job, prompt: int) -> int:
+        return job.submit("generate", max(1, prompt - self._added_tokens), PASSAGE)
+
+    def _collect(self, job: Job, step: int, prompt: int) -> Run:
         with self.recorder.watching_heat(job) as statuses:
-            events = job.step("generate", max(1, prompt - self._added_tokens), PASSAGE)
+            events = list(job.follow(step))
         run = read_run(events, self.recorder, prompt, self.settings.decode)
         run.throttled = any(statuses) if statuses else None  # as in androidx.benchmark, anything above NONE
         return run
@@ -167,9 +171,12 @@ class Measurement:
         runs: list[Run] = []
         seconds, total = 0.0, max(1, round(self.settings.sustain))
         with self.progress.task("sustain", total) as advance:
-            while seconds < self.settings.sustain or len(runs) < 2:
-                runs.append(self._generate(job, prompt))
-                before, seconds = seconds, self.recorder.now_s - runs[0].start_s
+            steps = deque([self._submit(job, prompt)])
+            while steps:
+                if seconds < self.settings.sustain:  # one is always queued, so the phone never waits for the host
+                    steps.append(self._submit(job, prompt))
+                runs.append(self._collect(job, steps.popleft(), prompt))
+                before, seconds = seconds, runs[-1].token_times_s[-1] - runs[0].start_s
                 advance(min(total, int(seconds)) - min(total, int(before)))
         quarter = max(1, len(runs) // 4)
         first, last = (statistics.median(run.decode_tps for run in part) for part in (runs[:quarter], runs[-quarter:]))
@@ -184,5 +191,7 @@ class Measurement:
                 thinking.answers.append(ask(job, self.model, prompt, think=True, limit_s=thinking.budget_s))
                 self.recorder.phase("think", start_s, self.recorder.now_s)
                 advance(1)
-        if not any(answer.thought for answer in thinking.answers):
+        if error := next((answer.error for answer in thinking.answers if answer.ending == "error"), None):
+            self.result.warnings.append(f"A question with thinking on ended in an error: {error}")
+        elif not any(answer.thought for answer in thinking.answers):
             self.result.warnings.append("No reply held a thought, so this model may have no thinking mode.")

@@ -49,12 +49,15 @@ class Phone(Device):
     def install(self, progress: Progress) -> Tools:
         if self.tools is None:
             abi = self.require_supported()
-            binary, library = runner_binary(f"android-{abi}"), android_library(abi, progress)
-            runner = self._push(binary, sha256_file(binary), f"{self.home}/bin/mobilize-runner", SILENT).path
+            library, runner = android_library(abi, progress), self.install_runner()
             pushed = self._push(library, SHA256[abi], f"{self.home}/bin/liblitert-lm.so", SILENT)
             runtime = RuntimeInfo(name="LiteRT-LM", version=RUNTIME_VERSION, sha256=pushed.sha256)
             self.tools = Tools(runner, pushed.path, runtime)
         return self.tools
+
+    def install_runner(self) -> str:
+        binary = runner_binary(f"android-{self.require_supported()}")
+        return self._push(binary, sha256_file(binary), f"{self.home}/bin/mobilize-runner", SILENT).path
 
     def place(self, file: Path, sha256: str, progress: Progress, spare: int = 0) -> Pushed:
         self.require_supported()
@@ -80,7 +83,7 @@ class Phone(Device):
         if there:
             self._require_room(spare, f"the weight cache of {file.name} needs")
         else:
-            transfer = Transfer(self.transport, file, sha256, staging=f"{self.home}/incoming")
+            transfer = Transfer(self.transport, file, sha256, f"{self.home}/incoming", self.install_runner)
             needed = max(transfer.room_bytes, size - transfer.kept + spare)
             self._require_room(needed, f"{file.name} {'and its weight cache need' if spare else 'needs'}")
             sent = transfer.finish(target, progress)

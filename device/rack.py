@@ -1,6 +1,7 @@
 """`mobilize farm`: a suite on many devices at once. What one device does never stops another."""
 
 import json
+import logging
 import os
 import threading
 from collections.abc import Sequence
@@ -24,6 +25,8 @@ from mobilize.progress import SILENT, Advance, Progress
 STATE_FILE = "farm.json"
 STATE_SCHEMA = 1
 
+log = logging.getLogger(__name__)
+
 
 def farm(
     suite: str | os.PathLike[str],
@@ -46,8 +49,8 @@ def farm(
     cases = plan([path.parent / bundle.expanduser() for bundle in read.bundles], read, progress)
     make_output_folder(folder)
     earlier = _earlier_devices(folder, read) if resume else []
-    serials = _serials([devices] if isinstance(devices, str) else devices or earlier or read.devices)
-    serials = list(dict.fromkeys([*earlier, *serials]))
+    named = [devices] if isinstance(devices, str) else devices
+    serials = _serials([*earlier, *named] or read.devices)
     if not earlier:
         for stale in folder.glob(f"runs/*/{FILE_NAME}"):
             stale.unlink()
@@ -77,7 +80,7 @@ def _serials(wanted: Sequence[str]) -> list[str]:
     for name, is_direct in zip(wanted, direct, strict=True):
         found = [] if is_direct else [d.serial for d in attached if matches(name, [d.serial, d.model])]
         serials += found or [LOCAL if name.lower() == LOCAL else name]
-    return serials
+    return list(dict.fromkeys(serials))
 
 
 def _measured_with(suite: Suite) -> dict[str, object]:
@@ -151,10 +154,14 @@ class _Rack:
                     for index in left:
                         device.transport.pause(0)
                         finish(index, run_case(self.cases[index], device, info, self.settings, notes))
-            except MobilizeError as error:
+            except Exception as error:  # even a fault of ours on one odd phone must not cost the others' report
+                log.debug("%s", serial, exc_info=True)
+                why = (
+                    str(error) if isinstance(error, MobilizeError) else f"Unexpected {error!r}. --verbose shows where."
+                )
                 for index in set(left) - set(results):
                     blank = self.cases[index].blank_result(info)
-                    finish(index, blank if blank.skipped else blank.model_copy(update={"error": str(error)}))
+                    finish(index, blank if blank.skipped else blank.model_copy(update={"error": why}))
         return [results[index] for index in sorted(results)]
 
     def _kept(self, serial: str, index: int) -> Result | None:

@@ -18,6 +18,7 @@ MAX_RESULT_BYTES = 1_000_000_000
 APP_RAM_SHARE = 0.5  # Android ends apps long before RAM is full
 
 Status = Literal["passed", "failed", "error", "skipped"]
+ProbeVerdict = Literal["passed", "missed", "failed", "undecided"]
 Positive = Annotated[float, Field(gt=0)]
 
 
@@ -182,7 +183,7 @@ class Probe(Record):
     expected: str
     host: str
     device: str
-    verdict: Literal["passed", "failed", "undecided"]
+    verdict: ProbeVerdict
 
 
 class Check(Record):

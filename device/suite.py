@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter
 
 from mobilize.device.comparison import TOLERANCE_PERCENT
 from mobilize.device.report.tables import number, size
@@ -16,15 +16,13 @@ from mobilize.device.settings import Listed, Seconds, Settings
 
 def _memory(value: Any) -> int:
     """A bare `3` would be three bytes, and `3,5 GB` would lose its fraction."""
-    try:
-        if re.fullmatch(r"\d{1,6}(\.\d+)? ?[mg]i?b", str(value).strip(), re.ASCII | re.IGNORECASE):
-            return int(TypeAdapter(ByteSize).validate_python(value))
-    except ValidationError:
-        pass
+    text = "".join(str(value).split())
+    if re.fullmatch(r"\d{1,6}(\.\d+)?[mg]i?b", text, re.ASCII | re.IGNORECASE):
+        return int(TypeAdapter(ByteSize).validate_python(text))
     raise ValueError('Write a size with its unit, such as "3 GB", "2.5 GiB" or "800 MB"')
 
 
-Rate = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
+Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class Budget(BaseModel):

@@ -1,11 +1,18 @@
-"""Sending a file to a phone in verified pieces, so that a push resumes and a file under its real name is whole."""
+"""Sending a file to a phone so that a push resumes, and a file under its real name is whole.
+
+adb can't append, so a push goes on from where it broke off in pieces that the phone checks and joins. That costs a copy
+on each side, so with the adb program the first try is one plain push.
+"""
 
 import hashlib
 import posixpath
+import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from shlex import quote
 
+from mobilize.device.transport.adb import Adb
 from mobilize.device.transport.android import COMMAND_TIMEOUT_S, AndroidTransport
 from mobilize.errors import PlatformError
 from mobilize.progress import Advance, Progress
@@ -13,6 +20,9 @@ from mobilize.progress import Advance, Progress
 PIECE_BYTES = 64 << 20  # each costs two round trips, and a dropped link loses one at most
 SLOWEST_HASH_BYTES_PER_S = 10_000_000
 ATTEMPTS = 3
+STREAM_ABOVE_BYTES = 64 << 20
+STREAM_POLL_S = 0.25
+STREAM_STALL_S = 30.0
 
 
 def remote_size(link: AndroidTransport, path: str) -> int | None:
@@ -29,10 +39,15 @@ def holds(link: AndroidTransport, path: str, size: int, sha256: str) -> bool:
 
 
 class Transfer:
-    """One file on its way. What has arrived waits in `staging`, under the hash of the whole."""
+    """One file on its way. What has arrived waits in `staging`, under the hash of the whole.
 
-    def __init__(self, link: AndroidTransport, source: Path, sha256: str, staging: str) -> None:
-        self.link, self.source, self.sha256 = link, source, sha256
+    `runner` installs the runner and gives its path. Only a file of several pieces needs it.
+    """
+
+    def __init__(
+        self, link: AndroidTransport, source: Path, sha256: str, staging: str, runner: Callable[[], str]
+    ) -> None:
+        self.link, self.source, self.sha256, self.runner = link, source, sha256, runner
         self.size = source.stat().st_size
         self.folder = f"{staging}/{sha256[:16]}"
         self.partial = f"{self.folder}/partial"
@@ -49,7 +64,11 @@ class Transfer:
         for start in (self.kept, 0):  # once more from the start, in case what was kept has been damaged
             with progress.task("push", self.size, "bytes") as advance:
                 advance(start)
-                self._send_from(start, advance)
+                offset = start
+                if isinstance(link, Adb) and self.size > STREAM_ABOVE_BYTES and not (start or sent):
+                    offset = self._stream(link, advance)
+                if offset < self.size:
+                    self._send_from(offset, advance)
             sent += self.size - start
             with progress.task("verify"):
                 whole = holds(link, self.partial, self.size, self.sha256)
@@ -61,29 +80,49 @@ class Transfer:
         link.remove(self.folder)
         raise self._damaged()
 
+    def _stream(self, link: Adb, advance: Advance) -> int:
+        """Push in one go, and give the offset from which pieces must go on: the size, if all went well."""
+        # adbd deletes the file of a push that fails. It does so by name, so one that has been renamed survives.
+        opened = f"{self.folder}/opened"
+        keep = f"mv {opened} {self.partial} 2>/dev/null; stat -c %s {self.partial} 2>/dev/null || echo 0"
+        link.remove(self.folder)
+        arrived, grew, going = 0, time.monotonic(), True
+        with link.sending(self.source, opened) as is_going:
+            while going and time.monotonic() - grew < STREAM_STALL_S:
+                link.pause(STREAM_POLL_S)
+                going = is_going()
+                if (size := min(int(link.check(keep)), self.size)) > arrived:
+                    advance(size - arrived)
+                    arrived, grew = size, time.monotonic()
+        offset = arrived if arrived == self.size else arrived // PIECE_BYTES * PIECE_BYTES
+        advance(offset - arrived)
+        return offset
+
     def _send_from(self, start: int, advance: Advance) -> None:
         if self.size <= PIECE_BYTES:
             self.link.write(self.partial, self.source.read_bytes())
             advance(self.size)
             return
+        runner, buffers = self.runner(), [memoryview(bytearray(PIECE_BYTES)) for _ in range(2)]
         # The phone checks and appends one piece while the next is on the wire.
         with self.source.open("rb") as file, ThreadPoolExecutor(1) as appender:
             file.seek(start)
             previous: Future[None] | None = None
             for offset in range(start, self.size, PIECE_BYTES):
                 self.link.pause(0)
-                data, piece = file.read(PIECE_BYTES), f"{self.folder}/piece{offset // PIECE_BYTES % 2}"
+                turn = offset // PIECE_BYTES % 2
+                data, piece = buffers[turn][: file.readinto(buffers[turn])], f"{self.folder}/piece{turn}"
                 self.link.write(piece, data)
                 if previous:
                     previous.result()
-                previous = appender.submit(self._append, piece, data, offset)
+                previous = appender.submit(self._append, runner, piece, data, offset)
                 advance(len(data))
             if previous:
                 previous.result()
 
-    def _append(self, piece: str, data: bytes, offset: int) -> None:
+    def _append(self, runner: str, piece: str, data: memoryview, offset: int) -> None:
         sha256 = hashlib.sha256(data).hexdigest()
-        append = f"truncate -s {offset} {self.partial} && cat {piece} >> {self.partial} && echo appended"
+        append = f"truncate -s {offset} {self.partial} && {runner} append {piece} {self.partial} && echo appended"
         for _ in range(ATTEMPTS):
             if "appended" in self.link.check(f"case $(sha256sum < {piece}) in {sha256}*) {append};; esac"):
                 return

@@ -3,14 +3,19 @@
 static const char USAGE[] =
     "usage: mobilize-runner watch SECONDS [SENSOR_FILE]... -- PROGRAM [ARGUMENT]...\n"
     "       mobilize-runner work SECONDS\n"
+    "       mobilize-runner append PIECE FILE\n"
     "\n"
-    "mobilize starts this program in a job's folder. Both modes append lines of JSON to the file `events`.\n"
+    "mobilize starts this program in a job's folder. The first two modes write lines of JSON to `events`.\n"
     "  watch  Runs PROGRAM, samples its memory and the sensors, and records how it ends. Ends it when a file\n"
     "         `stop` appears, or when it has written no event for SECONDS.\n"
     "  work   Drives LiteRT-LM through the steps in the files 0.step, 1.step and so on, and gives up when\n"
-    "         no step has come for SECONDS.\n";
+    "         no step has come for SECONDS.\n"
+    "  append Adds PIECE to the end of FILE, several times faster than Android's `cat`. Not on Windows.\n";
 
 int run(int argc, char **argv) {
+#ifndef _WIN32
+    if (argc == 4 && equal(argv[1], "append")) return append(argv[2], argv[3]);
+#endif
     if (argc == 3 && equal(argv[1], "work") && open_events()) return work(parse_number(argv[2]));
     for (int i = 3; i + 1 < argc && equal(argv[1], "watch"); i++) {
         if (!equal(argv[i], "--")) continue;

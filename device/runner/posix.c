@@ -69,6 +69,19 @@ bool open_events(void) { return (events = open("events", O_WRONLY | O_CREAT | O_
 
 void append_event(const char *line, size_t size) { (void)!write(events, line, size); }
 
+int append(const char *piece, const char *file) {
+    static char buffer[1 << 20];
+    int from = open(piece, O_RDONLY), to = open(file, O_WRONLY | O_APPEND);
+    int64_t size = from < 0 || to < 0 ? -1 : 1;
+    while (size > 0 && (size = read(from, buffer, sizeof buffer)) > 0) {
+        for (int64_t done = 0, written; done < size; done += written) {
+            if ((written = write(to, buffer + done, (size_t)(size - done))) < 0) size = -1;
+        }
+    }
+    if (size < 0) perror(file);
+    return size < 0;
+}
+
 void *open_library(const char *path) {
 #ifdef __GLIBC__
     /* Mesa's compiled shaders look for maths functions in the program itself, and crash when there are none. */
@@ -91,6 +104,10 @@ int64_t start_child(char **argv) {
     if ((child = fork())) return child;
 #ifndef __APPLE__
     prctl(PR_SET_PDEATHSIG, SIGKILL);
+    /* adbd's children are all but exempt from the out-of-memory killer, which would end the phone's apps instead. */
+    int score = open("/proc/self/oom_score_adj", O_WRONLY);
+    (void)!write(score, "1000", 4);
+    close(score);
 #endif
     execv(argv[0], argv);
     perror(argv[0]);

@@ -5,6 +5,8 @@ import re
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,6 +37,10 @@ def find_adb() -> str | None:
     return shutil.which("adb") or (shutil.which("adb", path=Path(sdk, "platform-tools")) if sdk else None)
 
 
+def _environment() -> dict[str, str]:
+    return {**os.environ, "ADB_COMPRESSION": "0"}  # weights don't compress, and trying costs time
+
+
 def call(adb: str, *arguments: str, timeout_s: float = SERVER_TIMEOUT_S) -> bytes:
     try:
         done = subprocess.run(
@@ -42,13 +48,14 @@ def call(adb: str, *arguments: str, timeout_s: float = SERVER_TIMEOUT_S) -> byte
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=timeout_s,
-            env={**os.environ, "ADB_COMPRESSION": "0"},  # weights don't compress, and trying halves the speed
+            env=_environment(),
             start_new_session=True,  # so that Ctrl-C is ours to handle
         )
     except subprocess.TimeoutExpired as error:
         raise LinkError(f"adb gave no answer in {timeout_s:.0f} s") from error
     if done.returncode:
-        raise LinkError((done.stderr or done.stdout)[-400:].decode(errors="replace").strip())
+        # The lines before the last can say "1 file pushed" of a push that failed.
+        raise LinkError((done.stderr or done.stdout).decode(errors="replace").strip().rpartition("\n")[2][:400])
     return done.stdout
 
 
@@ -80,12 +87,24 @@ class Adb(AndroidTransport):
     def _execute(self, script: str, timeout_s: float) -> bytes:
         return call(self._adb, "-s", self.serial, "exec-out", script, timeout_s=timeout_s)
 
-    def _send(self, path: str, data: bytes) -> None:
+    def _send(self, path: str, data: bytes | memoryview) -> None:
         with tempfile.TemporaryDirectory(prefix="mobilize-") as folder:
             file = Path(folder, "piece")
             file.write_bytes(data)
             timeout_s = SERVER_TIMEOUT_S + len(data) / SLOWEST_BYTES_PER_S
             call(self._adb, "-s", self.serial, "push", str(file), path, timeout_s=timeout_s)
+
+    @contextmanager
+    def sending(self, source: Path, path: str) -> Iterator[Callable[[], bool]]:
+        """Push a file in the background while the block lasts. What is yielded tells whether it is still going."""
+        command, nowhere = [self._adb, "-s", self.serial, "push", str(source.resolve()), path], subprocess.DEVNULL
+        with subprocess.Popen(
+            command, stdin=nowhere, stdout=nowhere, stderr=nowhere, env=_environment(), start_new_session=True
+        ) as process:
+            try:
+                yield lambda: process.poll() is None
+            finally:
+                process.kill()
 
     def _reconnect(self) -> None:
         """A USB device comes back by itself. A network one that the server holds as offline has to be dropped."""

@@ -57,7 +57,7 @@ class AndroidTransport(Transport):
         """The output of adbd's `exec:` service, which passes bytes unchanged and gives no exit code."""
 
     @abstractmethod
-    def _send(self, path: str, data: bytes) -> None: ...
+    def _send(self, path: str, data: bytes | memoryview) -> None: ...
 
     @abstractmethod
     def _reconnect(self) -> None: ...
@@ -90,7 +90,7 @@ class AndroidTransport(Transport):
         launch = f"trap '' HUP; if mkdir started; then {shlex.join(command)} </dev/null >out 2>log & fi"
         self.check(f"mkdir -p {shlex.quote(folder)} && cd {shlex.quote(folder)} && {{ {launch}; }}")
 
-    def write(self, path: str, data: bytes) -> None:
+    def write(self, path: str, data: bytes | memoryview) -> None:
         def send() -> None:
             try:
                 self._send(path, data)

@@ -36,7 +36,7 @@ class Transport(ABC):
         """Start a command in a new folder, with its output in the files `out` and `log`. It outlives the link."""
 
     @abstractmethod
-    def write(self, path: str, data: bytes) -> None:
+    def write(self, path: str, data: bytes | memoryview) -> None:
         """Write a file, and the folders above it."""
 
     @abstractmethod

@@ -111,7 +111,7 @@ class AdbShell(AndroidTransport):
         with self._connection() as device:
             return bytes(device.exec_out(script, timeout_s, timeout_s, timeout_s, decode=False))
 
-    def _send(self, path: str, data: bytes) -> None:
+    def _send(self, path: str, data: bytes | memoryview) -> None:
         with self._connection() as device:
             device.push(io.BytesIO(data), path, transport_timeout_s=STALL_S, read_timeout_s=STALL_S)
 

@@ -17,6 +17,7 @@ from tests.device.helpers import QUICK, QUICK_FLAGS
 from tests.rig import dumps
 from tests.rig.phones import HOME
 from tests.support.cli import mobilize
+from tests.support.training import ANSWER, FOLLOW_UP, QUESTION, SECOND_ANSWER, SECOND_THOUGHT
 
 
 def test_export_push_bench_and_pull(tiny_bundle, any_rig, tmp_path):
@@ -184,8 +185,8 @@ def test_the_phones_own_trace_is_pulled(tiny_bundle, rig, tmp_path):
     assert list(phone.path("/data/misc/perfetto-traces").iterdir()) == []
 
 
-def test_a_chat_on_the_phone_is_the_chat_on_this_computer(smol_bundle, any_rig):
-    phone = any_rig.phone()
+def test_a_chat_on_the_phone_is_the_chat_on_this_computer(smol_bundle, rig):
+    phone = rig.phone()
     history = [{"role": "system", "content": "Answer briefly."}]
     turns = ['What is the capital of France? Say "é 😊 你好" too.', "And of Italy?"]
 
@@ -203,6 +204,16 @@ def test_a_chat_on_the_phone_is_the_chat_on_this_computer(smol_bundle, any_rig):
         next(story)
         story.close()
         assert "Paris" in "".join(chunk.text for chunk in chat.send("What is the capital of France?", max_tokens=16))
+    assert phone.runners() == []
+
+
+def test_chat_with_the_device_flag(trained_bundle, any_rig):
+    phone = any_rig.phone()
+    lines = f"{QUESTION}\n/think\n{FOLLOW_UP}\n/new\n{QUESTION}\n"
+    done = mobilize("chat", trained_bundle, "--device", phone.serial, "--temperature", "0", input=lines)
+    assert done.stdout.splitlines() == [ANSWER, SECOND_ANSWER, ANSWER], done.stderr
+    assert SECOND_THOUGHT in done.stderr
+    assert phone.path(f"{HOME}/models/{trained_bundle.name}").exists()
     assert phone.runners() == []
 
 

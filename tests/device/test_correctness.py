@@ -30,7 +30,7 @@ def test_wording_may_drift():
     [
         [*HOST[:2], "The door code is 48217."],
         [*HOST[:2], "The door code is 482711."],
-        ["The capital of France is a lovely comparison.", *HOST[1:]],
+        [*HOST[:2], "The harbour is a door to the sea."],
         ["", *HOST[1:]],
         [Answer(prompt="", text="Paris", ending="error", error="INTERNAL"), *HOST[1:]],
     ],
@@ -40,6 +40,15 @@ def test_one_wrong_answer_fails(device):
     check = judged(device)
     assert check.verdict == "failed"
     assert "Wrong answers on 1 of 3 probes" in check.reason
+
+
+def test_one_recalled_fact_may_be_missed_and_two_may_not():
+    rambling = "The capital of France is a country located in Western Europe."  # SmolLM2 on a right fp16 graph
+    check = judged([rambling, *HOST[1:]])
+    assert (check.verdict, check.probes[0].verdict) == ("passed", "missed")
+    assert "drifted" in check.reason
+    assert judged([rambling, "A comparison.", HOST[2]]).verdict == "failed"
+    assert judged([rambling, "b", "c"], host=[HOST[0], "y", "z"]).verdict == "failed"
 
 
 def test_what_the_host_cannot_answer_decides_nothing():
@@ -66,6 +75,13 @@ def test_a_phone_that_runs_other_weights_fails_the_check(smol_bundle, tiny_bundl
     (result,) = bench(smol_bundle, **QUICK | {"check": True}, ctx=1024, out=tmp_path)
     assert (result.status, result.error) == ("failed", None)
     assert "this computer's CPU says 'The capital of France is Paris." in result.problems[0]
+
+
+def test_a_chat_that_fails_on_the_host_too_is_told_and_not_passed():
+    broken = [Answer(prompt="", ending="error", error="template: no such method")] * 3
+    check = judged(broken, host=broken)
+    assert check.verdict == "undecided"
+    assert "its chat fails there too: template: no such method" in check.reason
 
 
 def test_fallbacks_are_found_in_the_runtimes_log():

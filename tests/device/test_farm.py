@@ -126,6 +126,16 @@ def test_an_empty_rack_is_an_error(suite, rig, tmp_path):
         farm(suite(), out=tmp_path)
     (absent,) = farm(suite('devices = "Pixel 8*"\n'), out=tmp_path)
     assert "Pixel 8* is not attached" in absent.error
+    late = rig.phone("Pixel 8 Pro")
+    (found,) = farm(tmp_path / "suite.toml", out=tmp_path, resume=True)
+    assert (found.device.serial, found.status) == (late.serial, "passed")
+
+
+def test_a_phone_whose_tools_print_nonsense_costs_only_its_own_result(suite, rig, tmp_path):
+    odd, _ = rig.phone(), rig.phone()
+    odd.program("stat", "echo what")
+    results = {result.device.serial: result.status for result in farm(suite(), out=tmp_path)}
+    assert (results.pop(odd.serial), list(results.values())) == ("error", ["passed"])
 
 
 def test_a_baseline_holds_a_run_to_an_earlier_one(suite, tmp_path):

@@ -3,6 +3,7 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -30,7 +31,9 @@ def test_a_runner_that_is_killed_is_likely_out_of_memory_and_its_trace_is_kept(t
     phone = rig.phone()
     with started("bench", tiny_bundle, "--out", tmp_path, *QUICK_FLAGS, "--sustain", "1h") as process:
         wait_for_runs(phone)
-        phone.runners("work")[0].kill()
+        (worker,) = phone.runners("work")
+        assert Path(f"/proc/{worker.pid}/oom_score_adj").read_text() == "1000\n"  # the kernel would choose it too
+        worker.kill()
         _, stderr = process.communicate(timeout=300)
     assert process.returncode == 3
     assert "was killed, most likely for running out of memory" in stderr

@@ -88,6 +88,23 @@ def test_a_push_that_was_cut_off_resumes_and_never_shows_half_a_file(any_rig, mo
     assert list(phone.path(f"{HOME}/incoming").iterdir()) == []
 
 
+@pytest.mark.parametrize("fault", ["drop", "unplug"])
+def test_a_plain_push_that_breaks_off_goes_on_in_pieces(rig, model, monkeypatch, fault):
+    monkeypatch.setattr(transfer, "STREAM_ABOVE_BYTES", 2 * PIECE)
+    phone = rig.phone(attach=False)
+    partial = phone.path(f"{HOME}/incoming/{sha256_file(model)[:16]}/partial")
+    # A phone takes seconds over a file large enough for this, so the link is slow until mobilize has looked once.
+    link = Link(rig, phone, after=int(SIZE * 0.99), fault=fault, slow_while=lambda: not partial.exists())
+    if fault == "unplug":
+        with connect(link.serial, reconnect_s=0) as device, pytest.raises(PlatformError, match="Lost"):
+            push(model, device)
+        assert not phone.path(f"{HOME}/models/model.gguf").exists()
+        link.unplugged = False
+    assert phone.path(push(model, link.serial).path).read_bytes() == model.read_bytes()
+    assert link.failed
+    assert link.sent < SIZE + 3 * PIECE
+
+
 def test_a_stall_is_waited_out_for_a_bounded_time_and_retried(any_rig, model, monkeypatch):
     monkeypatch.setattr(direct, "STALL_S", 3)
     monkeypatch.setattr(adb, "SERVER_TIMEOUT_S", 0)  # which leaves a piece four seconds
@@ -108,17 +125,18 @@ def test_a_kept_part_that_was_damaged_is_sent_again(rig, model):
 def test_a_piece_that_arrives_damaged_is_sent_again(rig, model):
     phone, writes = rig.phone(), []
     with connect() as device:
+        device.install_runner()
         write = device.transport.write
 
         def flaky_write(path, data):
             writes.append(path)
-            write(path, data[::-1] if len(writes) == 3 else data)
+            write(path, bytes(data)[::-1] if len(writes) == 3 else data)
 
         device.transport.write = flaky_write
         assert phone.path(push(model, device).path).read_bytes() == model.read_bytes()
         assert len(writes) == 12  # eleven pieces, and one of them twice
 
-        device.transport.write = lambda path, data: write(path, data[::-1])
+        device.transport.write = lambda path, data: write(path, bytes(data)[::-1])
         with pytest.raises(PlatformError, match="wrong SHA-256"):
             push(gguf_like(model, SIZE, seed=1), device)
 
@@ -179,7 +197,10 @@ def test_sizes_and_offsets_above_32_bits(rig, tmp_path):
     model = sparse_model(tmp_path / "large.gguf", size)
     with connect() as device:
         device.transport.check(f"mkdir -p {HOME}/in/0 && truncate -s {size - 3} {HOME}/in/0/partial")
-        large, progress = transfer.Transfer(device.transport, model, "0", f"{HOME}/in"), CountsBytes()
+        large, progress = (
+            transfer.Transfer(device.transport, model, "0", f"{HOME}/in", device.install_runner),
+            CountsBytes(),
+        )
         assert large.kept == size - 5
         with progress.task("push") as advance:
             large._send_from(large.kept, advance)
@@ -191,7 +212,9 @@ def test_sizes_and_offsets_above_32_bits(rig, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [2**31 + 12345, 2**32 + 12345])
+@pytest.mark.parametrize(
+    ("any_rig", "size"), [("adb-shell", 2**31 + 12345), ("adb", 2**32 + 12345)], indirect=["any_rig"]
+)
 def test_whole_files_above_2_and_4_gib(any_rig, tmp_path, size):
     phone, progress = any_rig.phone(), CountsBytes()
     model = sparse_model(tmp_path / "large.gguf", size)

@@ -32,8 +32,8 @@ class Listener:
 class Link(Listener):
     """A cable to a phone. Once `after` bytes have gone to the phone, it fails once: "drop", "stall" or "unplug"."""
 
-    def __init__(self, rig, phone, after=None, fault="drop"):
-        self.phone, self.after, self.fault = phone, after, fault
+    def __init__(self, rig, phone, after=None, fault="drop", slow_while=lambda: False):
+        self.phone, self.after, self.fault, self.slow_while = phone, after, fault, slow_while
         self.sent, self.failed, self.unplugged = 0, False, False
         super().__init__(rig)
 
@@ -51,6 +51,8 @@ class Link(Listener):
                     if self.fault == "stall":
                         self.closed.wait()
                     break
+                if len(data) > 4096 and self.slow_while():
+                    self.closed.wait(0.15)
                 phone.sendall(data)
             phone.shutdown(socket.SHUT_RDWR)
 
