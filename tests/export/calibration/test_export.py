@@ -11,6 +11,7 @@ from mobilize.bundle import read_bundle
 from mobilize.errors import CheckFailedError
 from mobilize.export import evaluate, export
 from mobilize.export.calibration import worker
+from mobilize.export.reference import Reference
 from tests.export.calibration.helpers import Recorded, edited_weights, quick, stored_matrices, with_outliers
 from tests.export.test_gpu import on_gpu
 from tests.export.test_transformer import family
@@ -169,10 +170,13 @@ def test_without_torch_the_error_has_the_install_line(tiny_model, tiny_bundle, t
 
 @pytest.mark.parametrize(("recipe", "activations"), [("int4-mix", "fp16"), ("int8-xl", "fp32")])
 def test_a_calibrated_model_still_knows_its_chat_on_the_gpu_and_the_cpu(
-    vulkan, trained_model, tmp_path, recipe, activations
+    vulkan, gpu_model, tmp_path, recipe, activations
 ):
-    flags = ("--quant", quick(tmp_path, recipe), "--calibrate", "--backend", "gpu", "--activations", activations)
-    result = mobilize("export", trained_model, *flags, "--ctx", "1k", "-o", bundle := tmp_path / "model.litertlm")
+    chats = known.chats(Reference.of_checkpoint(gpu_model).tokenizer)
+    (text := tmp_path / "own.jsonl").write_text("".join(json.dumps({"text": "".join(c)}) + "\n" for c in chats) * 2)
+    flags = ("--quant", quick(tmp_path, recipe, 1024), "--calibration", text, "--backend", "gpu")
+    bundle = tmp_path / "model.litertlm"
+    result = mobilize("export", gpu_model, *flags, "--activations", activations, "--ctx", "1k", "-o", bundle)
     assert f"{recipe}, calibrated, 1k tokens" in result.stdout, result.stderr
     typed, expected = f"{known.QUESTION}\n/think\n{known.FOLLOW_UP}\n", f"{known.ANSWER}\n{known.SECOND_ANSWER}\n"
     assert on_gpu(vulkan, bundle, input=typed) == mobilize("chat", bundle, input=typed).stdout == expected
