@@ -16,11 +16,12 @@ from mobilize.device.llama import measure_gguf
 from mobilize.device.measurement import Measurement
 from mobilize.device.recorder import Recorder
 from mobilize.device.report import write_report
-from mobilize.device.result import APP_RAM_SHARE, DeviceInfo, ModelInfo, Result, Setup
+from mobilize.device.result import DeviceInfo, ModelInfo, Result, Setup
 from mobilize.device.settings import Settings, read_settings
 from mobilize.device.target import Device
 from mobilize.errors import BadInputError, PlatformError
 from mobilize.files import sha256_file
+from mobilize.memory import APP_RAM_SHARE
 from mobilize.progress import SILENT, Progress
 from mobilize.units import format_bytes
 

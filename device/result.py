@@ -15,7 +15,6 @@ from mobilize.files import replacing
 SCHEMA = 1
 FILE_NAME = "result.json"
 MAX_RESULT_BYTES = 1_000_000_000
-APP_RAM_SHARE = 0.5  # Android ends apps long before RAM is full
 
 Status = Literal["passed", "failed", "error", "skipped"]
 ProbeVerdict = Literal["passed", "missed", "failed", "undecided"]

@@ -13,12 +13,12 @@ from mobilize.device.discovery import NO_ADB, connect, distinct_devices, sees_us
 from mobilize.device.job import Job, require_runner, worker
 from mobilize.device.phone import Phone
 from mobilize.device.readings import THERMAL_STATUS
-from mobilize.device.result import APP_RAM_SHARE
 from mobilize.device.target import Device, Pushed
 from mobilize.device.transport import adb
 from mobilize.device.transport.local import LOCAL
 from mobilize.errors import MobilizeError
 from mobilize.files import sha256_file
+from mobilize.memory import APP_RAM_SHARE
 from mobilize.progress import SILENT, Progress
 from mobilize.units import format_bytes
 

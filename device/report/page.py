@@ -8,7 +8,8 @@ import jinja2
 from markupsafe import Markup
 
 from mobilize.device.report import charts, tables
-from mobilize.device.result import APP_RAM_SHARE, Result, exit_code
+from mobilize.device.result import Result, exit_code
+from mobilize.memory import APP_RAM_SHARE
 
 
 def render_page(results: Sequence[Result]) -> str:

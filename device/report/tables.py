@@ -7,7 +7,8 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from mobilize.device.result import APP_RAM_SHARE, DeviceInfo, Result, Speed, Spread
+from mobilize.device.result import DeviceInfo, Result, Speed, Spread
+from mobilize.memory import APP_RAM_SHARE
 from mobilize.units import format_bytes
 
 UNKNOWN = "unknown"

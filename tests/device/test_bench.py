@@ -11,6 +11,7 @@ from mobilize import BadInputError, PlatformError
 from mobilize.bundle import read_bundle
 from mobilize.device import bench, connect, load, read_results
 from mobilize.device.library import SHA256
+from mobilize.export import export
 from mobilize.files import sha256_file
 from mobilize.runtime import ContextFullError, Engine
 from tests.device.helpers import QUICK, QUICK_FLAGS
@@ -205,6 +206,13 @@ def test_a_chat_on_the_phone_is_the_chat_on_this_computer(smol_bundle, rig):
         story.close()
         assert "Paris" in "".join(chunk.text for chunk in chat.send("What is the capital of France?", max_tokens=16))
     assert phone.runners() == []
+
+
+@pytest.mark.parametrize("kv", ["f16", "int8"])
+def test_the_android_library_has_the_operators_of_each_cache(trained_model, rig, tmp_path, kv):
+    bundle = export(trained_model, output=tmp_path, ctx=512, kv=kv, verify=False).path
+    done = mobilize("chat", bundle, "--device", rig.phone().serial, input=f"{QUESTION}\n{FOLLOW_UP}\n")
+    assert done.stdout.splitlines() == [ANSWER, SECOND_ANSWER], done.stderr
 
 
 def test_chat_with_the_device_flag(trained_bundle, any_rig):
