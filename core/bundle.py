@@ -4,6 +4,7 @@ import json
 import struct
 import zlib
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,7 @@ class Bundle:
     def backends(self) -> tuple[str, ...]:
         """The backends that the bundle allows. One that declares none allows all."""
         declared = self.decoder.items.get("backend_constraint")
-        return tuple(name.strip().lower() for name in declared.split(",")) if declared else BACKENDS
+        return tuple(name.strip().lower() for name in str(declared).split(",")) if declared else BACKENDS
 
     def require_backend(self, backend: str) -> None:
         if backend not in BACKENDS:
@@ -75,10 +76,12 @@ class Bundle:
         """The bundle's tokenizer.json. None if it holds a SentencePiece model instead."""
         if (section := self.find("HF_Tokenizer_Zlib")) is None:
             return None
-        try:
-            return zlib.decompressobj().decompress(self.read(section)[8:], MAX_TOKENIZER_BYTES).decode()
-        except (zlib.error, UnicodeDecodeError) as error:
-            raise _damaged(self.path, "its tokenizer can't be unpacked") from error
+        unpacker = zlib.decompressobj()
+        with suppress(zlib.error, UnicodeDecodeError):
+            text = unpacker.decompress(self.read(section)[8:], MAX_TOKENIZER_BYTES).decode()
+            if unpacker.eof:
+                return text
+        raise _damaged(self.path, "its tokenizer can't be unpacked, or is larger than the limit of 200 MB")
 
 
 def read_bundle(path: str | Path) -> Bundle:
@@ -117,13 +120,15 @@ def _read(path: Path) -> Bundle:
             )
             for entry in map(listing.Objects, range(listing.ObjectsLength()))
         )
+        if any(section.size < 0 for section in sections):
+            raise _damaged(path, "a section ends before it begins")
         if (end := max(section.offset + section.size for section in sections)) > size:
             raise _damaged(path, f"it has {size:,} of its {end:,} bytes")
 
         def content(kind: str, name: str | None = None) -> bytes:
             if (section := _find(sections, kind, name)) is None:
                 return b""
-            if not 0 <= section.size <= MAX_METADATA_BYTES:
+            if section.size > MAX_METADATA_BYTES:
                 raise _damaged(path, f"its {kind} section claims {section.size:,} bytes")
             file.seek(section.offset)
             return file.read(section.size)

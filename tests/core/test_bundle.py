@@ -1,8 +1,6 @@
-import contextlib
+import itertools
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from mobilize.bundle import read_bundle
 from mobilize.describe import describe
@@ -38,11 +36,16 @@ def test_a_missing_file(tmp_path):
         read_bundle(tmp_path / "absent.litertlm")
 
 
-@given(st.dictionaries(st.integers(8, 900), st.integers(0, 255), min_size=1, max_size=4))
-def test_a_damaged_header_is_read_or_refused_and_never_crashes(tiny_bundle, changes):
-    content, path = bytearray(tiny_bundle.read_bytes()), tiny_bundle.with_name("damaged.litertlm")
-    for place, value in changes.items():
-        content[place] = value
+def test_a_header_with_any_byte_damaged_is_read_or_refused_and_never_crashes(tiny_bundle, tmp_path):
+    content, path = tiny_bundle.read_bytes(), tmp_path / "damaged.litertlm"
     path.write_bytes(content)
-    with contextlib.suppress(BadInputError):
-        assert all(s["offset"] + s["size"] <= len(content) for s in describe(path)["sections"])
+    header_end, refusals = int.from_bytes(content[24:32], "little"), 0
+    with path.open("r+b", buffering=0) as file:
+        for place, value in itertools.product(range(8, header_end), (0, 2, 255)):
+            file.seek(0)
+            file.write(content[:place] + bytes([value]) + content[place + 1 : header_end])
+            try:
+                assert all(0 <= s["size"] <= len(content) - s["offset"] for s in describe(path)["sections"])
+            except BadInputError:
+                refusals += 1
+    assert refusals > 100
