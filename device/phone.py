@@ -9,7 +9,7 @@ from mobilize.device.library import RUNTIME_VERSION, SHA256, android_library
 from mobilize.device.result import DeviceInfo, RuntimeInfo
 from mobilize.device.runner.build import runner_binary
 from mobilize.device.target import Conditions, Device, Pushed, Sensor, Tools
-from mobilize.device.transfer import Transfer, holds
+from mobilize.device.transfer import Transfer, holds, remote_size
 from mobilize.device.transport.android import STORAGE, AndroidTransport
 from mobilize.errors import PlatformError
 from mobilize.files import sha256_file
@@ -17,6 +17,8 @@ from mobilize.progress import SILENT, Progress
 from mobilize.units import format_bytes
 
 MIN_API_LEVEL = 26  # Android 8, the first with sha256sum
+HOME = f"{STORAGE}/mobilize"
+MODELS = f"{HOME}/models"
 CPU_FREQUENCIES = "/sys/devices/system/cpu/cpufreq/policy*/scaling_cur_freq"
 BATTERY = "/sys/class/power_supply/battery"
 
@@ -25,7 +27,7 @@ class Phone(Device):
     transport: AndroidTransport
 
     def __init__(self, transport: AndroidTransport) -> None:
-        self.transport, self.home = transport, f"{STORAGE}/mobilize"
+        self.transport, self.home = transport, HOME
         self._props = readings.parse_props(transport.check("getprop"))
 
     def describe(self) -> DeviceInfo:
@@ -50,46 +52,54 @@ class Phone(Device):
         if self.tools is None:
             abi = self.require_supported()
             library, runner = android_library(abi, progress), self.install_runner()
-            pushed = self._push(library, SHA256[abi], f"{self.home}/bin/liblitert-lm.so", SILENT)
+            pushed = self.push(library, SHA256[abi], f"{self.home}/bin/liblitert-lm.so", SILENT)
             runtime = RuntimeInfo(name="LiteRT-LM", version=RUNTIME_VERSION, sha256=pushed.sha256)
             self.tools = Tools(runner, pushed.path, runtime)
         return self.tools
 
     def install_runner(self) -> str:
         binary = runner_binary(f"android-{self.require_supported()}")
-        return self._push(binary, sha256_file(binary), f"{self.home}/bin/mobilize-runner", SILENT).path
+        return self.push(binary, sha256_file(binary), f"{self.home}/bin/mobilize-runner", SILENT).path
 
     def place(self, file: Path, sha256: str, progress: Progress, spare: int = 0) -> Pushed:
         self.require_supported()
-        pushed = self._push(file, sha256, f"{self.home}/models/{file.name}", progress, spare)
+        pushed = self.push(file, sha256, f"{MODELS}/{file.name}", progress, spare)
         if pushed.sent_bytes:
             self.transport.remove(self.cache_folder(file.name))
         return pushed
+
+    def room_to_place(self, file: Path, sha256: str) -> int:
+        """The free space that `place` takes, judged without hashing what is there. `place` checks again."""
+        there = remote_size(self.transport, f"{MODELS}/{file.name}") == file.stat().st_size
+        return 0 if there else self._transfer(file, sha256).room_bytes
+
+    def _transfer(self, file: Path, sha256: str) -> Transfer:
+        return Transfer(self.transport, file, sha256, f"{self.home}/incoming", self.install_runner)
 
     def program(self, file: Path, progress: Progress) -> list[str]:
         folder = f"{self.home}/programs"
         files = [file, *sorted(file.parent.glob("lib*.so*"))]
         with progress.task(file.name, len(files)) as advance:
             for each in files:
-                self._push(each, sha256_file(each), f"{folder}/{each.name}", SILENT)
+                self.push(each, sha256_file(each), f"{folder}/{each.name}", SILENT)
                 advance(1)
         return ["/system/bin/env", f"LD_LIBRARY_PATH={folder}", f"{folder}/{file.name}"]
 
-    def _push(self, file: Path, sha256: str, target: str, progress: Progress, spare: int = 0) -> Pushed:
+    def push(self, file: Path, sha256: str, target: str, progress: Progress, spare: int = 0) -> Pushed:
         size, sent = file.stat().st_size, 0
         with progress.task("look for it"):
             there = holds(self.transport, target, size, sha256)
         spare = max(0, spare - self._size_of(self.cache_folder(file.name, sha256))) if spare else 0
         if there:
-            self._require_room(spare, f"the weight cache of {file.name} needs")
+            self.require_room(spare, f"the weight cache of {file.name} needs")
         else:
-            transfer = Transfer(self.transport, file, sha256, f"{self.home}/incoming", self.install_runner)
+            transfer = self._transfer(file, sha256)
             needed = max(transfer.room_bytes, size - transfer.kept + spare)
-            self._require_room(needed, f"{file.name} {'and its weight cache need' if spare else 'needs'}")
+            self.require_room(needed, f"{file.name} {'and its weight cache need' if spare else 'needs'}")
             sent = transfer.finish(target, progress)
         return Pushed(self.serial, target, size, sha256, sent)
 
-    def _require_room(self, needed: int, what: str) -> None:
+    def require_room(self, needed: int, what: str) -> None:
         if needed and needed > (free := self.free_bytes()):
             ours = self.used_bytes()
             clean = f" (`mobilize clean --device {self.serial}` frees {format_bytes(ours)})" if ours > 1e6 else ""
