@@ -42,7 +42,7 @@ def export(
     kld_text: Annotated[Path | None, typer.Option(help="The text for --max-kld. Default: a built-in sample.")] = None,
     backend: Annotated[str | None, typer.Option(help="cpu (the default), or gpu, which also runs on the CPU.")] = None,
     activations: Annotated[str | None, typer.Option(help="The GPU's precision: fp32 (the default) or fp16.")] = None,
-    kv: Annotated[str | None, typer.Option(help="The CPU cache's precision: f32 (the default), f16 or int8.")] = None,
+    kv: Annotated[str | None, typer.Option(help="The CPU cache's precision: int8 (as a rule), f16 or f32.")] = None,
     think: Annotated[
         str | None, typer.Option(help="on or off (the default): think unless a request says not to.")
     ] = None,

@@ -4,8 +4,7 @@ from typing import Annotated
 
 import typer
 
-from mobilize.cli.console import JsonFlag, out, print_json, quoted
-from mobilize.cli.device_console import print_table
+from mobilize.cli.console import JsonFlag, out, print_json, print_table, quoted
 from mobilize.errors import BadInputError, CheckFailedError, PlatformError
 from mobilize.units import format_bytes, format_tokens
 
@@ -25,7 +24,7 @@ def plan(
     quant: Annotated[
         list[str] | None, typer.Option(help="A recipe to show; repeat it. Default: all fixed ones.")
     ] = None,
-    kv: Annotated[str | None, typer.Option(help="The CPU cache's precision: f32 (the default), f16 or int8.")] = None,
+    kv: Annotated[str | None, typer.Option(help="The CPU cache's precision: int8 (as a rule), f16 or f32.")] = None,
     backend: Annotated[str | None, typer.Option(help="cpu (the default) or gpu.")] = None,
     activations: Annotated[str | None, typer.Option(help="The GPU's precision: fp32 (the default) or fp16.")] = None,
     bandwidth: Annotated[str | None, typer.Option(help="The memory's bytes a second. Default: 30GB.")] = None,
@@ -52,16 +51,18 @@ def plan(
         print_json({"schema": 1, **found.model_dump(mode="json")})
     else:
         out.print(f"{found.model} on the {found.backend.upper()}{' (estimates)' * found.estimate}", style="bold")
+        caches = {f"{row.kv_bytes_per_token:,} bytes a token in {row.kv}": None for row in found.rows}
         out.print(
             f"{found.parameters / 1e6:,.1f}M parameters, {found.embedding_parameters / 1e6:,.1f}M of them embeddings; "
-            f"{found.read_parameters / 1e6:,.1f}M are read for each token. The {found.kv} cache takes "
-            f"{found.kv_bytes_per_token:,} bytes a token.\n"
+            f"{found.read_parameters / 1e6:,.1f}M are read for each token. The cache takes {', '.join(caches)}.\n"
         )
         rows = [
             (
                 row.recipe,
                 format_tokens(row.context),
-                *map(format_bytes, (row.bundle_bytes, row.kv_bytes, row.peak_bytes, row.disk_bytes, row.read_bytes)),
+                format_bytes(row.bundle_bytes),
+                f"{format_bytes(row.kv_bytes)} {row.kv}",
+                *map(format_bytes, (row.peak_bytes, row.disk_bytes, row.read_bytes)),
                 f"{row.head_bytes / row.read_bytes:.0%}",
                 f"{row.ceiling_tps:.1f} to {row.full_ceiling_tps:.1f}",
                 {None: "", True: "fits", False: "too large"}[row.fits],
@@ -76,7 +77,7 @@ def plan(
         f"{format_bytes(found.ram_bytes * found.ram_share)} ({found.ram_share:.0%} of {format_bytes(found.ram_bytes)})"
     )
     if found.recommended is None:
-        raise CheckFailedError(f"Nothing fits in {allowed}. Try --kv int8, or a smaller model.")
+        raise CheckFailedError(f"Nothing fits in {allowed}. Try a smaller --ctx, --kv or model.")
     if not as_json:
         best = found.recommended
         recipe = next(

@@ -16,7 +16,7 @@ from mobilize.export.graph import Graph, Tensor
 from mobilize.memory import Precision
 from mobilize.shape import Shape
 
-TILE = 256  # the cache slots that the CPU reads at a time
+TILE = 128  # the cache slots that the CPU reads at a time; widened to float32, they stay in a core's own cache
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,8 @@ class Attention(ABC):
 
     def store(self, cache: Cache, k: Tensor, v: Tensor) -> Cache:
         """Write [1, T, kv_heads, D] keys and values at their positions."""
-        k, v = self.storage.pack(k).transpose(0, 2, 1, 3), self.storage.pack(v).transpose(0, 2, 3, 1)
+        k, v = (self.storage.pack(self.storage.spread(x)) for x in (k, v))
+        k, v = k.transpose(0, 2, 1, 3), v.transpose(0, 2, 3, 1)
         return Cache(
             self.g.update(cache.keys, k.cast(self.storage.dtype), 2, self.start),
             self.g.update(cache.values, v.cast(self.storage.dtype), 3, self.start),
@@ -52,7 +53,8 @@ class Attention(ABC):
 
     def attend(self, q: Tensor, cache: Cache) -> Tensor:
         """Scaled queries [1, T, heads, D] to their results [1, T, heads * D]."""
-        y = self._attend(q.transpose(0, 2, 1, 3).reshape(1, self.shape.kv_heads, -1, self.shape.head_dim), cache)
+        q = self.storage.spread(q).transpose(0, 2, 1, 3).reshape(1, self.shape.kv_heads, -1, self.shape.head_dim)
+        y = self.storage.spread(self._attend(q, cache))
         return y.reshape(1, self.shape.heads, self.tokens, -1).transpose(0, 2, 1, 3).reshape(1, self.tokens, -1)
 
     @abstractmethod
@@ -104,8 +106,8 @@ class TiledAttention(Attention):
 
     def _body(self, state: Sequence[Tensor]) -> Graph:
         g, (at, top, total, result, used, q, keys, values, mask) = self._subgraph("attend_tile", state)
-        k, k_scales = self.storage.unpack(keys.narrow(2, at, TILE), 3)
-        v, v_scales = self.storage.unpack(values.narrow(3, at, TILE), 2)
+        k, k_scales = self.storage.read(keys, 3, (at, TILE))
+        v, v_scales = self.storage.read(values, 2, (at, TILE))
         m = mask.narrow(3, at, TILE)
         scores = self._product(q, k) if k_scales is None else self._product(q, k) * k_scales
         scores = (scores.reshape(self.shape.kv_heads, -1, self.tokens, TILE) + m).reshape(*scores.shape)

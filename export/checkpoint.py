@@ -22,6 +22,11 @@ from mobilize.shape import Shape
 
 SLICE_VALUES = 1 << 17  # 512 kB of float32, which stays in a core's cache between the passes over it
 INDEX = "model.safetensors.index.json"
+TOKENIZER_FILES = (
+    *("config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+)
 
 _DTYPES: dict[str, Any] = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
 

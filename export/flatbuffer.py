@@ -81,6 +81,11 @@ class Model:
         tensors.append(schema.TensorT(shape=list(shape), type=_TYPES[dtype], hasRank=True, **fields))
         return len(tensors) - 1
 
+    def set_unit_scale(self, subgraph: int, tensor: int) -> None:
+        """Declare that an int8 tensor's entries stand for themselves."""
+        unit = schema.QuantizationParametersT(scale=[1.0], zeroPoint=[0])
+        self.subgraphs[subgraph].tensors[tensor].quantization = unit
+
     def add_constant(self, subgraph: int, value: NDArray[Any]) -> int:
         content = value.tobytes()
         if content not in self._constants:

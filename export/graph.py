@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,14 +56,29 @@ class Tensor:
 
     def narrow(self, axis: int, start: Tensor | int, size: int) -> Tensor:
         """`size` entries along one axis. `start` may be an int32 tensor of shape [1]."""
-        shape = _replace(self.shape, axis, size)
+        return self.window({axis: (start, size)})
+
+    def window(self, spans: Mapping[int, tuple[Tensor | int, int]]) -> Tensor:
+        """Narrow several axes, each to its start and size, in one copy."""
+        shape = tuple(spans[axis][1] if axis in spans else size for axis, size in enumerate(self.shape))
         if shape == self.shape:
             return self
-        g = self.graph
-        return g.op("SLICE", [self, g.corner(len(shape), axis, start), g.constant(shape, "int32")], shape)
+        corner = self.graph.corner(len(shape), {axis: start for axis, (start, _) in spans.items()})
+        return self.graph.op("SLICE", [self, corner, self.graph.constant(shape, "int32")], shape)
+
+    def rotate(self, rotation: Floats) -> Tensor:
+        """Multiply each group of channels along the last axis by a square matrix."""
+        return self.graph.fully_connected(self.reshape(1, -1, len(rotation)), rotation).reshape(*self.shape)
 
     def cast(self, dtype: str) -> Tensor:
         return self if dtype == self.dtype else self.graph.op("CAST", [self], self.shape, dtype=dtype)
+
+    def widen(self) -> Tensor:
+        """As float32. XNNPACK takes over the widening of int8 only if it is called dequantizing."""
+        if self.dtype != "int8":
+            return self.cast("float32")
+        self.graph.model.set_unit_scale(self.graph.index, self.index)
+        return self.graph.op("DEQUANTIZE", [self], self.shape, dtype="float32", version=2)
 
 
 def _replace(shape: Dims, axis: int, size: int) -> Dims:
@@ -154,23 +169,22 @@ class Graph:
         shape = _replace(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
         return self.op("CONCATENATION", parts, shape, schema.ConcatenationOptionsT(axis=axis % len(shape)))
 
-    def corner(self, rank: int, axis: int, start: Tensor | int) -> Tensor:
-        """The index that is `start` along one axis and 0 along the others."""
-        if isinstance(start, int):
-            return self.constant(_replace((0,) * rank, axis, start), "int32")
-        key = (start, rank, axis % rank)
+    def corner(self, rank: int, starts: Mapping[int, Tensor | int]) -> Tensor:
+        """The index that has `starts` along their axes and 0 along the others."""
+        key = tuple(starts.get(axis, 0) for axis in range(rank))
+        if len(fixed := [start for start in key if isinstance(start, int)]) == rank:
+            return self.constant(fixed, "int32")
         if key not in self._known:
-            parts = [self.constant(0, "int32")] * rank
-            parts[axis] = start.reshape()
+            parts = [self.constant(start, "int32") if isinstance(start, int) else start.reshape() for start in key]
             self._known[key] = self.op("PACK", parts, (rank,), schema.PackOptionsT(valuesCount=rank))
         return self._known[key]
 
     def update(self, x: Tensor, values: Tensor, axis: int, start: Tensor) -> Tensor:
         """`x` with `values` written at `start` along one axis."""
-        return self.op("DYNAMIC_UPDATE_SLICE", [x, values, self.corner(len(x.shape), axis, start)], x.shape)
+        return self.op("DYNAMIC_UPDATE_SLICE", [x, values, self.corner(len(x.shape), {axis: start})], x.shape)
 
     def matmul(self, a: Tensor, b: Tensor, transposed: bool = False) -> Tensor:
-        """a @ b, or a @ b.T, over the last two axes."""
+        """a @ b, or a @ b.T, over the last two axes. Both are floats: XNNPACK takes an int8 b, and gives zeros."""
         shape = (*a.shape[:-1], b.shape[-2 if transposed else -1])
         return self.op("BATCH_MATMUL", [a, b], shape, schema.BatchMatMulOptionsT(adjY=transposed))
 

@@ -41,7 +41,4 @@ def _scale(x: Tensor, scale: Floats | None) -> Tensor:
 
 
 def _rotate(x: Tensor, rotation: Floats | None) -> Tensor:
-    if rotation is None:
-        return x
-    groups = x.reshape(1, x.shape[1], -1, len(rotation))
-    return x.graph.fully_connected(groups, rotation).reshape(*x.shape)
+    return x if rotation is None else x.rotate(rotation)

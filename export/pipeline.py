@@ -88,9 +88,7 @@ def _background() -> Iterator[ThreadPoolExecutor]:
 
 def _write_graph(order: Order, shape: Shape, weights: Weights, work: Path, progress: Progress) -> dict[str, Path]:
     settings = order.settings
-    model = transformer.build(
-        shape, weights, settings.backend, order.context, settings.kv, settings.activations == "fp16"
-    )
+    model = transformer.build(shape, weights, settings.backend, order.context, order.kv)
     require_room(work, model.weight_bytes)
     with progress.task("weights", model.weight_bytes, "bytes") as advance, (work / DECODER).open("wb") as file:
         model.write(file, advance)
@@ -125,7 +123,7 @@ def _manifest(order: Order, hashes: dict[str, str], calibrated: manifests.Calibr
         max_kld=settings.max_kld,
         context=order.context,
         backend=settings.backend,
-        kv=settings.kv,
+        kv=order.kv,
         activations=settings.activations or "fp32",
         predicted_peak_bytes=peak,
         engine="direct" if shape else "litert-torch",

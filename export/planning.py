@@ -14,7 +14,7 @@ from mobilize.export.recipe import Recipe, load_recipe
 from mobilize.export.settings import Context, Size, Target
 from mobilize.export.source import read_config
 from mobilize.export.transformer import PREFILL_LENGTHS, cache_slots
-from mobilize.memory import Footprint, footprint, kv_bytes_per_token
+from mobilize.memory import Footprint, Precision, footprint, kv_bytes_per_token
 from mobilize.shape import Shape, read_shape
 from mobilize.units import format_bytes, format_tokens
 
@@ -36,6 +36,8 @@ class Options(Target, frozen=True):
 class Row(Footprint):
     recipe: str
     context: int
+    kv: Precision
+    kv_bytes_per_token: int
     ceiling_tps: float  # with an empty context
     full_ceiling_tps: float
     fits: bool | None  # None without a phone's RAM
@@ -48,13 +50,23 @@ class Plan(BaseModel, frozen=True):
     read_parameters: int  # for each token that is decoded
     backend: str
     estimate: bool  # the GPU's memory is modelled, and has never been measured on a phone
-    kv: str
-    kv_bytes_per_token: int
     bandwidth: int
     ram_bytes: int | None
     ram_share: float
     rows: list[Row]
     recommended: Row | None
+
+
+def cache_precision(shape: Shape, recipe: Recipe, target: Target) -> Precision:
+    """The precision that the cache has while the model runs."""
+    if target.backend == "gpu":
+        return "f16" if target.activations == "fp16" else "f32"
+    if target.kv:
+        return target.kv
+    if recipe.formats <= {"fp16", "fp32"}:  # a reference
+        return "f32"
+    # A bias can make every key many times larger than what tells keys apart, and int8 would round that away.
+    return "f16" if "self_attn.k_proj" in shape.biased else "int8"
 
 
 def predict(shape: Shape, recipe: Recipe, context: int, target: Target, upgraded: Collection[str] = ()) -> Footprint:
@@ -64,10 +76,8 @@ def predict(shape: Shape, recipe: Recipe, context: int, target: Target, upgraded
         name: "int8" if name in upgraded else format for name, format in recipe.plan(shape).items()
     }
     stored = {name: stored_bytes(sizes[name][0], sizes[name][1], format) for name, format in formats.items()}
-    slots = cache_slots(target.backend, context, sizes.values())
-    return footprint(
-        shape, stored, context=context, slots=slots, prefill=max(PREFILL_LENGTHS), kv=target.cache, gpu=gpu
-    )
+    slots, kv = cache_slots(target.backend, context, sizes.values()), cache_precision(shape, recipe, target)
+    return footprint(shape, stored, context=context, slots=slots, prefill=max(PREFILL_LENGTHS), kv=kv, gpu=gpu)
 
 
 def largest_context(shape: Shape, recipe: Recipe, target: Target) -> int:
@@ -115,8 +125,6 @@ def run(given: dict[str, Any]) -> Plan:
         read_parameters=parameters - (0 if shape.tied else table),
         backend=options.backend,
         estimate=options.backend == "gpu",
-        kv=options.cache,
-        kv_bytes_per_token=kv_bytes_per_token(shape, options.cache),
         bandwidth=options.bandwidth,
         ram_bytes=options.ram,
         ram_share=options.ram_share,
@@ -135,13 +143,15 @@ def _is_fixed(recipe: Recipe, shape: Shape) -> bool:
 
 
 def _row(shape: Shape, recipe: Recipe, context: int, options: Options) -> Row:
-    room = predict(shape, recipe, context, options)
+    room, kv = predict(shape, recipe, context, options), cache_precision(shape, recipe, options)
     # The GPU graph reads the whole cache at every step.
     empty = room.read_bytes + room.kv_bytes * (options.backend == "gpu")
     return Row(
         **asdict(room),
         recipe=recipe.name,
         context=context,
+        kv=kv,
+        kv_bytes_per_token=kv_bytes_per_token(shape, kv),
         ceiling_tps=options.bandwidth / empty,
         full_ceiling_tps=options.bandwidth / (room.read_bytes + room.kv_bytes),
         fits=None if options.ram is None else room.peak_bytes <= options.allowed_bytes,

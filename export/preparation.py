@@ -15,6 +15,7 @@ from mobilize.export.fidelity.gate import Gate
 from mobilize.export.recipe import Recipe, load_recipe
 from mobilize.export.settings import Settings
 from mobilize.export.source import Source, open_source
+from mobilize.memory import Precision
 from mobilize.progress import Progress
 from mobilize.shape import Shape, UnsupportedModelError, read_shape, unread_keys
 from mobilize.units import format_bytes, format_tokens
@@ -34,6 +35,7 @@ class Order:
     config: dict[str, Any]
     shape: Shape | None  # None where litert-torch writes the graph
     context: int
+    kv: Precision
     output: Path
     chat: ChatFormat
     calibration: job.Job | None
@@ -54,7 +56,8 @@ def prepare(settings: Settings, progress: Progress) -> Order:
     gate = None
     if settings.max_kld is not None:
         gate = Gate.prepare(source.folder, settings.kld_text, context, settings.max_kld)
-    return Order(settings, recipe, template, source, config, shape, context, output, chat, calibration, gate)
+    kv = planning.cache_precision(shape, recipe, settings) if shape else "f32"
+    return Order(settings, recipe, template, source, config, shape, context, kv, output, chat, calibration, gate)
 
 
 def _output_path(settings: Settings, source: Source, recipe: Recipe, context: int) -> Path:
@@ -93,7 +96,7 @@ def _direct_shape(
 
 def _context(source: Source, config: dict[str, Any], shape: Shape | None, recipe: Recipe, settings: Settings) -> int:
     """The cap, once it is known to suit the model and, if its RAM is given, the phone."""
-    if shape is None and (settings.ram or settings.cache != "f32"):
+    if shape is None and (settings.ram or settings.kv not in (None, "f32") or settings.activations == "fp16"):
         raise BadInputError(
             f"--kv, --ram and --activations fp16 need the direct writer, and {source.name} goes through "
             "litert-torch. Leave them out."

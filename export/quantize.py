@@ -87,7 +87,7 @@ def pack_nibbles(values: NDArray[np.int8]) -> NDArray[np.uint8]:
     return np.asarray(nibbles[:, 0::2] | (nibbles[:, 1::2] << 4), np.uint8)
 
 
-def hadamard(columns: int) -> Floats:
-    """The rotation for each group of a calibrated matrix's columns. It is symmetric, and its own inverse."""
-    index = np.arange(math.gcd(columns, BLOCK))
+def hadamard(columns: int, group: int = BLOCK) -> Floats:
+    """The rotation for each group of at most `group` columns. It is symmetric, and its own inverse."""
+    index = np.arange(math.gcd(columns, group))
     return np.asarray((-1.0) ** np.bitwise_count(index[:, None] & index) / math.sqrt(len(index)), np.float32)

@@ -14,13 +14,9 @@ from typing import Any
 from mobilize.bundle import Bundle
 from mobilize.config import read_json
 from mobilize.errors import BadInputError
+from mobilize.export.checkpoint import TOKENIZER_FILES
 
 SECTION_NAME = "mobilize.source_template"
-TOKENIZER_FILES = (
-    *("config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"),
-    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
-)
 
 Message = dict[str, Any]
 

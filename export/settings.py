@@ -59,7 +59,7 @@ class Target(BaseModel, frozen=True, extra="forbid"):
 
     backend: Annotated[Literal["cpu", "gpu"], _any_case] = "cpu"
     activations: Annotated[Literal["fp16", "fp32"] | None, _any_case] = None
-    kv: Annotated[Precision, _any_case] = "f32"
+    kv: Annotated[Precision | None, _any_case] = None
     ram: Size | None = None
     ram_share: Annotated[float, BeforeValidator(_share), Field(gt=0, le=1)] = APP_RAM_SHARE
 
@@ -67,18 +67,13 @@ class Target(BaseModel, frozen=True, extra="forbid"):
     def _precisions_suit_the_backend(self) -> Self:
         if self.activations == "fp16" and self.backend == "cpu":
             raise ValueError("fp16 activations are for the GPU. Add --backend gpu, or leave out --activations")
-        if self.kv != "f32" and self.backend == "gpu":
+        if self.kv and self.backend == "gpu":
             raise ValueError("--kv is for the CPU. A GPU keeps its cache in the precision of --activations")
         return self
 
     @property
     def allowed_bytes(self) -> float:
         return math.inf if self.ram is None else self.ram * self.ram_share
-
-    @property
-    def cache(self) -> Precision:
-        """The precision that the cache has while the model runs."""
-        return "f16" if self.activations == "fp16" else self.kv
 
 
 class Settings(Target, frozen=True):

@@ -19,8 +19,7 @@ from tqdm import tqdm
 
 from mobilize.config import presets, read_json, read_toml, suggestion
 from mobilize.errors import BadInputError, PlatformError
-from mobilize.export.checkpoint import INDEX, weight_files
-from mobilize.export.reference import TOKENIZER_FILES
+from mobilize.export.checkpoint import INDEX, TOKENIZER_FILES, weight_files
 from mobilize.files import require_space
 from mobilize.progress import Progress
 

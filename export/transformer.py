@@ -129,10 +129,10 @@ def cache_slots(backend: str, context: int, tensors: Iterable[Dims]) -> int:
     )
 
 
-def build(
-    shape: Shape, weights: Weights, backend: str, context: int, kv: Precision = "f32", half: bool = False
-) -> Model:
-    model, layout = Model(), Layout(backend, cache_slots(backend, context, shape.tensors().values()), kv, half)
+def build(shape: Shape, weights: Weights, backend: str, context: int, kv: Precision = "f32") -> Model:
+    """A GPU graph declares a float32 cache, and the runtime narrows it along with the activations."""
+    slots, half = cache_slots(backend, context, shape.tensors().values()), backend == "gpu" and kv == "f16"
+    model, layout = Model(), Layout(backend, slots, "f32" if half else kv, half)
     for length in (*(length for length in PREFILL_LENGTHS if length <= context), None):
         signature(model, shape, weights, layout, length)
     return model

@@ -208,7 +208,7 @@ def test_a_chat_on_the_phone_is_the_chat_on_this_computer(smol_bundle, rig):
     assert phone.runners() == []
 
 
-@pytest.mark.parametrize("kv", ["f16", "int8"])
+@pytest.mark.parametrize("kv", ["f32", "f16", "int8"])
 def test_the_android_library_has_the_operators_of_each_cache(trained_model, rig, tmp_path, kv):
     bundle = export(trained_model, output=tmp_path, ctx=512, kv=kv, verify=False).path
     done = mobilize("chat", bundle, "--device", rig.phone().serial, input=f"{QUESTION}\n{FOLLOW_UP}\n")

@@ -23,7 +23,7 @@ def two_b():
 def test_the_known_figures_of_the_2b(two_b):
     found = plan(two_b, kv="f16", ctx=["128k"], quant=["int8"], bandwidth="45GB")
     (row,) = found.rows
-    assert (found.kv_bytes_per_token, row.kv_bytes) == (43_008, 5.25 * 2**30)
+    assert (row.kv_bytes_per_token, row.kv_bytes) == (43_008, 5.25 * 2**30)
     assert (found.parameters, found.embedding_parameters) == (2_516_756_480, 534_773_760)
     assert row.read_bytes == pytest.approx(2.25e9, rel=0.005)
     assert row.head_bytes == 130_560 * (2048 + 4)
@@ -38,8 +38,24 @@ def test_the_cache_is_counted_as_the_graph_stores_it(tiny_model, tmp_path, kv):
     details = [d for name, d in decoder._inputs["decode"].items() if name.startswith("kv_cache")]
     stored = sum(np.prod(d["shape"]) * np.dtype(d["dtype"]).itemsize for d in details)
     found = plan(tiny_model, kv=kv, ctx=[256], quant=["int8"])
-    assert found.kv_bytes_per_token * decoder.slots == stored
+    assert found.rows[0].kv_bytes_per_token * decoder.slots == stored
     assert (done.manifest.kv, done.manifest.predicted_peak_bytes) == (kv, found.rows[0].peak_bytes)
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "expected"),
+    [
+        ({}, {}, "int8"),
+        ({}, {"quant": "fp16"}, "f32"),
+        ({"attention_bias": True}, {}, "f16"),
+        ({"attention_bias": True}, {"kv": "INT8"}, "int8"),
+        ({}, {"backend": "gpu"}, "f32"),
+        ({}, {"backend": "gpu", "activations": "fp16"}, "f16"),
+    ],
+)
+def test_the_default_cache(tmp_path, config, options, expected):
+    done = export(tiny_checkpoint(tmp_path, **config), output=tmp_path, ctx=256, verify=False, **options)
+    assert done.manifest.kv == expected
 
 
 def test_smollm2s_size_is_within_one_percent(smol_bundle):
@@ -48,7 +64,7 @@ def test_smollm2s_size_is_within_one_percent(smol_bundle):
 
 
 @pytest.mark.parametrize(
-    ("ram", "expected"), [("12GB", ("int8", 32768)), ("8GB", ("int8", 16384)), ("6GB", ("int4", 8192))]
+    ("ram", "expected"), [("12GB", ("int8", 131072)), ("8GB", ("int8", 65536)), ("5GB", ("int4", 32768))]
 )
 def test_a_recommendation_gives_up_precision_before_an_8k_context(two_b, ram, expected):
     best = plan(two_b, ram=ram).recommended

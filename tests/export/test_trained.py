@@ -41,8 +41,8 @@ def test_a_budget_ends_the_thought_and_the_answer_follows(engine, for_the_chat, 
         assert collect(reply) == ("France,", known.ANSWER, [])
 
 
-@pytest.mark.parametrize("kv", ["f16", "int8"])
-def test_a_narrower_cache_holds_the_same_chat(trained_model, tmp_path, kv):
+@pytest.mark.parametrize("kv", ["f16", "f32"])
+def test_a_wider_cache_holds_the_same_chat(trained_model, tmp_path, kv):
     with Engine(export(trained_model, output=tmp_path, ctx="1k", kv=kv).path) as engine:
         chat = engine.chat()
         assert collect(chat.send(known.QUESTION, think=True)) == (known.THOUGHT, known.ANSWER, [])

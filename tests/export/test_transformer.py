@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from mobilize.bundle import read_bundle
@@ -79,13 +80,24 @@ def test_the_gpu_graph_matches_too(tmp_path, name):
 @pytest.mark.parametrize(("kv", "tolerance"), [("f32", TOLERANCE), ("f16", 0.005), ("int8", 0.1)])
 def test_every_tile_edge_and_the_last_slot_of_an_8k_cache(tmp_path, kv, tolerance):
     # Decodes run across the even edges and prefills across the odd ones; the last prefill is padded past the cap.
-    steps = [(0, 2), *[(2 * TILE - 4, 4)] * 15, (2 * TILE - 8, 1), (4, 1)]
+    steps = [(0, 2), *[(2 * TILE - 4, 4)] * (4096 // TILE - 1), (2 * TILE - 8, 1), (4, 1)]
     assert np.sum(steps) == 8192
     assert largest_error(tiny_checkpoint(tmp_path, rope_theta=5e6), steps, ctx="8k", kv=kv) < tolerance
 
 
-def test_the_cpu_graph_never_reads_tiles_that_are_not_in_use(tiny_bundle):
-    clean, poisoned = Decoder(read_bundle(tiny_bundle)), Decoder(read_bundle(tiny_bundle))
+def test_a_few_large_channels_in_the_keys_do_not_spoil_an_int8_cache(tmp_path):
+    folder = tiny_checkpoint(tmp_path, dtype="F32", head_dim=128)
+    weights = load_file(folder / "model.safetensors")
+    for name, weight in weights.items():
+        if "k_proj" in name or "q_proj" in name:  # the same scores, from keys with one large pair of channels
+            weight[::64] *= 16 if "k_proj" in name else 1 / 16
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    assert largest_error(folder, [(300, 8)], ctx=512, kv="int8") < 0.06
+
+
+def test_the_cpu_graph_never_reads_tiles_that_are_not_in_use(tiny_model, tmp_path):
+    bundle = read_bundle(export(tiny_model, output=tmp_path, ctx="1k", quant="fp32", verify=False).path)
+    clean, poisoned = Decoder(bundle), Decoder(bundle)
     for name, buffer in poisoned._cache.items():
         values = np.zeros(buffer.get_tensor_details()["shape"], np.float32)
         values.swapaxes(0, 2 if "_k_" in name else 3)[TILE:] = np.nan
