@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from mobilize.cli.console import JsonFlag, out, print_json
-from mobilize.cli.device_console import print_table
+from mobilize.cli.console import JsonFlag, out, print_json, print_table
 from mobilize.errors import BadInputError, CheckFailedError
+from mobilize.text import printable
 
 
 def compare(
@@ -19,7 +19,7 @@ def compare(
 ) -> None:
     """Tell whether a run is worse than an earlier one, beyond noise. Exits 1 if it is."""
     from mobilize.device import compare
-    from mobilize.device.report.tables import amount, printable
+    from mobilize.device.report.tables import amount
 
     comparisons = compare(old, new, tolerance_percent=tolerance)
     regressed = sum(comparison.regressed for comparison in comparisons)

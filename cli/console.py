@@ -4,25 +4,42 @@ import json
 import os
 import shlex
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
 from rich import progress as bars
+from rich.cells import cell_len
 from rich.console import Console
+from rich.text import Text
 
 from mobilize.progress import Advance, Progress, Unit
+from mobilize.text import printable
 
 # Markup and emoji codes are off, so that file names, device names and model output stay text.
 out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+
+STYLES = {"ok": "green", "passed": "green", "warning": "yellow", "failed": "red", "error": "red", "regression": "red"}
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 
 
 def print_json(document: dict[str, Any]) -> None:
     print(json.dumps(document, indent=2))
+
+
+def print_table(rows: Sequence[Sequence[str]], header: bool = True, indent: str = "") -> None:
+    """Plain columns. A line is never wrapped or cut, so it reads the same in a CI log and can be searched."""
+    rows = [[" ".join(printable(cell).split()) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for index, row in enumerate(rows):
+        line = Text(indent, style="bold" if header and index == 0 else "")
+        for cell, width in zip(row, widths, strict=True):
+            line.append(cell, STYLES.get(cell)).append(" " * (width - cell_len(cell) + 2))
+        line.rstrip()
+        out.print(line)
 
 
 def quoted(argument: object) -> str:

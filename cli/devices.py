@@ -2,8 +2,7 @@
 
 from dataclasses import asdict
 
-from mobilize.cli.console import JsonFlag, err, print_json
-from mobilize.cli.device_console import print_table
+from mobilize.cli.console import JsonFlag, err, print_json, print_table
 
 ADVICE = {
     "unauthorized": "accept the USB debugging prompt on it",

@@ -4,8 +4,8 @@ from dataclasses import asdict
 
 import typer
 
-from mobilize.cli.console import JsonFlag, TerminalProgress, print_json
-from mobilize.cli.device_console import DevicesOption, print_table
+from mobilize.cli.console import JsonFlag, TerminalProgress, print_json, print_table
+from mobilize.cli.device_console import DevicesOption
 from mobilize.errors import PlatformError
 
 

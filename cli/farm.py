@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from mobilize.cli import console
-from mobilize.cli.console import JsonFlag, TerminalProgress, print_json
-from mobilize.cli.device_console import DevicesOption, print_table, print_troubles, stop_cleanly_on_termination
+from mobilize.cli.console import JsonFlag, TerminalProgress, print_json, print_table
+from mobilize.cli.device_console import DevicesOption, print_troubles, stop_cleanly_on_termination
 
 
 def farm(

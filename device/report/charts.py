@@ -9,9 +9,9 @@ import numpy
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from mobilize.device.report.tables import printable
 from mobilize.device.result import Result, Series
 from mobilize.memory import APP_RAM_SHARE
+from mobilize.text import printable
 
 INK, MUTED, GRID, WARNING = "#1c2430", "#667085", "#e6e9ee", "#c2410c"
 COLOURS = ("#2563eb", "#0d9488", "#d97706", "#9333ea", "#db2777", "#65a30d", "#0891b2", "#78716c")

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import junitparser
 
 from mobilize.device.report import tables
-from mobilize.device.report.tables import printable
 from mobilize.device.result import Result
+from mobilize.text import printable
 
 OUTCOMES = {"failed": junitparser.Failure, "error": junitparser.Error, "skipped": junitparser.Skipped}
 

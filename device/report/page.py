@@ -10,6 +10,7 @@ from markupsafe import Markup
 from mobilize.device.report import charts, tables
 from mobilize.device.result import Result, exit_code
 from mobilize.memory import APP_RAM_SHARE
+from mobilize.text import printable
 
 
 def render_page(results: Sequence[Result]) -> str:
@@ -38,7 +39,7 @@ def render_page(results: Sequence[Result]) -> str:
         app_share=APP_RAM_SHARE,
         t=tables,
     )
-    return tables.printable(page)
+    return printable(page)
 
 
 def _charts(result: Result) -> dict[str, Markup]:

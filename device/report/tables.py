@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from mobilize.device.result import DeviceInfo, Result, Speed, Spread
 from mobilize.memory import APP_RAM_SHARE
+from mobilize.text import printable
 from mobilize.units import format_bytes
 
 UNKNOWN = "unknown"
@@ -18,11 +19,6 @@ SHELL_NOTE = (
 )
 HOST_NOTE = "Figures from this computer say nothing about a phone's speed."
 SPEED_COLUMNS = ("Prompt", "Prefill tok/s", "Decode tok/s", "First token s")
-
-
-def printable(text: str) -> str:
-    """Names, logs and model output can hold anything. Control characters would steer a terminal or break XML."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", "\ufffd", text)
 
 
 def slug(text: str) -> str:

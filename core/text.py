@@ -1,0 +1,8 @@
+"""Text from outside, made safe to show."""
+
+import re
+
+
+def printable(text: str) -> str:
+    """Names, logs and model output can hold anything. Control characters would steer a terminal or break XML."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", "\ufffd", text)
