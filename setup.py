@@ -1,4 +1,4 @@
-"""Compiles the runner for every target before the package is put together. The rest is in pyproject.toml."""
+"""Compiles the runner and the app's JNI library before the package is put together. The rest is in pyproject.toml."""
 
 import runpy
 
@@ -6,13 +6,16 @@ from setuptools import setup
 from setuptools.command.build_py import build_py
 
 
-class BuildWithRunner(build_py):
+class BuildWithBinaries(build_py):
     def run(self):
         build = runpy.run_path("device/runner/build.py")
         for target in build["TARGETS"]:
             build["runner_binary"](target)
+        jni = runpy.run_path("android_demo/jni.py")
+        for abi in jni["ABIS"]:
+            jni["jni_library"](abi)
         vars(self).pop("data_files", None)  # setuptools may have listed the package's data before these existed
         super().run()
 
 
-setup(cmdclass={"build_py": BuildWithRunner})
+setup(cmdclass={"build_py": BuildWithBinaries})

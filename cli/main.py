@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from mobilize.cli.app import app as build_app
 from mobilize.cli.bench import bench
 from mobilize.cli.chat import chat
 from mobilize.cli.clean import clean
@@ -39,6 +40,7 @@ VERBS: list[Callable[..., None]] = [
     compare,
     report,
     farm,
+    build_app,
     clean,
 ]
 

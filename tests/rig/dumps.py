@@ -1,5 +1,15 @@
 """What Android's services print, in the formats of their `dump` methods, with invented values."""
 
+# As PackageManagerShellCommand and ActivityManagerShellCommand answer.
+PM = """echo "pm $*" >> /rig/calls
+case $1 in
+  install) {install};;
+  path) [ -e /rig/base.apk ] && echo "package:/data/app/$2-1/base.apk";;
+esac"""
+AM = """echo "am $*" >> /rig/calls
+echo "Starting: Intent { cmp=$4 }"
+[ -e /rig/base.apk ] || printf 'Error type 3\\nError: Activity class {%s} does not exist.\\n' "$4" >&2"""
+
 
 def props(serial, model, abi="x86_64", api_level=34):
     values = {

@@ -200,6 +200,12 @@ class Phone:
         """Put a shell script on the phone's PATH, ahead of its own tools."""
         self.write(f"/rig/bin/{name}", f"#!/system/bin/sh\n{script}\n", 0o755)
 
+    def package_manager(self, answer="Success"):
+        """Stand-ins for `pm` and `am`. They log their arguments to /rig/calls, and keep the APK as /rig/base.apk."""
+        keep = 'cp "$3" /rig/base.apk; ' * ("Failure" not in answer)
+        self.program("pm", dumps.PM.format(install=f"{keep}echo {shlex.quote(answer)}"))
+        self.program("am", dumps.AM)
+
     def runners(self, mode=None):
         """The runner's live processes on this phone; `mode` is "watch" or "work"."""
         found, namespace = [], Path(f"/proc/{self.init.pid}/ns/pid").readlink()

@@ -1,0 +1,5 @@
+"""Bundle to app: a chat app for Android, and what builds and installs it. docs/app.md is the manual."""
+
+from mobilize.android_demo.delivery import build_app
+
+__all__ = ["build_app"]

@@ -1,0 +1,118 @@
+"""From the app's sources to an aligned APK that only lacks its signature."""
+
+import re
+import shutil
+import unicodedata
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from xml.etree import ElementTree
+
+from mobilize.android_demo.jni import ABIS, HERE, PAGE_BYTES, jni_library
+from mobilize.android_demo.toolchain import Toolchain, run
+from mobilize.device.phone import MIN_API_LEVEL, MODELS
+from mobilize.errors import BadInputError
+from mobilize.progress import Progress
+
+SOURCES = HERE / "app/src/main"
+JAVA_PACKAGE = "mobilize.chat"
+ACTIVITY = f"{JAVA_PACKAGE}.ChatActivity"
+DEFAULT_NAME = "Mobilize Chat"
+TARGET_API_LEVEL = 36
+MAX_NAME_LENGTH = 50
+MAX_PACKAGE_LENGTH = 150
+STEPS = 4
+
+
+@dataclass(frozen=True)
+class App:
+    name: str
+    package: str
+    abis: tuple[str, ...]
+    bundle: Path
+    embed: bool
+
+    def __post_init__(self) -> None:
+        if not self.name.strip() or len(self.name) > MAX_NAME_LENGTH or not _is_plain(self.name):
+            raise BadInputError(
+                f"{self.name!a:.80} can't name an app. Give 1 to {MAX_NAME_LENGTH} characters on a line."
+            )
+        if not _is_plain(self.bundle.name):
+            raise BadInputError(f"The file name {self.bundle.name!a} has a character that isn't text. Rename it.")
+        if len(self.package) > MAX_PACKAGE_LENGTH or not re.fullmatch(
+            r"[A-Za-z]\w*(\.[A-Za-z]\w*)+", self.package, re.ASCII
+        ):
+            raise BadInputError(
+                f"{self.package!r:.200} is not a package name. Write one like com.example.chat: two or more words of "
+                f"letters, digits and _ that each start with a letter, {MAX_PACKAGE_LENGTH} characters at most."
+            )
+        if unknown := [abi for abi in self.abis if abi not in ABIS]:
+            raise BadInputError(f"LiteRT-LM has no build for the ABI {unknown[0]!r}. Choose {' or '.join(ABIS)}.")
+
+
+def _is_plain(text: str) -> bool:
+    return not any(unicodedata.category(char) in ("Cc", "Cs") or char in "\ufffe\uffff" for char in text)
+
+
+def assemble(app: App, tools: Toolchain, runtimes: Mapping[str, Path], work: Path, progress: Progress) -> Path:
+    """`work` is an empty folder. The tools run in it and are given relative paths, which are short and ASCII."""
+    with progress.task("build", STEPS) as advance:
+        shutil.copytree(SOURCES, work, dirs_exist_ok=True, copy_function=shutil.copyfile)
+        _link_resources(app, tools, work)
+        advance(1)
+        _compile_java(tools, work)
+        advance(1)
+        _make_dex(tools, work)
+        advance(1)
+        # Stored, not compressed: Android maps the libraries straight from the APK, and weights don't shrink.
+        files = {"classes.dex": work / "classes.dex"} | ({"assets/model.litertlm": app.bundle} if app.embed else {})
+        for abi in app.abis:
+            files |= {f"lib/{abi}/liblitert-lm.so": runtimes[abi], f"lib/{abi}/libchat_jni.so": jni_library(abi)}
+        with zipfile.ZipFile(work / "unaligned.apk", "a") as archive:
+            for name, file in files.items():
+                with file.open("rb") as source, archive.open(zipfile.ZipInfo(name), "w") as target:
+                    shutil.copyfileobj(source, target, 1 << 20)
+        run("align the APK", tools.zipalign, str(PAGE_BYTES), "unaligned.apk", "app.apk", cwd=work)
+        (work / "unaligned.apk").unlink()
+    return work / "app.apk"
+
+
+def _link_resources(app: App, tools: Toolchain, work: Path) -> None:
+    values = ElementTree.Element("resources")
+    for name, text in {"app_name": app.name, "bundle_name": app.bundle.name, "pushed_folder": MODELS}.items():
+        # In quotes, aapt2 keeps spaces and apostrophes. It takes a leading @ or ? for a reference unless escaped.
+        quoted = '"' + re.sub(r"""[\\"@?]""", r"\\\g<0>", text) + '"'
+        ElementTree.SubElement(values, "string", name=name, formatted="false").text = quoted
+    ElementTree.SubElement(values, "bool", name="bundle_embedded").text = str(app.embed).lower()
+    ElementTree.ElementTree(values).write(work / "res/values/app.xml", encoding="utf-8")
+
+    manifest = ElementTree.parse(work / "AndroidManifest.xml")  # Gradle refuses these two in the source
+    manifest.getroot().set("package", app.package)
+    for application in manifest.iter("application"):
+        application.set("{http://schemas.android.com/apk/res/android}extractNativeLibs", "false")
+    manifest.write(work / "AndroidManifest.xml", encoding="utf-8")
+
+    run("compile the resources", tools.aapt2, "compile", "--dir", "res", "-o", "res.zip", cwd=work)
+    link = ["-I", str(tools.android_jar), "--manifest", "AndroidManifest.xml", "--version-code", "1"]
+    link += ["--min-sdk-version", str(MIN_API_LEVEL), "--target-sdk-version", str(TARGET_API_LEVEL)]
+    link += ["--java", "java", "--custom-package", JAVA_PACKAGE, "-0", "arsc"]
+    link += ["--warn-manifest-validation"]  # Debian's aapt2 doesn't know <uses-native-library>
+    run("link the resources", tools.aapt2, "link", *link, "res.zip", "-o", "unaligned.apk", cwd=work)
+
+
+def _compile_java(tools: Toolchain, work: Path) -> None:
+    (work / "classes").mkdir()
+    sources = sorted(source.relative_to(work) for source in (work / "java").rglob("*.java"))
+    # Without -parameters, a JDK from 21 on writes nameless ones, on which an older d8 crashes.
+    options = ["--release", "8", "-encoding", "UTF-8", "-parameters", "-nowarn", "-cp", str(tools.android_jar)]
+    run("compile the app", tools.javac, *options, "-d", "classes", *sources, cwd=work)
+
+
+def _make_dex(tools: Toolchain, work: Path) -> None:
+    shutil.make_archive(str(work / "classes"), "zip", work / "classes")
+    if tools.is_d8:
+        options = ["--release", "--min-api", str(MIN_API_LEVEL), "--lib", str(tools.android_jar), "--output", "."]
+    else:
+        options = [f"--min-sdk-version={MIN_API_LEVEL}", "--output=classes.dex"]
+    run("make the dex", *tools.dex, *options, "classes.zip", cwd=work)

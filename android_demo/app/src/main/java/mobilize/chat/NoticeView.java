@@ -1,0 +1,76 @@
+package mobilize.chat;
+
+import android.content.Context;
+import android.text.format.Formatter;
+import android.util.AttributeSet;
+import android.widget.LinearLayout;
+import android.widget.ProgressBar;
+import android.widget.TextView;
+import mobilize.chat.engine.State;
+import mobilize.chat.engine.State.Phase;
+import mobilize.chat.engine.Turn;
+
+/** The card above the input: progress, or what is in the way and the buttons that clear it. */
+public final class NoticeView extends LinearLayout {
+    public NoticeView(Context context, AttributeSet attributes) {
+        super(context, attributes);
+        inflate(context, R.layout.notice, this);
+    }
+
+    void show(State state, long appRamBytes) {
+        boolean busy = state.phase == Phase.COPYING || state.phase == Phase.LOADING;
+        boolean waiting = state.phase == Phase.WAITING;
+        boolean full = state.phase == Phase.READY
+                && !state.turns.isEmpty()
+                && state.turns.get(state.turns.size() - 1).status == Turn.Status.FULL;
+        String text = (explain(state, appRamBytes) + "\n" + state.detail).trim();
+        if (busy) {
+            text = string(state.phase == Phase.COPYING ? R.string.copying : R.string.loading);
+        } else if (full) {
+            text = (string(R.string.context_full, state.model.context) + "\n" + text).trim();
+        }
+        Views.show(this, !text.isEmpty());
+        Views.setText((TextView) findViewById(R.id.notice_text), text);
+
+        ProgressBar progress = findViewById(R.id.notice_progress);
+        Views.show(progress, busy);
+        progress.setIndeterminate(state.percent == State.NO_PERCENT);
+        progress.setProgress(state.percent);
+
+        Views.showText((TextView) findViewById(R.id.notice_load),
+                waiting ? string(state.notice.isWarning() ? R.string.load_anyway : R.string.try_again) : "");
+        Views.show(findViewById(R.id.notice_pick), waiting);
+        Views.show(findViewById(R.id.notice_new_chat), full);
+    }
+
+    private String explain(State state, long appRamBytes) {
+        switch (state.notice) {
+            case NO_BUNDLE:
+                return string(R.string.no_bundle, getContext().getString(R.string.bundle_name));
+            case LOW_RAM:
+                return string(R.string.low_ram, size(state.model.peakBytes), size(appRamBytes));
+            case LOAD_INTERRUPTED:
+                return string(R.string.load_interrupted);
+            case LOAD_FAILED:
+                return string(R.string.load_failed);
+            case PICK_FAILED:
+                return string(R.string.pick_failed);
+            case GPU_FAILED:
+                return string(R.string.gpu_failed);
+            case CHAT_UNREAD:
+                return string(R.string.chat_unread);
+            case CHAT_UNSAVED:
+                return string(R.string.chat_unsaved);
+            default:
+                return "";
+        }
+    }
+
+    private String size(long bytes) {
+        return Formatter.formatShortFileSize(getContext(), bytes);
+    }
+
+    private String string(int id, Object... arguments) {
+        return getContext().getString(id, arguments);
+    }
+}

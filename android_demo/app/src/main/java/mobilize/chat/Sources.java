@@ -1,0 +1,90 @@
+package mobilize.chat;
+
+import android.content.ContentResolver;
+import android.content.res.AssetFileDescriptor;
+import android.content.res.AssetManager;
+import android.database.Cursor;
+import android.net.Uri;
+import android.provider.OpenableColumns;
+import java.io.IOException;
+import java.io.InputStream;
+import mobilize.chat.engine.Source;
+
+/** Android's two kinds of bundle that have no path. */
+final class Sources {
+    private Sources() {}
+
+    /** The bundle inside the APK. It has to be stored uncompressed. */
+    static final class Asset implements Source {
+        private static final String PATH = "model.litertlm";
+        private final AssetManager assets;
+        private final String name;
+
+        Asset(AssetManager assets, String name) {
+            this.assets = assets;
+            this.name = name;
+        }
+
+        @Override
+        public String name() {
+            return name;
+        }
+
+        @Override
+        public long size() throws IOException {
+            try (AssetFileDescriptor file = assets.openFd(PATH)) {
+                return file.getLength();
+            }
+        }
+
+        @Override
+        public InputStream open() throws IOException {
+            return assets.open(PATH);
+        }
+    }
+
+    /** A document from the file picker. Another app serves it, and may fail in any way. */
+    static final class Document implements Source {
+        private final ContentResolver resolver;
+        private final Uri uri;
+
+        Document(ContentResolver resolver, Uri uri) {
+            this.resolver = resolver;
+            this.uri = uri;
+        }
+
+        @Override
+        public String name() throws IOException {
+            String name = column(OpenableColumns.DISPLAY_NAME);
+            return name == null ? String.valueOf(uri.getLastPathSegment()) : name;
+        }
+
+        @Override
+        public long size() throws IOException {
+            String size = column(OpenableColumns.SIZE);
+            return size != null && size.matches("[0-9]{1,18}") ? Long.parseLong(size) : 0;
+        }
+
+        @Override
+        public InputStream open() throws IOException {
+            try {
+                InputStream stream = resolver.openInputStream(uri);
+                if (stream == null) {
+                    throw new IOException("The app that holds the file has stopped.");
+                }
+                return stream;
+            } catch (RuntimeException e) {
+                throw new IOException(e.getMessage(), e);
+            }
+        }
+
+        private String column(String name) throws IOException {
+            try (Cursor cursor = resolver.query(uri, new String[] {name}, null, null, null)) {
+                int index = cursor != null && cursor.moveToFirst() ? cursor.getColumnIndex(name) : -1;
+                return index < 0 ? null : cursor.getString(index);
+            } catch (RuntimeException e) {
+                throw new IOException(e.getMessage(), e);
+            }
+        }
+    }
+}

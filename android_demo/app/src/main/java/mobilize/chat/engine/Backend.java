@@ -1,0 +1,7 @@
+package mobilize.chat.engine;
+
+/** What runs the model. */
+public enum Backend {
+    CPU,
+    GPU
+}

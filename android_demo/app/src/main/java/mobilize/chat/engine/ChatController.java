@@ -1,0 +1,324 @@
+package mobilize.chat.engine;
+
+import java.io.File;
+import java.io.IOException;
+import java.util.ArrayList;
+import java.util.Collections;
+import java.util.List;
+import java.util.concurrent.CopyOnWriteArrayList;
+import java.util.concurrent.Executor;
+import java.util.concurrent.Executors;
+import java.util.concurrent.TimeUnit;
+import java.util.concurrent.atomic.AtomicBoolean;
+import mobilize.chat.engine.State.Notice;
+import mobilize.chat.engine.State.Phase;
+
+/**
+ * The whole app but for its screen. Call it from the main thread: each method returns at once.
+ *
+ * <p>The work is done in order on one thread, which alone touches the runtime and the files. So nothing can be freed
+ * while a reply is running: whatever frees it waits in the queue behind that reply.
+ */
+public final class ChatController {
+    /** Android ends apps long before RAM is full. */
+    private static final double APP_RAM_SHARE = 0.5;
+    private static final long SAVE_EVERY_NANOS = TimeUnit.SECONDS.toNanos(2);
+
+    /** The memory that an app can count on here. */
+    public final long appRamBytes;
+
+    private final Executor worker = Executors.newSingleThreadExecutor();
+    private final ModelStore store;
+    private final ChatFile chatFile;
+    private final File loadingMark;
+    private final File cpuMark;
+    private final List<Tool> tools;
+    private final List<Runnable> listeners = new CopyOnWriteArrayList<>();
+
+    private volatile State state;
+    /** Stops all that has been asked for so far. Only the main thread replaces it. */
+    private AtomicBoolean stop = new AtomicBoolean();
+
+    // Only the worker touches these.
+    private Model model;
+    private Backend backend = Backend.CPU;
+    private Chat chat;
+    private List<Turn> turns = new ArrayList<>();
+    private Notice notice = Notice.NONE;
+    private String detail = "";
+
+    public ChatController(File filesFolder, ModelStore store, List<Tool> tools, long ramBytes) {
+        this.store = store;
+        this.chatFile = new ChatFile(new File(filesFolder, "chat.json"));
+        this.loadingMark = new File(filesFolder, "loading");
+        this.cpuMark = new File(filesFolder, "prefers-cpu");
+        this.tools = tools;
+        this.appRamBytes = (long) (ramBytes * APP_RAM_SHARE);
+        publish(Phase.CLOSED);
+    }
+
+    public State state() {
+        return state;
+    }
+
+    /** It is run on the worker thread after each change of {@link #state}. */
+    public void addListener(Runnable listener) {
+        listeners.add(listener);
+    }
+
+    public void removeListener(Runnable listener) {
+        listeners.remove(listener);
+    }
+
+    /** Reads the saved chat, and finds and loads the model, unless that has been done. */
+    public void open() {
+        new Task() {
+            @Override
+            void work() throws IOException {
+                if (state.phase == Phase.CLOSED) {
+                    note(Notice.NONE, "");
+                    try {
+                        turns = chatFile.load();
+                    } catch (IOException e) {
+                        note(Notice.CHAT_UNREAD, e.getMessage());
+                    }
+                    publish(Phase.LOADING);
+                    model = store.find(this);
+                    loadOrAsk();
+                }
+            }
+        }.submit();
+    }
+
+    /** Stops any reply and frees the model. {@link #open} may follow at once. */
+    public void close() {
+        stop();
+        new Task() {
+            @Override
+            void work() {
+                unload();
+                publish(Phase.CLOSED);
+            }
+        }.submit();
+    }
+
+    /** Copies a bundle in and loads it. If it is no good, the one before stays. */
+    public void pick(final Source source) {
+        stop();
+        new Task() {
+            @Override
+            void work() throws IOException {
+                try {
+                    onCopied(State.NO_PERCENT);
+                    model = store.adopt(source, this);
+                } catch (IOException e) {
+                    note(Notice.PICK_FAILED, e.getMessage());
+                    return;
+                }
+                unload();
+                loadingMark.delete();
+                note(Notice.NONE, "");
+                loadOrAsk();
+            }
+        }.submit();
+    }
+
+    /** Loads in spite of a warning, or tries again after a failure. */
+    public void goOn() {
+        new Task() {
+            @Override
+            void work() throws IOException {
+                boolean warned = notice.isWarning();
+                note(Notice.NONE, "");
+                if (warned) {
+                    load();
+                } else if (chat == null) {
+                    model = store.find(this);
+                    loadOrAsk();
+                }
+            }
+        }.submit();
+    }
+
+    public void chooseBackend(final Backend choice) {
+        stop();
+        new Task() {
+            @Override
+            void work() throws IOException {
+                if (choice == Backend.CPU) {
+                    cpuMark.createNewFile();
+                } else {
+                    cpuMark.delete();
+                }
+                unload();
+                note(Notice.NONE, "");
+                load();
+            }
+        }.submit();
+    }
+
+    public void send(final String message, final boolean think) {
+        new Task() {
+            @Override
+            void work() {
+                note(Notice.NONE, "");
+                reply(message, think, stopped);
+            }
+        }.submit();
+    }
+
+    /** Ends the reply or the copy that is running, and any that is waiting. */
+    public void stop() {
+        stop.set(true);
+        stop = new AtomicBoolean();
+    }
+
+    public void newChat() {
+        if (state.phase == Phase.REPLYING) {
+            stop();
+        }
+        new Task() {
+            @Override
+            void work() {
+                turns.clear();
+                if (chat != null) {
+                    chat.forget();
+                    note(Notice.NONE, "");
+                }
+                save();
+            }
+        }.submit();
+    }
+
+    private void loadOrAsk() throws IOException {
+        if (model != null && loadingMark.exists()) {
+            backend = preferredBackend();
+            note(Notice.LOAD_INTERRUPTED, "");
+        } else if (model != null && model.peakBytes > appRamBytes) {
+            backend = preferredBackend();
+            note(Notice.LOW_RAM, "");
+        } else {
+            load();
+        }
+    }
+
+    private Backend preferredBackend() {
+        return cpuMark.exists() && model.backends.contains(Backend.CPU) ? Backend.CPU : model.backends.get(0);
+    }
+
+    private void load() throws IOException {
+        if (model == null) {
+            note(Notice.NO_BUNDLE, "");
+            return;
+        }
+        backend = preferredBackend();
+        publish(Phase.LOADING);
+        File cache = store.cacheFolder(model);
+        loadingMark.createNewFile();
+        try {
+            chat = new Chat(new Engine(model, backend, cache), tools);
+        } catch (ChatException e) {
+            if (backend == Backend.CPU || !model.backends.contains(Backend.CPU)) {
+                throw e;
+            }
+            backend = Backend.CPU;
+            note(Notice.GPU_FAILED, e.getMessage());
+            publish(Phase.LOADING);
+            chat = new Chat(new Engine(model, backend, cache), tools);
+        } finally {
+            loadingMark.delete();
+        }
+    }
+
+    private void unload() {
+        if (chat != null) {
+            chat.close();
+            chat = null;
+        }
+    }
+
+    private void reply(String message, boolean think, AtomicBoolean stopped) {
+        final List<Turn> earlier = new ArrayList<>(turns);
+        List<Turn.Step> none = Collections.emptyList();
+        if (chat == null) {
+            turns.add(new Turn(message, none, Turn.Status.FAILED, "No model is loaded.", Turn.Stats.UNKNOWN));
+            save();
+            return;
+        }
+        turns.add(new Turn(message, none, Turn.Status.RUNNING, "", Turn.Stats.UNKNOWN));
+        publish(Phase.REPLYING);
+        save();
+        Chat.Listener progress = new Chat.Listener() {
+            private long savedNanos = System.nanoTime();
+
+            @Override
+            public void onProgress(Turn soFar) {
+                turns.set(earlier.size(), soFar);
+                publish(Phase.REPLYING);
+                if (System.nanoTime() - savedNanos > SAVE_EVERY_NANOS) { // Android ends a process with no warning.
+                    save();
+                    savedNanos = System.nanoTime();
+                }
+            }
+        };
+        turns.set(earlier.size(), chat.send(earlier, message, think, stopped, progress));
+        save();
+    }
+
+    private void save() {
+        try {
+            chatFile.save(turns);
+        } catch (IOException e) {
+            note(Notice.CHAT_UNSAVED, e.getMessage());
+        }
+    }
+
+    private void note(Notice what, String why) {
+        notice = what;
+        detail = why == null ? "" : why;
+    }
+
+    private void publish(Phase phase) {
+        publish(phase, State.NO_PERCENT);
+    }
+
+    private void publish(Phase phase, int percent) {
+        state = new State(phase, percent, model, backend, turns, notice, detail);
+        for (Runnable listener : listeners) {
+            listener.run();
+        }
+    }
+
+    /** A piece of work for the worker. It leaves the state at rest. */
+    private abstract class Task implements Runnable, ModelStore.Progress {
+        final AtomicBoolean stopped = stop;
+
+        abstract void work() throws IOException;
+
+        void submit() {
+            worker.execute(this);
+        }
+
+        @Override
+        public void run() {
+            try {
+                work();
+            } catch (IOException e) {
+                note(Notice.LOAD_FAILED, e.getMessage());
+            }
+            if (state.phase != Phase.CLOSED) {
+                publish(chat == null ? Phase.WAITING : Phase.READY);
+            }
+        }
+
+        @Override
+        public void onCopied(int percent) throws IOException {
+            if (stopped.get()) {
+                throw new ChatException("The copy was stopped.");
+            }
+            if (state.phase != Phase.COPYING || percent != state.percent) {
+                publish(Phase.COPYING, percent);
+            }
+        }
+    }
+}

@@ -1,0 +1,27 @@
+package mobilize.chat.engine;
+
+import java.io.IOException;
+
+/** A failure of the runtime, or a file that it can't use. The message is written to be shown. */
+public final class ChatException extends IOException {
+    private static final long serialVersionUID = 1;
+
+    ChatException(String message) {
+        super(message);
+    }
+
+    /** The runtime's reason, without the places in its source that it passed through. */
+    static ChatException ofRuntime(String reason) {
+        String plain = reason == null ? "" : reason.replaceAll("[A-Z_]+: (?=ERROR: )|(└ )?ERROR: \\[[^\\]]*\\]|└", "");
+        plain = plain.replaceAll("\\s+", " ").trim();
+        return new ChatException(plain.isEmpty() ? "LiteRT-LM's reason is in the system log." : plain);
+    }
+
+    /** The runtime has no code for a full context, and words it in three ways. */
+    boolean isContextFull() {
+        String message = getMessage();
+        return message.contains("exceeds available state entries")
+                || message.contains("too long")
+                || message.contains("Max number of tokens reached");
+    }
+}

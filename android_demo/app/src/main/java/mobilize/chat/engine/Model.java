@@ -1,0 +1,61 @@
+package mobilize.chat.engine;
+
+import java.io.File;
+import java.io.IOException;
+import java.util.ArrayList;
+import java.util.Collections;
+import java.util.List;
+import org.json.JSONObject;
+
+/** What a bundle says of itself, read without loading it. It may come from any tool. */
+public final class Model {
+    private static final int DEFAULT_CONTEXT = 4096;
+    private static final int CPU = 1;
+    private static final int GPU = 2;
+
+    public final File file;
+    public final String name;
+    /** The cap on a chat's tokens. */
+    public final int context;
+    /** Those that it runs on, the best first. */
+    public final List<Backend> backends;
+    public final boolean thinks;
+    public final boolean callsTools;
+    /** The RAM that mobilize predicted. Without a prediction, the file's size, which is the least it can take. */
+    public final long peakBytes;
+
+    final int topK;
+    final float topP;
+    final float temperature;
+
+    Model(File file, String fileName) throws IOException {
+        JSONObject manifest = BundleHeader.manifest(file);
+        double[] facts = LiteRtLm.describe(LiteRtLm.bytes(file.getPath()));
+        if (facts == null) {
+            throw LiteRtLm.failure();
+        }
+        this.file = file;
+        JSONObject source = manifest.optJSONObject("source");
+        name = source == null
+                ? fileName.replaceFirst("\\.litertlm$", "")
+                : source.optString("model").replaceFirst(".*/", "");
+        peakBytes = manifest.optLong("predicted_peak_bytes", file.length());
+        context = facts[0] > 0 ? (int) facts[0] : DEFAULT_CONTEXT;
+        thinks = facts[1] != 0;
+        callsTools = facts[2] != 0;
+        topK = Math.max((int) facts[3], 1);
+        topP = facts[4] > 0 ? (float) facts[4] : 1;
+        temperature = facts[5] > 0 ? (float) facts[5] : 1;
+
+        List<Backend> allowed = new ArrayList<>();
+        for (int i = 6; i < facts.length; i++) {
+            if (facts[i] == CPU || facts[i] == GPU) {
+                allowed.add(facts[i] == CPU ? Backend.CPU : Backend.GPU);
+            }
+        }
+        if (allowed.isEmpty()) {
+            throw new ChatException("This bundle has no language model for a CPU or a GPU. Choose another.");
+        }
+        backends = Collections.unmodifiableList(allowed);
+    }
+}

@@ -1,0 +1,71 @@
+"""The folder that goes to a tester. Its manifest records what was written there, and only that is ever replaced."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from mobilize.errors import BadInputError
+from mobilize.files import sha256_file
+
+SCHEMA = 1
+MANIFEST = "manifest.json"
+MAX_MANIFEST_BYTES = 16 << 20
+
+
+def require_replaceable(folder: Path, names: Mapping[str, str | None]) -> None:
+    """Refuse a folder in which writing these files, each with its SHA-256 if that is known, would lose another."""
+    blocker = next(path for path in (folder, *folder.absolute().parents) if path.exists() or path.is_symlink())
+    if not blocker.is_dir():
+        raise BadInputError(f"{blocker} is not a folder. Give another --out.")
+    written = _written(folder / MANIFEST)
+    for name, sha256 in names.items():
+        file = folder / name
+        if file.exists() and not (file.is_file() and sha256_file(file) in (sha256, written.get(name))):
+            raise _in_the_way(file)
+
+
+def _written(manifest: Path) -> dict[str, str]:
+    if not manifest.exists():
+        return {}
+    with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+        if manifest.stat().st_size <= MAX_MANIFEST_BYTES:
+            document = json.loads(manifest.read_bytes())
+            if document["schema"] > SCHEMA and document["app"]:
+                raise BadInputError(f"{manifest} was written by a newer mobilize. Upgrade, or give another --out.")
+            if document["app"]["package"]:
+                return dict(document["written"])
+    raise _in_the_way(manifest)
+
+
+def _in_the_way(file: Path) -> BadInputError:
+    return BadInputError(f"{file} is in the way, and `mobilize app` didn't write it. Move it, or give another --out.")
+
+
+@contextmanager
+def staging(folder: Path) -> Iterator[Path]:
+    """Yield a folder to write in. Its files move to `folder` only if the block ends without an error."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".mobilize-") as temporary:
+        yield Path(temporary)
+        for file in sorted(Path(temporary).iterdir(), key=lambda file: file.name == MANIFEST):
+            file.replace(folder / file.name)
+
+
+def add_bundle(bundle: Path, sha256: str, folder: Path, staged: Path) -> dict[str, str]:
+    """Copy it unless it is there. Returns its entry in `written`, which a bundle that the user put there lacks."""
+    there = folder / bundle.name
+    if not there.exists() or not (there.samefile(bundle) or sha256_file(there) == sha256):
+        shutil.copyfile(bundle, staged / bundle.name)
+    elif _written(folder / MANIFEST).get(bundle.name) != sha256:
+        return {}
+    return {bundle.name: sha256}
+
+
+def write_manifest(document: Mapping[str, Any], written: Mapping[str, str], folder: Path, staged: Path) -> None:
+    earlier = {name: sha256 for name, sha256 in _written(folder / MANIFEST).items() if (folder / name).exists()}
+    text = json.dumps({**document, "written": earlier | dict(written)}, indent=2)
+    (staged / MANIFEST).write_text(text + "\n", encoding="utf-8")

@@ -1,0 +1,118 @@
+"""The bundles that the app's tests chat with. Java reads the scripts of the puppets from known.json."""
+
+import json
+import shutil
+
+import litert_lm_builder as lm
+from transformers import AutoTokenizer
+
+from mobilize.bundle import read_bundle
+from mobilize.export import export
+from mobilize.export.chat_format import read_chat_format
+from tests.support.checkpoints import tiny_checkpoint, tiny_minicpm5, write_json
+from tests.support.puppet import SLOTS, puppet_bundle
+
+HARD_TEXT = 'é ñ 😊 你好 1234567 "a/b" \\'
+
+
+def turn(message, answer, thought="", rounds=()):
+    """`rounds` has, for each message of calls, its thought and its pairs of an expression and its result."""
+    return {"message": message, "think": bool(thought), "thought": thought, "answer": answer, "rounds": rounds}
+
+
+# A puppet goes on only while it is fed the very tokens that transformers would give it.
+CHATS = {
+    "emoji": [turn(f"Echo {HARD_TEXT}", f"👍🏽 {HARD_TEXT}"), turn("Again", "🇫🇷")],
+    "switch": [turn("One?", "First.", "思考 🤔"), turn("Two?", "Second."), turn("Three?", "Third.", "Once\nmore.")],
+    "tool": [
+        turn(
+            "Dinner was €184.50. With a 12% tip, what do the five of us pay each?",
+            "Each of you pays **€41.33**, tip included. 🍝",
+            "That rounds to 41.33.",
+            [("Add 12% to the bill, then divide by five.", [("184.50 * 1.12 / 5", "41.328")])],
+        ),
+        turn("Thanks!", "You're welcome."),
+    ],
+    "two calls": [
+        turn("Both?", "6 and 8.", "Done.", [("Two sums.", [("2 * 3", "6"), ("2 ^ 3", "8")])]),
+        turn("And?", "No more."),
+    ],
+    "mistake": [turn("Half?", "0.5", rounds=[("", [("1/0", "Error: division by zero")]), ("", [("1/2", "0.5")])])],
+    "endless": [turn("Loop!", "Never reached.", rounds=[("", [("1+1", "2")])] * 6)],
+}
+
+
+def _scripts(tokenizer, turns, tool):
+    messages = []
+
+    def script(think, thought, text, calls):
+        options = {"tools": [tool], "add_generation_prompt": True, "tokenize": False, "enable_thinking": think}
+        written = [f'<function name="calculator"><param name="expression">{call}</param></function>' for call in calls]
+        reply = f"{thought}\n</think>\n\n" * think + text + "\n".join(written) + "<|im_end|>"
+        ids = tokenizer(tokenizer.apply_chat_template(messages, **options) + reply, add_special_tokens=False)
+        functions = [{"name": "calculator", "arguments": {"expression": call}} for call in calls]
+        calls = [{"type": "function", "function": function} for function in functions]
+        messages.append({"role": "assistant", "content": text, "reasoning_content": thought, "tool_calls": calls})
+        return ids["input_ids"]
+
+    for each in turns:
+        messages.append({"role": "user", "content": each["message"]})
+        for thought, pairs in each["rounds"]:
+            yield script(each["think"], thought, "", [expression for expression, _ in pairs])
+            messages.extend({"role": "tool", "content": result} for _, result in pairs)
+        yield script(each["think"], each["thought"], each["answer"], [])
+
+
+def _puppet(folder, path, scripts):
+    (chat,) = read_chat_format(folder, None, False, SLOTS)
+    shutil.move(puppet_bundle(folder / "puppet.litertlm", chat, *scripts), path)
+
+
+def _moving_puppet(folder, path, tool):
+    """Like Mistral's, its template lists the tools in the last turn of the user's."""
+    template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        "{% if tools and loop.last and m.role == 'user' %}{{ tools[0].function.name }}: {% endif %}{{ m.content }}"
+        "{% for call in m.tool_calls %}<tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endfor %}"
+        "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    tokenizer, messages, scripts = AutoTokenizer.from_pretrained(tiny_checkpoint(folder, template)), [], []
+    for question, answer in (("a", "First."), ("b", "Second.")):
+        messages.append({"role": "user", "content": question})
+        prompt = tokenizer.apply_chat_template(messages, tools=[tool], add_generation_prompt=True, tokenize=False)
+        scripts.append(tokenizer(f"{prompt}{answer}<|im_end|>", add_special_tokens=False)["input_ids"])
+        messages.append({"role": "assistant", "content": answer})
+    _puppet(folder, path, scripts)
+
+
+def _foreign(source, path):
+    """As another tool would pack it: no manifest, no cap, and no word on backends."""
+    bundle, builder = read_bundle(source), lm.LitertLmFileBuilder()
+    bundle.metadata.ClearField("max_num_tokens")
+    parts = {"metadata.pb": bundle.metadata.SerializeToString(), "tokenizer.json": bundle.tokenizer().encode()}
+    for name, content in (parts | {"graph.tflite": bundle.read(bundle.decoder)}).items():
+        source.with_name(name).write_bytes(content)
+    builder.add_llm_metadata(str(source.with_name("metadata.pb")))
+    builder.add_hf_tokenizer(str(source.with_name("tokenizer.json")))
+    builder.add_tflite_model(str(source.with_name("graph.tflite")), lm.TfLiteModelType.PREFILL_DECODE)
+    with path.open("wb") as file:
+        builder.build(file)
+
+
+def write_bundles(folder, declaration):
+    """`declaration` is the calculator's, as the app gives it."""
+    tool = {"type": "function", "function": declaration}
+    tokenizer = AutoTokenizer.from_pretrained(tiny_minicpm5(folder / "minicpm5", "2B/chat_template.jinja"))
+    scripts = [script for turns in CHATS.values() for script in _scripts(tokenizer, turns, tool)]
+    _puppet(folder / "minicpm5", folder / "puppet.litertlm", scripts)
+    _moving_puppet(folder / "moving", folder / "moving.litertlm", tool)
+
+    # A model that never ends a reply, and writes no half characters.
+    talker = tiny_checkpoint(folder / "talker", max_position_embeddings=32768)
+    write_json(talker / "generation_config.json", {"suppress_tokens": list(range(260))})
+    for name, cap, backend in (("talker", 32768, "cpu"), ("short", 256, "cpu"), ("gpu", 4400, "gpu")):
+        export(talker, output=folder / f"{name}.litertlm", ctx=cap, backend=backend, verify=False)
+    _foreign(folder / "gpu.litertlm", folder / "foreign.litertlm")
+
+    peak = read_bundle(folder / "short.litertlm").manifest.predicted_peak_bytes
+    (folder / "known.json").write_text(json.dumps({"chats": CHATS, "short_peak_bytes": peak}))

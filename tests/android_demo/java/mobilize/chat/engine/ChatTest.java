@@ -1,0 +1,201 @@
+package mobilize.chat.engine;
+
+import static org.junit.Assert.assertEquals;
+import static org.junit.Assert.assertFalse;
+import static org.junit.Assert.assertTrue;
+
+import java.util.ArrayList;
+import java.util.List;
+import java.util.concurrent.atomic.AtomicBoolean;
+import java.util.function.Predicate;
+import mobilize.chat.engine.Turn.Status;
+import org.json.JSONArray;
+import org.json.JSONObject;
+import org.junit.After;
+import org.junit.Rule;
+import org.junit.Test;
+import org.junit.rules.TemporaryFolder;
+
+/** Chat and the JNI layer, on the real runtime. A puppet's reply is whole only if it was fed the right tokens. */
+public final class ChatTest {
+    @Rule public final TemporaryFolder folder = new TemporaryFolder();
+    private final List<Turn> turns = new ArrayList<>();
+    private final List<Turn> progress = new ArrayList<>();
+    private Chat chat;
+
+    private void load(String name) throws Exception {
+        Engine engine = new Engine(new Model(Known.bundle(name), name), Backend.CPU, folder.newFolder());
+        chat = new Chat(engine, List.of(new Calculator()));
+    }
+
+    @After
+    public void close() {
+        chat.close();
+        assertTrue(LiteRtLm.STREAMS.isEmpty());
+    }
+
+    private Turn send(String message, boolean think, Predicate<Turn> stopWhen) {
+        AtomicBoolean stop = new AtomicBoolean();
+        progress.clear();
+        Turn turn = chat.send(turns, message, think, stop, soFar -> {
+            progress.add(soFar);
+            stop.set(stopWhen.test(soFar));
+        });
+        turns.add(turn);
+        return turn;
+    }
+
+    private Turn play(JSONObject script) throws Exception {
+        Turn turn = send(script.getString("message"), script.getBoolean("think"), soFar -> false);
+        assertEquals(turn.error, Status.DONE, turn.status);
+        assertEquals(script.getString("answer"), turn.answer());
+        assertEquals(script.getString("thought"), turn.steps.get(turn.steps.size() - 1).thought.trim());
+        JSONArray rounds = new JSONArray();
+        for (Turn.Step step : turn.steps.subList(0, turn.steps.size() - 1)) {
+            JSONArray calls = new JSONArray();
+            step.calls.forEach(call -> calls.put(new JSONArray().put(call.arguments.opt("expression")).put(call.result)));
+            rounds.put(new JSONArray().put(step.thought.trim()).put(calls));
+        }
+        assertEquals(script.getJSONArray("rounds").toString(), rounds.toString());
+        return turn;
+    }
+
+    private void play(String name, boolean forgetting) throws Exception {
+        JSONArray script = Known.chat(name);
+        chat.forget();
+        turns.clear();
+        for (int i = 0; i < script.length(); i++) {
+            play(script.getJSONObject(i));
+            if (forgetting) {
+                chat.forget();
+            }
+        }
+    }
+
+    @Test
+    public void emojiCrossJniBothWaysAndStreamUnbroken() throws Exception {
+        load("puppet");
+        Turn turn = play(Known.chat("emoji").getJSONObject(0));
+        assertTrue(progress.size() > 10);
+        for (Turn soFar : progress) {
+            assertEquals(Status.RUNNING, soFar.status);
+            assertTrue(soFar.answer(), turn.answer().startsWith(soFar.answer()));
+        }
+    }
+
+    @Test
+    public void thePuppetNoticesAWrongPrompt() throws Exception {
+        load("puppet");
+        assertEquals("", send("One!", true, soFar -> false).answer());
+    }
+
+    @Test
+    public void thinkingGoesOnOffAndOn() throws Exception {
+        load("puppet");
+        play("switch", false);
+    }
+
+    @Test
+    public void theCalculatorsResultReachesTheModel() throws Exception {
+        load("puppet");
+        play("tool", false);
+    }
+
+    @Test
+    public void twoCallsAfterAThoughtStayTwo() throws Exception {
+        load("puppet");
+        play("two calls", false);
+    }
+
+    @Test
+    public void aRefusedCallTellsTheModelWhy() throws Exception {
+        load("puppet");
+        play("mistake", false);
+    }
+
+    @Test
+    public void aModelThatOnlyCallsIsCutOff() throws Exception {
+        load("puppet");
+        Turn turn = send("Loop!", false, soFar -> false);
+        assertEquals(Status.FAILED, turn.status);
+        assertEquals(Chat.MAX_TOOL_ROUNDS, turn.calls().size());
+        assertTrue(turn.error, turn.error.contains("called tools 5 times"));
+    }
+
+    @Test
+    public void aConversationMadeFromTheTurnsFeedsTheSameTokens() throws Exception {
+        load("puppet");
+        for (String name : List.of("emoji", "switch", "tool", "two calls")) {
+            play(name, true);
+        }
+    }
+
+    @Test
+    public void afterAStopTheModelSeesWhatItHadSaid() throws Exception {
+        load("puppet");
+        JSONArray script = Known.chat("switch");
+        Turn stopped = send("One?", true, soFar -> soFar.answer().equals("First."));
+        assertEquals(Status.STOPPED, stopped.status);
+        play(script.getJSONObject(1));
+        play(script.getJSONObject(2));
+    }
+
+    @Test
+    public void aStopEndsDecodingAndTheChatGoesOn() throws Exception {
+        load("talker");
+        for (int chunks : new int[] {1, 2, 40, 1, 7}) {
+            Turn turn = send("Hi", false, soFar -> progress.size() == chunks);
+            assertEquals(turn.error, Status.STOPPED, turn.status);
+            assertEquals(chunks, progress.size());
+            assertTrue(turn.stats.contextTokens < chat.engine.model.context);
+        }
+    }
+
+    @Test
+    public void aReplyRunsToTheCapAndCountsItsTokens() throws Exception {
+        load("short");
+        Turn turn = send("Hi", false, soFar -> false);
+        assertEquals(Status.FULL, turn.status);
+        assertEquals(256, turn.stats.contextTokens);
+        assertEquals(progress.size(), turn.stats.decodedTokens); // This model's every token is a chunk.
+        assertTrue(turn.stats.decodeSeconds > 0 && turn.stats.firstTokenSeconds > 0);
+        assertEquals(Status.FULL, send("7".repeat(100), false, soFar -> false).status);
+    }
+
+    @Test
+    public void aMessageThatDoesNotFitLeavesRoomForOneThatDoes() throws Exception {
+        load("puppet");
+        JSONArray script = Known.chat("switch");
+        play(script.getJSONObject(0));
+        for (int length : new int[] {4000, 50_000}) {
+            Turn refused = send("7 ".repeat(length), false, soFar -> false);
+            assertEquals(refused.error, Status.FULL, refused.status);
+            assertTrue(refused.steps.isEmpty());
+        }
+        play(script.getJSONObject(1));
+    }
+
+    @Test
+    public void aTemplateThatMovesItsToolsGetsANewConversation() throws Exception {
+        load("moving");
+        assertTrue(chat.engine.model.callsTools);
+        assertEquals("First.", send("a", false, soFar -> false).answer());
+        assertEquals("Second.", send("b", false, soFar -> false).answer());
+    }
+
+    @Test
+    public void textThatIsNoUnicodeOrHoldsANulIsStillAnswered() throws Exception {
+        load("talker");
+        assertFalse(send("a\0b \ud83d", false, soFar -> true).answer().isEmpty());
+    }
+
+    @Test
+    public void aRealModelRemembersAReplyThatWasStopped() throws Exception {
+        load("smol");
+        Turn first = send("What is the capital of France?", true, soFar -> soFar.answer().contains("."));
+        assertTrue(first.answer(), first.answer().contains("Paris"));
+        assertEquals("", first.thought());
+        Turn second = send("And of Japan?", false, soFar -> soFar.answer().contains("Tokyo"));
+        assertTrue(second.answer(), second.answer().contains("Tokyo"));
+    }
+}

@@ -1,0 +1,319 @@
+package mobilize.chat.engine;
+
+import static org.junit.Assert.assertArrayEquals;
+import static org.junit.Assert.assertEquals;
+import static org.junit.Assert.assertFalse;
+import static org.junit.Assert.assertTrue;
+
+import java.io.File;
+import java.io.InputStream;
+import java.nio.file.Files;
+import java.nio.file.Path;
+import java.util.ArrayList;
+import java.util.Arrays;
+import java.util.List;
+import java.util.Random;
+import mobilize.chat.engine.State.Notice;
+import mobilize.chat.engine.State.Phase;
+import mobilize.chat.engine.Turn.Status;
+import org.json.JSONArray;
+import org.junit.After;
+import org.junit.Rule;
+import org.junit.Test;
+import org.junit.rules.TemporaryFolder;
+
+/** The app without its screen: loading, the model's files, the saved chat, and closing at bad moments. */
+public final class ControllerTest {
+    private static final long MUCH_RAM = 1L << 40;
+
+    @Rule public final TemporaryFolder folder = new TemporaryFolder();
+    private final List<Running> started = new ArrayList<>();
+
+    private Running start(File pushed, Source embedded, long installedAt, long ramBytes) {
+        started.add(new Running(folder.getRoot(), pushed, embedded, installedAt, ramBytes));
+        return started.get(started.size() - 1);
+    }
+
+    private Running start(String bundle) {
+        return start(Known.bundle(bundle), null, 0, MUCH_RAM);
+    }
+
+    private Path file(String name) {
+        return folder.getRoot().toPath().resolve(name);
+    }
+
+    private static Turn last(State state) {
+        return state.turns.get(state.turns.size() - 1);
+    }
+
+    @After
+    public void close() throws Exception {
+        for (Running app : started) {
+            app.after(app.controller::close);
+        }
+    }
+
+    @Test
+    public void switchingThinkingNeverReloadsTheModel() throws Exception {
+        Running app = start("puppet");
+        app.open();
+        app.phases.clear();
+        assertEquals("思考 🤔", last(app.send("One?", true)).thought());
+        assertEquals("", last(app.send("Two?", false)).thought());
+        assertEquals("Third.", last(app.send("Three?", true)).answer());
+        assertEquals(Phase.READY, app.open().phase); // as after a rotation
+        assertFalse(app.phases.contains(Phase.LOADING));
+    }
+
+    @Test
+    public void closingInMidReplyAndOpeningAtOnce() throws Exception {
+        Running app = start("talker");
+        app.open();
+        for (int round = 1; round <= 10; round++) {
+            app.talk();
+            app.begin(app.controller::close);
+            State state = app.open();
+            assertEquals(Phase.READY, state.phase);
+            assertEquals(round, state.turns.size());
+            assertEquals(Status.STOPPED, last(state).status);
+        }
+    }
+
+    @Test
+    public void anyOrderOfTapsEndsAtRest() throws Exception {
+        Running app = start("talker");
+        ChatController taps = app.controller;
+        Runnable send = () -> taps.send("Hi", false);
+        Runnable pick = () -> taps.pick(Running.source(Known.bundle("talker")));
+        List<Runnable> tasks = List.of(send, send, send, pick, taps::newChat, () -> taps.chooseBackend(Backend.CPU));
+        app.open();
+        Random random = new Random(0);
+        for (int i = 0; i < 120; i++) {
+            int choice = random.nextInt(tasks.size() + 3);
+            if (choice < tasks.size()) {
+                app.begin(tasks.get(choice));
+            } else if (choice == tasks.size()) {
+                app.begin(taps::close);
+                app.begin(taps::open);
+            } else {
+                taps.stop();
+            }
+            Thread.sleep(random.nextInt(20));
+        }
+        taps.stop();
+        State state = app.settled();
+        assertEquals(state.detail, Phase.READY, state.phase);
+        state.turns.forEach(turn -> assertEquals(turn.error, Status.STOPPED, turn.status));
+        app.talk();
+    }
+
+    @Test
+    public void aChatWithThoughtsAndCallsGoesOnAfterARestart() throws Exception {
+        JSONArray script = Known.chat("tool");
+        Running first = start("puppet");
+        first.open();
+        State before = first.send(script.getJSONObject(0).getString("message"), true);
+        Running second = start("puppet");
+        State after = second.open();
+        assertEquals(last(before).thought(), last(after).thought());
+        assertEquals("41.328", last(after).calls().get(0).result);
+        assertEquals(before.contextTokens(), after.contextTokens());
+        assertEquals("You're welcome.", last(second.send("Thanks!", false)).answer());
+    }
+
+    @Test
+    public void aProcessThatEndsInMidReplyLeavesAStoppedTurn() throws Exception {
+        Running app = start("talker");
+        app.open();
+        app.talk();
+        List<Turn> saved = new ChatFile(file("chat.json").toFile()).load();
+        assertEquals(Phase.REPLYING, app.controller.state().phase);
+        assertEquals("Hi", saved.get(0).message);
+        assertEquals(Status.STOPPED, saved.get(0).status);
+    }
+
+    @Test
+    public void aNewChatEmptiesAFullContextAndTheFile() throws Exception {
+        Running app = start("short");
+        app.open();
+        assertEquals(256, app.send("Hi", false).contextTokens());
+        assertEquals(0, app.after(app.controller::newChat).contextTokens());
+        assertTrue(start("short").open().turns.isEmpty());
+        assertFalse(last(app.send("Hi", false)).answer().isEmpty());
+    }
+
+    @Test
+    public void aSavedChatThatCannotBeReadIsKeptAndReported() throws Exception {
+        String deep = "{\"schema\":1,\"turns\":['\"'," + "[".repeat(100_000);
+        String huge = "{\"schema\":1,\"turns\":[]}" + " ".repeat(ChatFile.MAX_BYTES);
+        for (String text : List.of("", "{\"schema\":2,\"turns\":[]}", "{\"schema\":1,\"turns\":[{}]}", deep, huge)) {
+            Files.writeString(file("chat.json"), text);
+            State state = start("short").open();
+            assertEquals(List.of(Phase.READY, Notice.CHAT_UNREAD), List.of(state.phase, state.notice));
+            assertTrue(text.equals(Files.readString(file("chat.json.unread"))));
+        }
+    }
+
+    @Test
+    public void theFirstVersionOfTheSavedChatStaysReadable() throws Exception {
+        Files.writeString(file("chat.json"), """
+                {"schema": 1, "turns": [{"message": "One?", "status": "DONE", "error": "", "first_token_s": 0.5,
+                 "decoded_tokens": 9, "decode_s": 1, "context_tokens": 300,
+                 "steps": [{"thought": "思考 🤔", "text": "First.", "calls": []}]}]}""");
+        Running app = start("puppet");
+        assertEquals(300, app.open().contextTokens());
+        assertEquals("Second.", last(app.send("Two?", false)).answer());
+    }
+
+    @Test
+    public void aChatThatCannotBeSavedSaysSoAndGoesOn() throws Exception {
+        Files.createDirectory(file("chat.json.partial"));
+        Running app = start("puppet");
+        app.open();
+        State state = app.send("One?", true);
+        assertEquals(Notice.CHAT_UNSAVED, state.notice);
+        assertEquals("First.", last(state).answer());
+    }
+
+    @Test
+    public void withNoUsableGpuItFallsBackAndSaysSo() throws Exception {
+        Running app = start("gpu");
+        State state = app.open();
+        assertEquals(List.of(Backend.GPU, Backend.CPU), state.model.backends);
+        assertEquals(List.of(Phase.READY, Backend.CPU), List.of(state.phase, state.backend));
+        assertEquals(Notice.GPU_FAILED, state.notice);
+        assertFalse(state.detail, state.detail.isEmpty() || state.detail.contains("ERROR: ["));
+        app.talk();
+        assertEquals(Notice.NONE, app.after(() -> app.controller.chooseBackend(Backend.CPU)).notice);
+        assertEquals(Notice.NONE, start("gpu").open().notice); // The choice is kept.
+    }
+
+    @Test
+    public void aCpuBundleNeverTriesTheGpu() throws Exception {
+        Running app = start("short");
+        assertEquals(List.of(Backend.CPU), app.open().model.backends);
+        State state = app.after(() -> app.controller.chooseBackend(Backend.GPU));
+        assertEquals(List.of(Backend.CPU, Notice.NONE), List.of(state.backend, state.notice));
+    }
+
+    @Test
+    public void aModelThatMayNotFitWaitsForTheUser() throws Exception {
+        long peak = Known.facts().getLong("short_peak_bytes");
+        long enough = (long) (peak / Double.parseDouble(System.getProperty("app_ram_share")));
+        assertEquals(Phase.READY, start(Known.bundle("short"), null, 0, enough).open().phase);
+        Running app = start(Known.bundle("short"), null, 0, enough - 8);
+        State state = app.open();
+        assertEquals(List.of(Phase.WAITING, Notice.LOW_RAM), List.of(state.phase, state.notice));
+        assertEquals(Phase.READY, app.after(app.controller::goOn).phase);
+    }
+
+    @Test
+    public void aBundleThatArrivesLaterIsStillWarnedOf() throws Exception {
+        Running app = start(file("late").toFile(), null, 0, 1000);
+        assertEquals(Notice.NO_BUNDLE, app.open().notice);
+        Files.copy(Known.bundle("short").toPath(), file("late"));
+        assertEquals(Notice.LOW_RAM, app.after(app.controller::goOn).notice);
+    }
+
+    @Test
+    public void aLoadThatEndedTheProcessIsNotRepeatedUnasked() throws Exception {
+        Files.createFile(file("loading"));
+        Running app = start("short");
+        assertEquals(Notice.LOAD_INTERRUPTED, app.open().notice);
+        assertEquals(Phase.READY, app.after(app.controller::goOn).phase);
+        assertEquals(Phase.READY, start("short").open().phase);
+    }
+
+    @Test
+    public void anotherToolsBundleIsPickedAndAnswers() throws Exception {
+        Running app = start("absent");
+        assertEquals(Notice.NO_BUNDLE, app.open().notice);
+        State state = app.pick(Known.bundle("foreign"));
+        assertEquals(state.detail, Phase.READY, state.phase);
+        assertEquals("foreign", state.model.name);
+        assertEquals(Known.bundle("foreign").length(), state.model.peakBytes);
+        assertEquals(100, (int) app.percents.get(app.percents.size() - 1));
+        app.talk();
+        app.after(app.controller::close);
+        assertEquals("foreign", start("short").open().model.name);
+    }
+
+    @Test
+    public void aBadPickLeavesTheModelThatWorks() throws Exception {
+        Running app = start("absent");
+        app.open();
+        app.pick(Known.bundle("puppet"));
+        byte[] whole = Files.readAllBytes(Known.bundle("short").toPath());
+        for (int length : new int[] {0, 5, 20, 100, whole.length / 2}) {
+            State state = app.pick(Files.write(file("cut"), Arrays.copyOf(whole, length)).toFile());
+            assertEquals(List.of(Phase.READY, Notice.PICK_FAILED), List.of(state.phase, state.notice));
+            assertTrue(state.detail, state.detail.contains(length < 32 ? "not a LiteRT-LM bundle" : "cut short"));
+        }
+        assertEquals(Notice.PICK_FAILED, app.pick(file("gone").toFile()).notice);
+        assertEquals("First.", last(app.send("One?", true)).answer());
+        assertArrayEquals(Files.readAllBytes(Known.bundle("puppet").toPath()), Files.readAllBytes(file("model.litertlm")));
+        assertFalse(Files.exists(file("model.litertlm.partial")));
+    }
+
+    @Test
+    public void aPickTooLargeForTheStorageIsRefusedBeforeItIsRead() throws Exception {
+        Running app = start("short");
+        app.open();
+        State state = app.after(() -> app.controller.pick(new Source() {
+            public String name() {
+                return "huge";
+            }
+
+            public long size() {
+                return 1L << 60;
+            }
+
+            public InputStream open() {
+                throw new AssertionError("it was read");
+            }
+        }));
+        assertTrue(state.detail, state.detail.contains("GB is free"));
+    }
+
+    @Test
+    public void aDamagedHeaderIsAnErrorAndNeverACrash() throws Exception {
+        byte[] whole = Files.readAllBytes(Known.bundle("short").toPath());
+        int headerEnd = (whole[24] & 0xff) | (whole[25] & 0xff) << 8;
+        Random random = new Random(0);
+        int refused = 0;
+        for (int i = 0; i < 1500; i++) {
+            byte[] damaged = whole.clone();
+            for (int changes = 1 + random.nextInt(4); changes > 0; changes--) {
+                damaged[random.nextInt(headerEnd)] = (byte) random.nextInt(256);
+            }
+            try {
+                BundleHeader.manifest(Files.write(file("damaged"), damaged).toFile());
+            } catch (ChatException e) {
+                refused++;
+            }
+        }
+        assertTrue(refused + " were refused", refused > 300 && refused < 1500);
+    }
+
+    @Test
+    public void anEmbeddedBundleIsCopiedOnceAndAgainAfterAnUpdate() throws Exception {
+        Running first = start(null, Running.source(Known.bundle("short")), 0, MUCH_RAM);
+        assertEquals(256, first.open().model.context);
+        assertTrue(first.phases.contains(Phase.COPYING));
+        first.after(first.controller::close);
+        Source newer = Running.source(Known.bundle("talker"));
+        assertEquals(256, start(null, newer, 0, MUCH_RAM).open().model.context);
+        assertEquals(32768, start(null, newer, Long.MAX_VALUE, MUCH_RAM).open().model.context);
+        assertEquals(1, file("cache/weights").toFile().list().length);
+    }
+
+    @Test
+    public void anInstallTakesOverFromAnEarlierPickOnlyIfItsBundleIsThere() throws Exception {
+        Running app = start("absent");
+        app.open();
+        app.pick(Known.bundle("short"));
+        assertEquals(256, start(Known.bundle("absent"), null, Long.MAX_VALUE, MUCH_RAM).open().model.context);
+        assertEquals(32768, start(Known.bundle("talker"), null, Long.MAX_VALUE, MUCH_RAM).open().model.context);
+        assertFalse(Files.exists(file("model.litertlm")));
+    }
+}

@@ -1,0 +1,30 @@
+package mobilize.chat.engine;
+
+import static org.junit.Assert.assertTrue;
+
+import java.io.File;
+import java.nio.file.Files;
+import java.util.function.BooleanSupplier;
+import org.json.JSONArray;
+import org.json.JSONObject;
+
+/** What bundles.py wrote. */
+public final class Known {
+    public static File bundle(String name) {
+        return new File(System.getProperty("bundles"), name + ".litertlm");
+    }
+
+    public static JSONObject facts() throws Exception {
+        return new JSONObject(Files.readString(new File(System.getProperty("bundles"), "known.json").toPath()));
+    }
+
+    public static JSONArray chat(String name) throws Exception {
+        return facts().getJSONObject("chats").getJSONArray(name);
+    }
+
+    public static void waitUntil(BooleanSupplier condition) throws InterruptedException {
+        for (long deadline = System.nanoTime() + 120_000_000_000L; !condition.getAsBoolean(); Thread.sleep(2)) {
+            assertTrue("gave up waiting", System.nanoTime() < deadline);
+        }
+    }
+}

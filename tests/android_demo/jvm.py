@@ -1,0 +1,96 @@
+"""The app's classes on a desktop JVM, with the JNI library of the x86-64 APK and LiteRT-LM's Linux library."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from unittest import mock
+
+from mobilize.android_demo import apk
+from mobilize.android_demo.jni import jni_library
+from mobilize.android_demo.toolchain import find_toolchain, run
+from mobilize.device.library import android_library
+from mobilize.memory import APP_RAM_SHARE
+from mobilize.progress import SILENT
+from mobilize.runtime import library_path
+
+JAVA = Path(__file__).parent / "java"
+OPENED = ("lang", "util", "io", "net", "security", "text", "nio")  # to Robolectric
+
+
+def junit_tests(*classes):
+    """Each test of these classes, as Class.method."""
+    sources = {name: next(JAVA.rglob(f"{name}.java")).read_text("utf-8") for name in classes}
+    return [f"{name}.{test}" for name in classes for test in re.findall(r"@Test\b.*?void (\w+)", sources[name], re.S)]
+
+
+class Desktop:
+    def __init__(self, tools, folder):
+        self.tools, self.folder, self.chain, self.finished = tools, folder, find_toolchain(), {}
+        self.bundles = folder / "bundles"
+        for name in ("bundles", "pushed", "native", "tests"):
+            (folder / name).mkdir()
+        shutil.copy(jni_library("x86_64"), folder / "native/libchat_jni.so")
+        self.classes = self.assemble("app", embed=False) / "classes"
+        options = ["-encoding", "UTF-8", "-proc:none", "-nowarn", "-cp", self.class_path(), "-d", folder / "tests"]
+        run("compile the tests", self.chain.javac, *options, *JAVA.rglob("*.java"))
+
+    def assemble(self, name, embed):
+        """The product's own build, but for the folder of a pushed bundle. Robolectric is told where its parts are."""
+        work = self.folder / name
+        app = apk.App(apk.DEFAULT_NAME, apk.JAVA_PACKAGE, ("x86_64",), self.bundles / "puppet.litertlm", embed)
+        with mock.patch.object(apk, "MODELS", str(self.folder / "pushed")):
+            built = apk.assemble(app, self.chain, {"x86_64": android_library("x86_64")}, work, SILENT)
+        (work / "classes/com/android/tools").mkdir(parents=True)
+        (work / "classes/com/android/tools/test_config.properties").write_text(
+            f"android_merged_manifest={work}/AndroidManifest.xml\nandroid_resource_apk={built}\n"
+        )
+        return work
+
+    def class_path(self, classes=None):
+        parts = [self.folder / "tests", classes or self.classes, self.tools / "jars/*", self.chain.android_jar]
+        return os.pathsep.join(map(str, parts))
+
+    def java(self, main, *options, classes=None):
+        return [
+            Path(self.chain.javac).with_name("java"),
+            "-XX:TieredStopAtLevel=1",
+            *options,
+            "-cp",
+            self.class_path(classes),
+            main,
+        ]
+
+    def check(self, test, env=None, classes=None):
+        """Assert that a test of `junit_tests` passed. Its whole class runs in one JVM, when first asked for."""
+        name, method = test.split(".")
+        folder = self.folder / name
+        if name not in self.finished:
+            self.finished[name] = self._run(name, folder, env or {}, classes and classes())
+        result, log = folder / f"{method}.result", self.finished[name]
+        assert result.exists(), f"the JVM ended before this test did:\n{log[-6000:]}"
+        assert not result.read_text("utf-8"), result.read_text("utf-8")[:6000]
+        assert not re.search("(WARNING|FATAL ERROR) in native method|WARNING: JNI", log), log[-6000:]
+
+    def _run(self, name, folder, env, classes):
+        folder.mkdir()
+        qualified = ".".join(next(JAVA.rglob(f"{name}.java")).relative_to(JAVA).with_suffix("").parts)
+        properties = {
+            "bundles": self.bundles,
+            "app_ram_share": APP_RAM_SHARE,
+            "java.library.path": self.folder / "native",
+            "java.io.tmpdir": folder,
+            "robolectric.offline": "true",
+            "robolectric.dependency.dir": self.tools / "other",
+        }
+        options = [f"-D{key}={value}" for key, value in properties.items()]
+        options += [f"--add-opens=java.base/java.{package}=ALL-UNNAMED" for package in OPENED]
+        options += ["--add-opens=java.base/jdk.internal.access=ALL-UNNAMED"]
+        options += ["-Xcheck:jni"] if ".engine." in qualified else []
+        env = os.environ | {"VK_ICD_FILENAMES": str(folder / "no-gpu.json")} | env
+        env["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [str(library_path().parent), env.get("LD_LIBRARY_PATH")]))
+        command = [*self.java("mobilize.chat.engine.Report", *options, classes=classes), qualified]
+        with (folder / "log").open("wb") as log:
+            subprocess.run(command, cwd=folder, env=env, stdout=log, stderr=log, timeout=900)
+        return (folder / "log").read_text("utf-8", errors="replace")
