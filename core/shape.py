@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
 
-from mobilize.config import explain
+from mobilize.config import validate
 from mobilize.errors import BadInputError
 
 MAX_LAYERS = 512
@@ -164,10 +164,7 @@ def read_shape(config: dict[str, Any], source: str) -> Shape:
     family = architecture_of(config)
     if family not in _FAMILIES:
         raise UnsupportedModelError(f"{source} is a {family}; the direct writer covers {', '.join(_FAMILIES)}.")
-    try:
-        c = _Config.model_validate({**_FAMILIES[family], **config})
-    except ValidationError as error:
-        raise BadInputError(explain(error, _Config, f"config.json of {source}")) from error
+    c = validate(_Config, {**_FAMILIES[family], **config}, f"config.json of {source}")
     if c.hidden_act not in ("silu", "swish"):
         raise _unsupported(source, "hidden_act", c.hidden_act)
     kv_heads, head_dim = c.num_key_value_heads or c.num_attention_heads, c.hidden_size // c.num_attention_heads
@@ -219,10 +216,7 @@ def _read_rope(config: dict[str, Any], c: _Config, source: str) -> Rope:
     for key in _ROPE_NEEDS[kind]:
         if settings.get(key) is None:
             raise BadInputError(f"config.json of {source} asks for {kind} RoPE scaling without its `{key}`. Add it.")
-    try:
-        rope = Rope.model_validate(settings)
-    except ValidationError as error:
-        raise BadInputError(explain(error, Rope, f"config.json of {source}")) from error
+    rope = validate(Rope, settings, f"config.json of {source}")
     if kind == "yarn" and rope.factor is None:
         return rope.model_copy(update={"factor": c.max_position_embeddings / rope.original_max_position_embeddings})
     return rope

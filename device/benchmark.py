@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mobilize.bundle import Bundle, read_bundle
+from mobilize.config import validate
 from mobilize.device.dialogue import Model, Sampler
 from mobilize.device.discovery import using
 from mobilize.device.job import require_runner
@@ -17,7 +18,7 @@ from mobilize.device.measurement import Measurement
 from mobilize.device.recorder import Recorder
 from mobilize.device.report import write_report
 from mobilize.device.result import DeviceInfo, ModelInfo, Result, Setup
-from mobilize.device.settings import Settings, read_settings
+from mobilize.device.settings import Settings
 from mobilize.device.target import Device
 from mobilize.errors import BadInputError, PlatformError
 from mobilize.files import sha256_file
@@ -53,7 +54,7 @@ def bench(
     backend and thread count. One that broke off has the status "error" and keeps what was measured until then.
     With `out`, the results, traces and report are written there.
     """
-    chosen = read_settings(settings)
+    chosen = validate(Settings, settings, "bench")
     paths = [Path(models)] if isinstance(models, str | os.PathLike) else [Path(model) for model in models]
     cases = plan(paths, chosen, progress)
     if out is not None:

@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from mobilize.config import explain
+from mobilize.config import AnyCase
 from mobilize.device.transport.android import RECONNECT_S
 from mobilize.errors import BadInputError
 from mobilize.units import parse_tokens
@@ -18,9 +18,9 @@ SLACK_TOKENS = 4  # a prompt is cut from text, and can come out a token or two l
 
 def parse_seconds(value: Any) -> Any:
     """`90`, `90s`, `1.5m` and `2 min` are all durations."""
-    if not isinstance(value, str):
+    if not isinstance(value, str | bool):  # pydantic would take `true` as one second
         return value
-    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)\s*(ms|s|sec|m|min|h|)", value.strip().lower(), re.ASCII)
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)\s*(ms|s|sec|m|min|h|)", str(value).strip().lower(), re.ASCII)
     if match is None:
         raise ValueError("Write a duration such as 90s, 5m or 1h")
     return float(match[1]) * {"ms": 0.001, "m": 60, "min": 60, "h": 3600}.get(match[2], 1)
@@ -48,14 +48,10 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | int | Path) else value
 
 
-def _lower(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
 Listed = BeforeValidator(_listed)
 Seconds = Annotated[float, BeforeValidator(parse_seconds), Field(ge=0, le=86_400, allow_inf_nan=False)]
 Tokens = Annotated[int, BeforeValidator(_tokens), Field(le=MAX_TOKENS)]
-Backend = Annotated[Literal["cpu", "gpu"], BeforeValidator(_lower)]
+Backend = Annotated[Literal["cpu", "gpu"], AnyCase]
 
 
 class Settings(BaseModel):
@@ -81,7 +77,8 @@ class Settings(BaseModel):
 
     def beside(self, file: Path) -> Self:
         """These settings as read from a file, whose paths are relative to it."""
-        return self.model_copy(update={"llama_bench": file.parent / self.llama_bench}) if self.llama_bench else self
+        program = self.llama_bench
+        return self.model_copy(update={"llama_bench": file.parent / program.expanduser()}) if program else self
 
     def prompt_lengths(self, context: int | None, name: str) -> list[int]:
         """The prompts in tokens. The default is a short one and a nearly full context, where memory peaks."""
@@ -105,10 +102,3 @@ class Settings(BaseModel):
                 share = 100 if prompt == "full" else int(prompt.rstrip(" %"))
                 lengths.add(max(2, min(room, context * share // 100)))
         return sorted(lengths)
-
-
-def read_settings(options: dict[str, Any]) -> Settings:
-    try:
-        return Settings.model_validate(options)
-    except ValidationError as error:
-        raise BadInputError(explain(error, Settings, "bench")) from error

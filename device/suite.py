@@ -4,23 +4,15 @@ import fnmatch
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from mobilize.config import parse_size
 from mobilize.device.comparison import TOLERANCE_PERCENT
 from mobilize.device.report.tables import number, size
 from mobilize.device.result import DeviceInfo, Result
 from mobilize.device.settings import Listed, Seconds, Settings
-
-
-def _memory(value: Any) -> int:
-    """A bare `3` would be three bytes, and `3,5 GB` would lose its fraction."""
-    text = "".join(str(value).split())
-    if re.fullmatch(r"\d{1,6}(\.\d+)?[mg]i?b", text, re.ASCII | re.IGNORECASE):
-        return int(TypeAdapter(ByteSize).validate_python(text))
-    raise ValueError('Write a size with its unit, such as "3 GB", "2.5 GiB" or "800 MB"')
-
 
 Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
@@ -33,7 +25,7 @@ class Budget(BaseModel):
     max_first_token_s: Seconds | None = None
     max_load_s: Seconds | None = None
     max_cold_load_s: Seconds | None = None
-    max_peak_memory: Annotated[int, BeforeValidator(_memory)] | None = None
+    max_peak_memory: Annotated[int, BeforeValidator(parse_size)] | None = None
     baseline: Path | None = None
     tolerance_percent: float = Field(default=TOLERANCE_PERCENT, ge=0, lt=100)
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from litert_lm_builder.runtime.proto import llm_metadata_pb2, sampler_params_pb2
-from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, ValidationError
+from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt
 
-from mobilize.config import explain, read_json
+from mobilize.config import read_json, validate
 from mobilize.errors import BadInputError
 from mobilize.export.reference import Reference
 from mobilize.export.template import completion_template, first_prompts, set_template
@@ -93,10 +93,7 @@ def _read_generation(folder: Path, notes: list[str]) -> _Generation:
     for option, off in _UNCARRIED.items():
         if settings.get(option) not in (None, off):
             notes.append(f"{name} sets {option} = {settings[option]}, which a bundle can't carry. Set it in the app.")
-    try:
-        return _Generation.model_validate(settings)
-    except ValidationError as error:
-        raise BadInputError(explain(error, _Generation, str(folder / name))) from error
+    return validate(_Generation, settings, str(folder / name))
 
 
 def _set_sampler(metadata: Any, generation: _Generation) -> None:

@@ -6,9 +6,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from pydantic import BaseModel, Field, model_validator
 
-from mobilize.config import presets, read_toml, suggestion
+from mobilize.config import AnyCase, presets, read_toml, suggestion
 from mobilize.errors import BadInputError
 from mobilize.export.checkpoint import StoredTensor
 from mobilize.export.linear import EMBEDDING, HEAD
@@ -19,8 +19,6 @@ from mobilize.shape import Shape
 MAX_RULES = 4096
 _TABLE, _HEAD = f"{EMBEDDING}.weight", f"{HEAD}.weight"
 
-_any_case = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
-
 
 class _Table(BaseModel, frozen=True, extra="forbid"):
     @model_validator(mode="before")
@@ -30,8 +28,8 @@ class _Table(BaseModel, frozen=True, extra="forbid"):
 
 
 class Rule(_Table, frozen=True):
-    tensors: Annotated[str, Field(max_length=200), _any_case]  # a pattern such as "*.down_proj"
-    format: Annotated[Format, _any_case]
+    tensors: Annotated[str, Field(max_length=200), AnyCase]  # a pattern such as "*.down_proj"
+    format: Annotated[Format, AnyCase]
 
     def matches(self, tensor: str) -> bool:
         return fnmatchcase(tensor, self.tensors) or fnmatchcase(tensor.removesuffix(".weight"), self.tensors)
@@ -40,7 +38,7 @@ class Rule(_Table, frozen=True):
 class Recipe(_Table, frozen=True):
     version: Literal[1] = 1
     name: str = ""  # the file's, unless set
-    format: Annotated[Format, _any_case]
+    format: Annotated[Format, AnyCase]
     rules: Annotated[tuple[Rule, ...], Field(max_length=MAX_RULES)] = ()
     # How much the weights may grow, as a share of their size, by moving sensitive matrices from int4 to int8.
     upgrade: Annotated[float, Field(ge=0, le=1)] = 0
@@ -103,8 +101,6 @@ class RoundedWeights:
     def matrix(self, name: str) -> Matrix:
         tensor, format = self.tensors[name], self.recipe.format_of(name)
         rows, columns = tensor.shape
-        if format == "int4" and columns % BLOCK:
-            raise BadInputError(f"{name} has {columns} columns; int4 needs a multiple of {BLOCK}. Use --quant int8.")
         return Matrix(name, rows, columns, format, lambda: (round_rows(s, format, name) for s in tensor.slices()))
 
     def vector(self, name: str) -> Floats | None:

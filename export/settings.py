@@ -5,17 +5,15 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
-from mobilize.config import explain, read_toml
+from mobilize.config import AnyCase, explain, load_toml, parse_size
 from mobilize.errors import BadInputError
 from mobilize.memory import APP_RAM_SHARE, Precision
 from mobilize.units import parse_tokens
 
 MIN_CONTEXT = 32  # the shortest prefill
 MAX_CONTEXT = 1 << 20
-MIN_SIZE = 10_000  # a smaller number of bytes has lost its unit
-_SIZE = re.compile(r"\d{1,15}(\.\d{1,15})? *([kmgt]i?b?|b)?", re.ASCII | re.IGNORECASE)
 
 
 def _context(value: Any) -> int:
@@ -28,19 +26,6 @@ def _context(value: Any) -> int:
     return tokens
 
 
-def _size(value: Any) -> int:
-    try:
-        size = int(TypeAdapter(ByteSize).validate_python(value)) if _SIZE.fullmatch(str(value).strip()) else 0
-    except ValidationError:
-        size = 0
-    if size < MIN_SIZE:
-        raise ValueError("Write a size with its unit, such as 105MB, 1.5GB or 2GiB")
-    return size
-
-
-_any_case = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
-
-
 def _share(value: Any) -> Any:
     match = re.fullmatch(r"(\d{1,3}(\.\d{1,9})?) ?%", str(value).strip(), re.ASCII)
     return float(match[1]) / 100 if match else value
@@ -51,15 +36,15 @@ def _context_or_auto(value: Any) -> int | str:
 
 
 Context = Annotated[int, BeforeValidator(_context)]
-Size = Annotated[int, BeforeValidator(_size)]
+Size = Annotated[int, BeforeValidator(parse_size)]
 
 
 class Target(BaseModel, frozen=True, extra="forbid"):
     """Where a bundle will run: the settings that `export` and `plan` share."""
 
-    backend: Annotated[Literal["cpu", "gpu"], _any_case] = "cpu"
-    activations: Annotated[Literal["fp16", "fp32"] | None, _any_case] = None
-    kv: Annotated[Precision | None, _any_case] = None
+    backend: Annotated[Literal["cpu", "gpu"], AnyCase] = "cpu"
+    activations: Annotated[Literal["fp16", "fp32"] | None, AnyCase] = None
+    kv: Annotated[Precision | None, AnyCase] = None
     ram: Size | None = None
     ram_share: Annotated[float, BeforeValidator(_share), Field(gt=0, le=1)] = APP_RAM_SHARE
 
@@ -88,7 +73,7 @@ class Settings(Target, frozen=True):
     max_size: Size | None = None
     max_kld: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
     kld_text: Path | None = None
-    engine: Annotated[Literal["auto", "direct", "litert-torch"], _any_case] = "auto"
+    engine: Annotated[Literal["auto", "direct", "litert-torch"], AnyCase] = "auto"
     think: bool = False
     chat_template: Path | None = None
     verify: bool = True
@@ -117,22 +102,28 @@ class Settings(Target, frozen=True):
 
 
 def read_settings(config: Path | None, given: dict[str, Any]) -> Settings:
-    """Values that are given (not None) win over those of the config file, whose paths start at its own folder."""
-    values: dict[str, Any] = {}
-    if config is not None:
-        values = read_toml(config, Settings).model_dump(exclude_unset=True)
-        for key in ("model", "quant", "output", "chat_template", "calibration", "kld_text"):
-            if key in values:
-                beside = config.parent / Path(values[key]).expanduser()
-                is_path = isinstance(values[key], Path) or (beside.is_dir() if key == "model" else beside.is_file())
-                values[key] = beside if is_path else values[key]
-        if given.get("model") is not None:
-            values.pop("revision", None)  # it belongs to the file's model
-        if given.get("calibrate") is False:
-            values.pop("calibration", None)
-        if given.get("calibration") is not None:
-            values.pop("calibrate", None)
+    """Values that are given (not None) win over those of the config file. The two are judged together."""
+    flags = {key: value for key, value in given.items() if value is not None}
+    values = {key: value for key, value in _read_config(config).items() if key not in flags} if config else {}
+    if "model" in flags:
+        values.pop("revision", None)  # it belongs to the file's model
+    if flags.get("calibrate") is False:
+        values.pop("calibration", None)
+    if "calibration" in flags:
+        values.pop("calibrate", None)
     try:
-        return Settings.model_validate(values | {key: value for key, value in given.items() if value is not None})
+        return Settings.model_validate(values | flags)
     except ValidationError as error:
-        raise BadInputError(explain(error, Settings, "export")) from error
+        in_file = any(key in values for fault in error.errors() for key in fault["loc"][:1])
+        raise BadInputError(explain(error, Settings, str(config) if in_file else "export")) from error
+
+
+def _read_config(config: Path) -> dict[str, Any]:
+    """Paths start at the file's own folder. A model or a recipe that isn't there is a name."""
+    values = load_toml(config)
+    for key in ("model", "quant", "output", "chat_template", "calibration", "kld_text"):
+        if isinstance(values.get(key), str):
+            beside = config.parent / Path(values[key]).expanduser()
+            if {"model": beside.is_dir(), "quant": beside.is_file()}.get(key, True):
+                values[key] = beside
+    return values

@@ -5,15 +5,37 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import AliasChoices, BaseModel, model_validator
 
-from mobilize.config import explain
+from mobilize.config import NEAR_MISS, suggestion, validate
 from mobilize.errors import BadInputError
 
 MAX_BYTES = 50_000_000
 MAX_DEPTH = 32
+_ADVICE = "Write one whole object on each line, with no array around them."
 
 Row = TypeVar("Row", bound=BaseModel)
+
+
+class Entry(BaseModel):
+    """An object in a data set. Keys may be in any case, and others may stand beside them, but no misspelled one."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_keys(cls, value: Any) -> Any:
+        if not isinstance(value := lower_keys(value), dict):
+            return value
+        known, absent = set[str](), list[str]()
+        for name, field in cls.model_fields.items():
+            alias = field.validation_alias
+            names = list(map(str, alias.choices)) if isinstance(alias, AliasChoices) else [name]
+            known.update(names)
+            absent += names if value.keys().isdisjoint(names) else []
+        for key in value:
+            if key not in known and (near := suggestion(key, absent, NEAR_MISS)):
+                raise ValueError(f"unknown key `{key}`.{near}")
+        # Tools that write tables give each row every key, with null where it has no value.
+        return {key: item for key, item in value.items() if item is not None}
 
 
 def read_text(path: Path) -> str:
@@ -46,15 +68,13 @@ def read_rows(path: Path, schema: type[Row]) -> Iterator[tuple[int, Row]]:
         except RecursionError as error:
             raise too_deep from error
         except ValueError as error:
-            raise BadInputError(f"{where} is not valid JSON ({error}). Write one whole object on each line.") from error
+            why = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+            raise BadInputError(f"{where} is not valid JSON Lines ({why}). {_ADVICE}") from error
         if not isinstance(value, dict):
-            raise BadInputError(f"{where} is not a JSON object. Write one whole object on each line.")
+            raise BadInputError(f"{where} is not a JSON object. {_ADVICE}")
         if _is_deeper(value, MAX_DEPTH):
             raise too_deep
-        try:
-            yield number, schema.model_validate(lower_keys(value))
-        except ValidationError as error:
-            raise BadInputError(explain(error, schema, where)) from error
+        yield number, validate(schema, value, where)
 
 
 def lower_keys(value: Any) -> Any:

@@ -6,32 +6,34 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
+from mobilize.config import AnyCase
 from mobilize.errors import BadInputError
 from mobilize.export.reference import Reference
-from mobilize.export.text_files import lower_keys, read_rows, read_text
+from mobilize.export.text_files import Entry, read_rows, read_text
 
 MIN_TOKENS = 1024
 PIECE_CHARACTERS = 6000  # a long text is drawn from in pieces, so that all of it has a chance
 
 
-class _Message(BaseModel, extra="allow"):
-    role: Annotated[str, BeforeValidator(lambda role: role.strip().lower() if isinstance(role, str) else role)]
+class _Message(Entry, extra="allow"):
+    role: Annotated[str, AnyCase]
     content: Any = ""
 
     @model_validator(mode="after")
     def _flatten(self) -> Self:
-        """OpenAI's format has null beside a tool call, and may have a list of parts."""
+        """OpenAI's format has no content beside a tool call, and may have a list of parts."""
+        if not self.model_fields_set & {"content", "tool_calls"}:
+            raise ValueError("A message needs its `content`")
         if isinstance(self.content, list) and all(isinstance(p, dict) and "text" in p for p in self.content):
             self.content = "".join(str(part["text"]) for part in self.content)
-        self.content = "" if self.content is None else self.content
         return self
 
 
-class Document(BaseModel):
+class Document(Entry):
     version: Literal[1] = 1
-    messages: list[Annotated[_Message, BeforeValidator(lower_keys)]] = Field(default_factory=list)
+    messages: list[_Message] = Field(default_factory=list)
     tools: list[dict[str, Any]] | None = None
     text: str = ""
 

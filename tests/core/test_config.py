@@ -9,9 +9,14 @@ class Budget(BaseModel, extra="forbid"):
     min_speed: float = 0
 
 
+class Rule(BaseModel, extra="forbid"):
+    pattern: str = ""
+
+
 class Suite(BaseModel, extra="forbid"):
     name: str
     budget: Budget = Budget()
+    rules: tuple[Rule, ...] = ()
 
 
 def test_a_bom_crlf_and_empty_lines_change_nothing(tmp_path):
@@ -24,13 +29,29 @@ def test_a_bom_crlf_and_empty_lines_change_nothing(tmp_path):
     [
         (b'name = "a"\n[budget]\nMin_Sped = 2', "unknown key `budget.Min_Sped`. Did you mean `min_speed`"),
         (b'name = "a"\nbudget.min_speed = "fast"', "`budget.min_speed` is 'fast'"),
+        (b'name = "a"\nmin_speed = 2', "unknown key `min_speed`. It belongs in the table `budget`"),
+        (b'[budget]\nname = "a"', "unknown key `budget.name`. It belongs above the first table"),
+        (b'name = "a"\n[budget]\nnmae = 1', r"unknown key `budget.nmae`\.$"),
+        (b'name = "a"\n[[rules]]\n[[rules]]\npatern = "*"', "unknown key `rules.1.patern`. Did you mean `pattern`"),
         (b"", "`name` is missing"),
         (b"\nname = a", "not valid TOML.*line 2"),
         ('name = "a"'.encode("utf-16"), "Save it as UTF-8"),
         (b"name = " + b"[" * 100_000, "not valid TOML"),
         (b"#" * (MAX_TOML_BYTES + 1), "larger than 1 MB"),
     ],
-    ids=["misspelled", "type", "missing", "syntax", "UTF-16", "deep", "large"],
+    ids=[
+        "misspelled",
+        "type",
+        "too high",
+        "too low",
+        "no hint",
+        "in a list",
+        "missing",
+        "syntax",
+        "UTF-16",
+        "deep",
+        "large",
+    ],
 )
 def test_a_fault_names_the_file_and_its_cause(tmp_path, content, cause):
     (tmp_path / "a.toml").write_bytes(content)

@@ -190,6 +190,11 @@ def test_junit_stays_xml_whatever_a_device_says(measured):
         ("[[override]]\nmin_decode_tps = 1", "`override.0.device` is missing"),
         ('backends = ["gpu"]', "runs only on the CPU"),
         ("version = 2", "version"),
+        ("sustain = true", "such as 90s, 5m or 1h"),
+        ('device = "R5CT1"', "Did you mean `devices`"),
+        ("min_decode_tps = 1", "It belongs in the table `budget`"),
+        ("[budget]\nthreads = 2", "It belongs above the first table"),
+        ('[[override]]\ndevice = "a"\nmax_lod_s = 1', "`override.0.max_lod_s`. Did you mean `max_load_s`"),
     ],
 )
 def test_a_bad_suite_is_refused_before_any_device(suite, tmp_path, text, message):

@@ -35,5 +35,16 @@ def test_paths_in_a_config_file_start_at_its_folder(tmp_path):
 
 def test_a_misspelled_key_suggests_the_right_one(tmp_path):
     (tmp_path / "export.toml").write_text('bakend = "gpu"\n')
-    with pytest.raises(BadInputError, match="unknown key `bakend`. Did you mean `backend`"):
+    with pytest.raises(BadInputError, match="export.toml: unknown key `bakend`. Did you mean `backend`"):
         read_settings(tmp_path / "export.toml", {})
+
+
+def test_a_flag_can_complete_the_config_file(tmp_path):
+    config = tmp_path / "export.toml"
+    config.write_text('ctx = "auto"\nactivations = "fp16"\nkld_text = "own.txt"\n')
+    settings = read_settings(config, {"ram": "8GB", "backend": "gpu", "max_kld": 0.1})
+    assert (settings.ctx, settings.activations, settings.kld_text) == ("auto", "fp16", tmp_path / "own.txt")
+    with pytest.raises(BadInputError, match="Add its RAM"):
+        read_settings(config, {"backend": "gpu", "max_kld": 0.1})
+    with pytest.raises(BadInputError, match="^export: `ram` is 'lots'"):
+        read_settings(config, {"ram": "lots"})

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from mobilize.errors import BadInputError
-from mobilize.export.calibration.own_text import cut_rows
+from mobilize.export.calibration.own_text import cut_rows, read_documents
 from mobilize.export.reference import Reference
 from tests.support import tokenizers
 from tests.support.checkpoints import tiny_checkpoint
@@ -63,8 +63,13 @@ def test_the_way_a_file_was_saved_changes_nothing(tiny_model, tmp_path, name, cl
         ("a.txt", TEXT.encode("utf-16-le"), "not UTF-8"),
         ("a.jsonl", CHATS + "{oops\n", "line 61 is not valid JSON"),
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1 is not valid JSON"),
+        ("a.json", '[\n{"text": "Hi"}\n]', "line 1 is not valid JSON Lines .* with no array around them"),
         ("a.jsonl", "[1]", "line 1 is not a JSON object"),
         ("a.jsonl", '{"prompt": "Hi"}', 'line 1: Write {"messages"'),
+        ("a.jsonl", '{"mesages": []}', "line 1: unknown key `mesages`. Did you mean `messages`"),
+        ("a.jsonl", '{"text": "Hi", "tool": []}', "Did you mean `tools`"),
+        ("a.jsonl", '{"messages": [{"role": "user", "contnet": "Hi"}]}', "`messages.0` .* Did you mean `content`"),
+        ("a.jsonl", '{"messages": [{"role": "user", "text": "Hi"}]}', "A message needs its `content`"),
         ("a.jsonl", '{"messages": [{"content": "Hi"}]}', "`messages.0.role` is missing"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": 5}]}', "line 1: the model's template refuses"),
         ("a.jsonl", '{"text": ' + "[" * 40 + "]" * 40 + "}", "more than 32 levels"),
@@ -82,3 +87,11 @@ def test_a_huge_file_is_refused_unread(tiny_model, tmp_path):
         file.truncate(50_000_001)
     with pytest.raises(BadInputError, match="larger than 50 MB"):
         next(cut_rows(tmp_path / "huge.txt", tiny_model, None, 1, 128, 0))
+
+
+def test_null_is_no_value_and_other_columns_are_left_alone(tmp_path):
+    chat = '{"text": null, "messages": [{"role": "user", "content": "Hi", "tool_calls": null}]}'
+    (tmp_path / "a.jsonl").write_text(f'{chat}\n{{"text": "Plain", "messages": null, "message_id": 7}}')
+    (_, first), (_, second) = read_documents(tmp_path / "a.jsonl")
+    assert [message.model_dump() for message in first.messages] == [{"role": "user", "content": "Hi"}]
+    assert (second.text, second.messages) == ("Plain", [])
