@@ -10,7 +10,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from mobilize.android_demo.jni import ABIS, HERE, PAGE_BYTES, jni_library
-from mobilize.android_demo.toolchain import Toolchain, run
+from mobilize.android_demo.toolchain import QUICK_START, Toolchain, run
 from mobilize.device.phone import MIN_API_LEVEL, MODELS
 from mobilize.errors import BadInputError
 from mobilize.progress import Progress
@@ -106,7 +106,7 @@ def _compile_java(tools: Toolchain, work: Path) -> None:
     sources = sorted(source.relative_to(work) for source in (work / "java").rglob("*.java"))
     # Without -parameters, a JDK from 21 on writes nameless ones, on which an older d8 crashes.
     options = ["--release", "8", "-encoding", "UTF-8", "-parameters", "-nowarn", "-cp", str(tools.android_jar)]
-    run("compile the app", tools.javac, *options, "-d", "classes", *sources, cwd=work)
+    run("compile the app", tools.javac, f"-J{QUICK_START}", *options, "-d", "classes", *sources, cwd=work)
 
 
 def _make_dex(tools: Toolchain, work: Path) -> None:

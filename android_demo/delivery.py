@@ -105,12 +105,12 @@ def _build(app: App, bundle: Bundle, key: signing.Key | None, out: Path, progres
     with progress.task("hash"):
         sha256 = sha256_file(bundle.path)
     beside = {} if app.embed else {bundle.path.name: sha256}
-    folder.require_replaceable(out, {apk_name: None, README: None, **beside})
+    present = folder.require_replaceable(out, {apk_name: None, README: None, **beside})
+    copy = not app.embed and bundle.path.name not in present
     tools = find_toolchain(progress)
     runtimes = {abi: android_library(abi, progress) for abi in app.abis}
     apk_bytes = sum(runtime.stat().st_size for runtime in runtimes.values()) + bundle.size * app.embed
-    to_copy = 0 if app.embed or (out / bundle.path.name).exists() else bundle.size
-    require_space(out, apk_bytes + to_copy, "the app", "or give another --out")
+    require_space(out, apk_bytes + bundle.size * copy, "the app", "or give another --out")
     require_space(Path(tempfile.gettempdir()), 2 * apk_bytes, "building the app", "or set TMPDIR")
 
     with tempfile.TemporaryDirectory(prefix="mobilize-") as work:
@@ -145,7 +145,9 @@ def _build(app: App, bundle: Bundle, key: signing.Key | None, out: Path, progres
             shutil.move(file, staged / apk_name)
             (staged / README).write_text(_instructions(app, bundle, apk_name), encoding="utf-8")
             written = {apk_name: document["app"]["sha256"], README: sha256_file(staged / README)}
-            written |= {} if app.embed else folder.add_bundle(bundle.path, sha256, out, staged)
+            if copy:
+                shutil.copyfile(bundle.path, staged / bundle.path.name)
+                written |= beside
             folder.write_manifest(document, written, out, staged)
     return BuiltApp(out / apk_name, None if app.embed else out / bundle.path.name, document)
 

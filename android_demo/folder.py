@@ -1,7 +1,6 @@
 """The folder that goes to a tester. Its manifest records what was written there, and only that is ever replaced."""
 
 import json
-import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -16,16 +15,20 @@ MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 16 << 20
 
 
-def require_replaceable(folder: Path, names: Mapping[str, str | None]) -> None:
-    """Refuse a folder in which writing these files, each with its SHA-256 if that is known, would lose another."""
+def require_replaceable(folder: Path, names: Mapping[str, str | None]) -> set[str]:
+    """Refuse a folder in which writing these files, each with its SHA-256 if that is known, would lose another.
+
+    Returns the names that are there already, with the right content.
+    """
     blocker = next(path for path in (folder, *folder.absolute().parents) if path.exists() or path.is_symlink())
     if not blocker.is_dir():
         raise BadInputError(f"{blocker} is not a folder. Give another --out.")
     written = _written(folder / MANIFEST)
-    for name, sha256 in names.items():
-        file = folder / name
-        if file.exists() and not (file.is_file() and sha256_file(file) in (sha256, written.get(name))):
-            raise _in_the_way(file)
+    there = {name: file.is_file() and sha256_file(file) for name in names if (file := folder / name).exists()}
+    for name, sha256 in there.items():
+        if sha256 not in (names[name], written.get(name)):
+            raise _in_the_way(folder / name)
+    return {name for name, sha256 in there.items() if sha256 == names[name]}
 
 
 def _written(manifest: Path) -> dict[str, str]:
@@ -53,16 +56,6 @@ def staging(folder: Path) -> Iterator[Path]:
         yield Path(temporary)
         for file in sorted(Path(temporary).iterdir(), key=lambda file: file.name == MANIFEST):
             file.replace(folder / file.name)
-
-
-def add_bundle(bundle: Path, sha256: str, folder: Path, staged: Path) -> dict[str, str]:
-    """Copy it unless it is there. Returns its entry in `written`, which a bundle that the user put there lacks."""
-    there = folder / bundle.name
-    if not there.exists() or not (there.samefile(bundle) or sha256_file(there) == sha256):
-        shutil.copyfile(bundle, staged / bundle.name)
-    elif _written(folder / MANIFEST).get(bundle.name) != sha256:
-        return {}
-    return {bundle.name: sha256}
 
 
 def write_manifest(document: Mapping[str, Any], written: Mapping[str, str], folder: Path, staged: Path) -> None:

@@ -61,9 +61,10 @@ def sign(tools: Toolchain, key: Key, apk: Path) -> str:
     except ToolError as error:
         if "Failed to load signer" not in str(error):
             raise
-        reason = str(error).splitlines()[2:3]
+        cause = re.sub(r'(?s).*Failed to load signer "[^"]*":?\s*([\w.]+Exception: )?', "", str(error))
+        reason = cause.partition("\n")[0]
         raise BadInputError(
-            f"Can't sign with {key.store}: {''.join(reason)}\nCheck that it is a keystore, and {STORE_PASSWORD}. "
+            f"Can't sign with {key.store}: {reason}\nCheck that it is a keystore, and {STORE_PASSWORD}. "
             f"A key with a password of its own needs {KEY_PASSWORD}, and one of several keys needs --key-alias."
         ) from error
     report = run("verify the APK", *tools.apksigner, "verify", "--print-certs", apk.name, cwd=apk.parent)

@@ -32,6 +32,8 @@ SHA256 = {
 }
 MAVEN_PLUGIN = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1"
 
+QUICK_START = "-XX:TieredStopAtLevel=1"  # a JVM that lives for seconds never gains from its slower compiler
+
 Command = tuple[str | Path, ...]
 log = logging.getLogger(__name__)
 
@@ -89,10 +91,10 @@ def find_toolchain(progress: Progress = SILENT) -> Toolchain:
         aapt2, zipalign = (shutil.which(name, path=tools) or str(tools / name) for name in ("aapt2", "zipalign"))
         # The jars, because their launchers on Windows are batch files, whose arguments a shell would read.
         signer: Command = (java, "-jar", tools / "lib/apksigner.jar")
-        d8: Command = (java, "-cp", tools / "lib/d8.jar", "com.android.tools.r8.D8")
+        d8: Command = (java, QUICK_START, "-cp", tools / "lib/d8.jar", "com.android.tools.r8.D8")
         return Toolchain(f"Android SDK {tools.name}", javac, keytool, aapt2, zipalign, signer, d8, True, android_jar)
     dx, android_jar = _from_maven(found["mvn"], progress)
-    dex: Command = (java, "-cp", dx, "com.android.dx.command.Main", "--dex")
+    dex: Command = (java, QUICK_START, "-cp", dx, "com.android.dx.command.Main", "--dex")
     signer = (found["apksigner"],)
     return Toolchain("Debian", javac, keytool, found["aapt2"], found["zipalign"], signer, dex, False, android_jar)
 

@@ -9,7 +9,7 @@ from unittest import mock
 
 from mobilize.android_demo import apk
 from mobilize.android_demo.jni import jni_library
-from mobilize.android_demo.toolchain import find_toolchain, run
+from mobilize.android_demo.toolchain import QUICK_START, find_toolchain, run
 from mobilize.device.library import android_library
 from mobilize.memory import APP_RAM_SHARE
 from mobilize.progress import SILENT
@@ -34,7 +34,7 @@ class Desktop:
         shutil.copy(jni_library("x86_64"), folder / "native/libchat_jni.so")
         self.classes = self.assemble("app", embed=False) / "classes"
         options = ["-encoding", "UTF-8", "-proc:none", "-nowarn", "-cp", self.class_path(), "-d", folder / "tests"]
-        run("compile the tests", self.chain.javac, *options, *JAVA.rglob("*.java"))
+        run("compile the tests", self.chain.javac, f"-J{QUICK_START}", *options, *JAVA.rglob("*.java"))
 
     def assemble(self, name, embed):
         """The product's own build, but for the folder of a pushed bundle. Robolectric is told where its parts are."""
@@ -55,7 +55,7 @@ class Desktop:
     def java(self, main, *options, classes=None):
         return [
             Path(self.chain.javac).with_name("java"),
-            "-XX:TieredStopAtLevel=1",
+            QUICK_START,
             *options,
             "-cp",
             self.class_path(classes),

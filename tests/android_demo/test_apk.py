@@ -7,6 +7,8 @@ import shutil
 import struct
 import sys
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -19,6 +21,7 @@ from mobilize.device.library import SHA256
 from mobilize.device.phone import MIN_API_LEVEL, MODELS
 from mobilize.files import sha256_file
 from tests.device.conftest import wheel  # noqa: F401
+from tests.rig.phones import wait_until
 from tests.support.cli import mobilize
 from tests.support.needs import ROOT
 
@@ -88,6 +91,22 @@ def only(folder, *programs):
     return str(folder / "path")
 
 
+@contextmanager
+def typing_password(password):
+    """A terminal at which the password is typed, once what is typed there is no longer shown."""
+    import termios  # Windows has none
+
+    def type_it():
+        wait_until(lambda: not termios.tcgetattr(terminal)[3] & termios.ECHO, "the question")
+        os.write(keyboard, f"{password}\n".encode())
+
+    keyboard, terminal = os.openpty()
+    with os.fdopen(keyboard), os.fdopen(terminal), ThreadPoolExecutor(1) as typist:
+        typed = typist.submit(type_it)
+        yield terminal
+        typed.result()
+
+
 @pytest.fixture(scope="module")
 def from_sdk(debian, tools, tiny_bundle, keystore, tmp_path_factory):
     """Every option, with awkward text, and none of Debian's tools on PATH."""
@@ -96,7 +115,9 @@ def from_sdk(debian, tools, tiny_bundle, keystore, tmp_path_factory):
     env["PATH"] = only(folder, *toolchain.JDK_PROGRAMS, "dirname", "readlink")
     options = ["--embed", "--name", NAME, "--package", "com.example.My_chat", "--abi", "x86_64", "--abi", "arm64-v8a"]
     options += ["--keystore", keystore, "--key-alias", "release", "--json", "--verbose"]
-    done = mobilize("app", shutil.copy(tiny_bundle, folder / FILE_NAME), "--out", folder / "out", *options, env=env)
+    arguments = ["app", shutil.copy(tiny_bundle, folder / FILE_NAME), "--out", folder / "out", *options]
+    with typing_password(env.pop(signing.STORE_PASSWORD)) as terminal:
+        done = mobilize(*arguments, env=env, stdin=terminal, start_new_session=True)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["app"] == manifest_of(folder / "out")["app"]
     assert "--ks-pass" in done.stderr  # --verbose shows every command line
