@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from mobilize.cli.console import TerminalProgress, err, out
+from mobilize.cli.device_console import stop_cleanly_on_termination
 from mobilize.errors import BadInputError
 from mobilize.units import parse_tokens
 
@@ -58,6 +59,7 @@ def chat(
         else:
             from mobilize.device import load
 
+            stop_cleanly_on_termination()
             engine = stack.enter_context(load(bundle, device, progress=TerminalProgress(), **options))
         current = engine.chat(history, temperature=temperature, seed=seed)
         if prompt is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
@@ -30,8 +31,8 @@ DevicesOption = Annotated[
 
 
 def stop_cleanly_on_termination() -> None:
-    """A CI job that is cancelled gets SIGTERM. Take it as Ctrl-C, so that nothing is left running on a phone."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    """A CI job that is cancelled gets SIGTERM. End as after Ctrl-C, with nothing left running on a phone."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(130))
 
 
 def print_result(result: Result) -> None:

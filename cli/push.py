@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from mobilize.cli.console import JsonFlag, TerminalProgress, out, print_json
-from mobilize.cli.device_console import DeviceOption
+from mobilize.cli.device_console import DeviceOption, stop_cleanly_on_termination
 from mobilize.units import format_bytes
 
 
@@ -19,6 +19,7 @@ def push(
     """Send a bundle to a phone and check its SHA-256 there."""
     from mobilize.device import push
 
+    stop_cleanly_on_termination()
     pushed = push(bundle, device, progress=TerminalProgress())
     if as_json:
         print_json({"schema": 1, **asdict(pushed)})

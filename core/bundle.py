@@ -34,6 +34,13 @@ class Section:
 
 
 @dataclass(frozen=True)
+class Sampler:
+    top_k: int
+    top_p: float
+    temperature: float
+
+
+@dataclass(frozen=True)
 class Bundle:
     path: Path
     size: int
@@ -63,6 +70,20 @@ class Bundle:
                 f"{self.path} runs only on the {' or '.join(self.backends).upper()}. "
                 f"Export it again with --backend {backend}, or run it with --backend {self.backends[0]}."
             )
+
+    def capped(self, context: int | None) -> int | None:
+        """The cap to load with: the one asked for, which may not be higher than the bundle's, or else the bundle's."""
+        if context and self.context and context > self.context:
+            raise BadInputError(
+                f"{self.path} holds at most {self.context} tokens. Export it again with --ctx {context}."
+            )
+        return context or self.context
+
+    def sampler(self, temperature: float | None = None) -> Sampler:
+        """The bundle's own, or at another temperature. With a top_k of 1, a temperature would change nothing."""
+        own = self.metadata.sampler_params
+        top_k = max(own.k, 1) if temperature is None else 1 if temperature == 0 else own.k if own.k > 1 else 50
+        return Sampler(top_k, own.p or 1.0, temperature or own.temperature or 1.0)
 
     def find(self, kind: str, name: str | None = None) -> Section | None:
         return _find(self.sections, kind, name)

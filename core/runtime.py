@@ -12,7 +12,7 @@ import secrets
 import sys
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -96,11 +96,7 @@ class Engine:
     ) -> None:
         self.bundle = bundle if isinstance(bundle, Bundle) else read_bundle(bundle)
         self.bundle.require_backend(backend)
-        self.context = context or self.bundle.context
-        if context and self.bundle.context and context > self.bundle.context:
-            raise BadInputError(
-                f"{self.bundle.path} holds at most {self.bundle.context} tokens. Export it again with --ctx {context}."
-            )
+        self.context = self.bundle.capped(context)
         self._lm, self._open, self.closed = _litert_lm(), ExitStack(), False
         self._lm.set_min_log_severity(self._lm.LogSeverity.VERBOSE if _verbose() else self._lm.LogSeverity.SILENT)
         device = self._lm.Backend.CPU(thread_count=threads) if backend == "cpu" else self._lm.Backend.GPU()
@@ -162,14 +158,8 @@ class Engine:
             def execute(self, param: Any) -> None:
                 """Calls go to the caller of `Chat.send`."""
 
-        own = self.bundle.metadata.sampler_params
-        top_k = max(own.k, 1) if temperature is None else 1 if temperature == 0 else own.k if own.k > 1 else 50
-        sampler = self._lm.SamplerConfig(
-            top_k=top_k,
-            top_p=own.p or 1.0,
-            temperature=temperature or own.temperature or 1.0,
-            seed=secrets.randbits(31) if seed is None else seed,
-        )
+        seed = secrets.randbits(31) if seed is None else seed
+        sampler = self._lm.SamplerConfig(**asdict(self.bundle.sampler(temperature)), seed=seed)
 
         def start(messages: Sequence[Message]) -> Any:
             with self._native("start a chat"):

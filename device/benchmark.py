@@ -10,7 +10,7 @@ from typing import Any
 
 from mobilize.bundle import Bundle, read_bundle
 from mobilize.config import validate
-from mobilize.device.dialogue import Model, Sampler
+from mobilize.device.dialogue import Model
 from mobilize.device.discovery import using
 from mobilize.device.job import require_runner
 from mobilize.device.llama import measure_gguf
@@ -35,9 +35,15 @@ class Case:
     setup: Setup
     skipped: str | None = None
 
-    def blank_result(self, device: DeviceInfo) -> Result:
-        started = datetime.now(UTC).isoformat(timespec="seconds")
-        return Result(started=started, device=device, model=self.model, setup=self.setup, skipped=self.skipped)
+    def blank_result(self, device: DeviceInfo, error: str | None = None) -> Result:
+        return Result(
+            started=datetime.now(UTC).isoformat(timespec="seconds"),
+            device=device,
+            model=self.model,
+            setup=self.setup,
+            skipped=self.skipped,
+            error=None if self.skipped else error,
+        )
 
 
 def bench(
@@ -52,19 +58,24 @@ def bench(
 
     `settings` are the flags of `mobilize bench`, such as `prompts=[256, "full"]`. There is a result for each model,
     backend and thread count. One that broke off has the status "error" and keeps what was measured until then.
-    With `out`, the results, traces and report are written there.
+    With `out`, the results, traces and report are written there, those that finished before an interruption too.
     """
     chosen = validate(Settings, settings, "bench")
     paths = [Path(models)] if isinstance(models, str | os.PathLike) else [Path(model) for model in models]
     cases = plan(paths, chosen, progress)
     if out is not None:
         make_output_folder(Path(out))
-    with using(device, progress, or_local=True, reconnect_s=chosen.reconnect) as held:
-        info = held.describe()
-        results = [run_case(case, held, info, chosen, progress) for case in cases]
-    if out is not None:
-        with progress.task("report"):
-            write_report(results, out)
+    results: list[Result] = []
+    try:
+        with using(device, progress, or_local=True, reconnect_s=chosen.reconnect) as held:
+            info = held.describe()
+            for case in cases:
+                results.append(run_case(case, held, info, chosen, progress))
+    finally:
+        if out is not None and any(not result.skipped for result in results):
+            left = [case.blank_result(info, "The run was stopped before this was measured.") for case in cases]
+            with progress.task("report"):
+                write_report(results + left[len(results) :], out)
     return results
 
 
@@ -96,12 +107,10 @@ def plan(paths: Sequence[Path], settings: Settings, progress: Progress) -> list[
     for path, bundle in bundles.items():
         with progress.task("hash"):
             sha256 = sha256_file(path)
-        ambiguous = sum(other.name == path.name for other in bundles) > 1
-        name = f"{path.resolve().parent.name}/{path.name}" if ambiguous else path.name
         # A prediction is for the cap that the bundle was exported with.
         manifest = bundle.manifest if bundle and settings.ctx in (None, bundle.context) else None
         model = ModelInfo(
-            name=os.fsencode(name).decode(errors="replace"),
+            name=os.fsencode(_name(path, paths)).decode(errors="replace"),
             format="litertlm" if bundle else "gguf",
             size_bytes=path.stat().st_size,
             sha256=sha256,
@@ -113,13 +122,19 @@ def plan(paths: Sequence[Path], settings: Settings, progress: Progress) -> list[
     return cases
 
 
+def _name(path: Path, paths: Sequence[Path]) -> str:
+    """The file's name, after as many folders as it takes to tell it from the others."""
+    own, others = path.absolute().parts, [other.absolute().parts for other in paths if other != path]
+    for depth in range(1, len(own) + 1):
+        if all(other[-depth:] != own[-depth:] for other in others):
+            return Path(*own[-depth:]).as_posix()
+    raise BadInputError(f"{path} is given twice. Leave one out.")
+
+
 def _setups(
     path: Path, bundle: Bundle | None, settings: Settings, first_context: int | None
 ) -> list[tuple[Setup, str | None]]:
-    cap = bundle.context if bundle else None
-    if settings.ctx and cap and settings.ctx > cap:
-        raise BadInputError(f"{path} holds at most {cap} tokens. Export it again with --ctx {settings.ctx}.")
-    context = settings.ctx or (cap if bundle else first_context)
+    context = bundle.capped(settings.ctx) if bundle else settings.ctx or first_context
     prompts = settings.prompt_lengths(context, str(path))
     declared = bundle.backends if bundle and "backend_constraint" in bundle.decoder.items else ("cpu",)
     setups = []
@@ -155,7 +170,7 @@ def run_case(case: Case, device: Device, info: DeviceInfo, settings: Settings, p
         if case.bundle:
             result.runtime = tools.runtime
             setup = case.setup
-            model = Model(pushed.path, cache, setup.backend, setup.threads, setup.context, Sampler.of(case.bundle))
+            model = Model(pushed.path, cache, setup.backend, setup.threads, setup.context, case.bundle.sampler())
             Measurement(recorder, case.bundle, model, settings).run()
         elif settings.llama_bench:
             measure_gguf(recorder, settings.llama_bench, pushed.path, settings)

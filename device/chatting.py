@@ -5,8 +5,9 @@ import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Self
 
-from mobilize.bundle import Bundle, read_bundle
+from mobilize.bundle import Bundle, Sampler, read_bundle
 from mobilize.device import dialogue
 from mobilize.device.discovery import using
 from mobilize.device.job import Event, Job, StepError, require_runner, worker
@@ -26,30 +27,47 @@ class DeviceEngine:
 
     def __init__(self, job: Job, bundle: Bundle, context: int | None) -> None:
         self._job, self.bundle, self.context = job, bundle, context
+        self._chat: DeviceChat | None = None
 
     def chat(
         self, history: Sequence[Message] = (), *, temperature: float | None = None, seed: int | None = None
     ) -> "DeviceChat":
         """Start a chat, which ends the one before. What is None is the bundle's own; a seed of None is random."""
-        sampler = dialogue.Sampler.of(self.bundle, temperature)
-        return DeviceChat(self._job, self.context, sampler, history, secrets.randbits(31) if seed is None else seed)
+        if self._chat:
+            self._chat.close()
+        seed = secrets.randbits(31) if seed is None else seed
+        thinks = not self.bundle.manifest or self.bundle.manifest.think is not False
+        self._chat = DeviceChat(self._job, self.context, self.bundle.sampler(temperature), history, seed, thinks)
+        return self._chat
 
 
 class DeviceChat:
     def __init__(
-        self, job: Job, context: int | None, sampler: dialogue.Sampler, history: Sequence[Message], seed: int
+        self, job: Job, context: int | None, sampler: Sampler, history: Sequence[Message], seed: int, thinks: bool
     ) -> None:
-        self._job, self._context, self._history = job, context, list(history)
+        self._job, self._context, self._history, self._thinks = job, context, list(history), thinks
         self._begin = functools.partial(dialogue.begin, job, sampler, self._history, seed)
+        self._closed = False
         self._begin()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def close(self) -> None:
         """The device frees a chat when the next one starts, or the engine closes."""
+        self._closed = True
 
     def send(
         self, text: str, *, think: bool | None = None, budget: int | None = None, max_tokens: int | None = None
     ) -> Iterator[Chunk]:
         """Stream the reply. `budget` caps the tokens of thought. Leaving the loop early stops the model."""
+        if self._closed:
+            raise BadInputError("This chat has ended: a device holds one at a time. Start another, with its history.")
+        if think is None and budget is not None:
+            think = self._thinks  # the runtime takes a budget only together with the switch
         events: list[Event] = []
         stopped = False
         try:
@@ -64,7 +82,7 @@ class DeviceChat:
         finally:
             said = "".join(chunk.text for event in events for chunk in dialogue.chunks(event) if chunk.kind == "text")
             self._history += [{"role": "user", "content": text}, {"role": "assistant", "content": said}]
-            if stopped and self._job.exit is None:
+            if stopped and self._job.exit is None and not self._closed:
                 # A cancelled conversation never answers again, so another takes its place, with the reply so far.
                 self._job.cancel_step()
                 self._begin()
@@ -91,9 +109,7 @@ def load(
     """Push a bundle if it isn't there, and keep it loaded on the device for the length of the block."""
     found = bundle if isinstance(bundle, Bundle) else read_bundle(bundle)
     found.require_backend(backend)
-    if context and found.context and context > found.context:
-        raise BadInputError(f"{found.path} holds at most {found.context} tokens. Export it again with --ctx {context}.")
-    context = context or found.context
+    context = found.capped(context)
     with using(device, progress) as held:
         with progress.task("hash"):
             sha256 = sha256_file(found.path)
@@ -103,7 +119,5 @@ def load(
         cache = held.cache_folder(found.path.name, sha256)
         with Job(held, tools, worker(tools, IDLE_S), HANG_S) as job:
             with progress.task("load"):
-                dialogue.Model(pushed.path, cache, backend, threads, context, dialogue.Sampler.of(found)).load(
-                    job, tools
-                )
+                dialogue.Model(pushed.path, cache, backend, threads, context, found.sampler()).load(job, tools)
             yield DeviceEngine(job, found, context)

@@ -137,7 +137,7 @@ def _changes(old: Result, new: Result, tolerance_percent: float) -> Iterator[Cha
         return Change(figure, unit, a.median, b.median, verdict)
 
     for a, b in zip(old.speeds, new.speeds, strict=False):
-        hot = a.throttled_runs, b.throttled_runs
+        hot = a.throttled_runs or 0, b.throttled_runs or 0
         yield judged(f"prefill of {a.prompt}", "tok/s", a.prefill_tps, b.prefill_tps, hot)
         yield judged(f"decode at {a.prompt}", "tok/s", a.decode_tps, b.decode_tps, hot)
         yield judged(f"first token after {a.prompt}", "s", a.first_token_s, b.first_token_s, hot)

@@ -21,9 +21,9 @@ from pydantic import TypeAdapter
 from mobilize.device.computer import Computer
 from mobilize.device.dialogue import Model, ask
 from mobilize.device.job import Job, worker
+from mobilize.device.recorder import Recorder
 from mobilize.device.result import Answer, Check, Probe, ProbeVerdict
 from mobilize.files import cache_dir, replacing
-from mobilize.progress import Progress
 
 REPLY_TOKENS = 32
 LONG_TEXT_CHARACTERS = 2400  # some 500 tokens, which is several prefill chunks
@@ -63,11 +63,12 @@ def answer_all(job: Job, model: Model, advance: Callable[[int], None]) -> list[A
     return answers
 
 
-def host_answers(bundle: Path, sha256: str, model: Model, timeout_s: float, progress: Progress) -> list[Answer]:
+def host_answers(bundle: Path, model: Model, timeout_s: float, recorder: Recorder) -> list[Answer]:
     """The answers of this computer's CPU. They are kept, since a farm asks for them once for each phone."""
-    asked = questions(model.context)
+    asked, sha256, progress = questions(model.context), recorder.result.model.sha256, recorder.progress
     with tempfile.TemporaryDirectory(dir=cache_dir("reference")) as home:
         host = Computer(Path(home))
+        host.transport.interrupted = recorder.device.transport.interrupted
         tools = host.install(progress)
         key = hashlib.sha256(repr((sha256, tools.runtime.sha256, model.context, asked)).encode()).hexdigest()
         kept = cache_dir("reference") / f"{key[:32]}.json"

@@ -5,31 +5,14 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self
 
-from mobilize.bundle import Bundle
+from mobilize.bundle import Sampler
 from mobilize.device.job import Event, Job, StepError, clean_reason
 from mobilize.device.result import Answer
 from mobilize.device.target import Tools
 from mobilize.runtime import Chunk, Message
 
 CONTEXT_FULL = re.compile(r"Max number of tokens reached|exceeds available state entries|too long|Not enough space")
-
-
-@dataclass(frozen=True)
-class Sampler:
-    top_k: int
-    top_p: float
-    temperature: float
-
-    @classmethod
-    def of(cls, bundle: Bundle, temperature: float | None = None) -> Self:
-        """The bundle's own, or at another temperature. With a top_k of 1, a temperature would change nothing."""
-        own = bundle.metadata.sampler_params
-        top_k = max(own.k, 1) if temperature is None else 1 if temperature == 0 else own.k if own.k > 1 else 50
-        return cls(top_k, own.p or 1.0, temperature or own.temperature or 1.0)
-
-
 GREEDY = Sampler(1, 1.0, 1.0)
 
 

@@ -27,6 +27,8 @@ NO_ADB = (
     "For USB, install Android's platform-tools, or mobilize's `usb` extra."
 )
 
+_holders: dict[str, int] = {}  # by a device's identity, the thread of this process that holds it
+
 
 def list_devices() -> list[Attached]:
     """The Android devices that are attached, in any state."""
@@ -147,7 +149,12 @@ def connect(
         else:
             device = Phone(stack.enter_context(closing(_open_android(serial, reconnect_s))))
         device.transport.interrupted = interrupted or device.transport.interrupted
-        lock = FileLock(cache_dir("locks") / hashlib.sha256(device.identity().encode()).hexdigest()[:16])
+        if _holders.get(identity := device.identity()) == threading.get_ident():
+            raise BadInputError(
+                f"This code holds {serial} already, and would wait for itself. "
+                "Pass the device that `connect` or the `device` fixture gave."
+            )
+        lock = FileLock(cache_dir("locks") / hashlib.sha256(identity.encode()).hexdigest()[:16])
         for attempt in itertools.count():
             with suppress(Timeout):
                 stack.enter_context(lock.acquire(blocking=False))
@@ -155,6 +162,8 @@ def connect(
             if attempt == 0:
                 progress.note(f"Another mobilize run is using {serial}. Waiting for it to end.")
             device.transport.pause(0.2)
+        _holders[identity] = threading.get_ident()
+        stack.callback(_holders.pop, identity)
         # A run that was killed can't clean up. Its watcher ends its job when the folder goes.
         device.transport.remove(f"{device.home}/jobs")
         yield device

@@ -72,6 +72,13 @@ def read_run(events: list[Event], recorder: Recorder, prompt: int, decode_tokens
     )
 
 
+def _sustained(runs: list[Run], seconds: float) -> Sustained:
+    """Sets the last quarter of the runs against the first."""
+    quarter = max(1, len(runs) // 4)
+    first, last = (statistics.median(run.decode_tps for run in part) for part in (runs[:quarter], runs[-quarter:]))
+    return Sustained(seconds=seconds, first_decode_tps=first, last_decode_tps=last, runs=runs)
+
+
 class Measurement:
     """Fills in the recorder's result as it goes, so that a failure keeps what came before it."""
 
@@ -120,8 +127,7 @@ class Measurement:
         if self.result.device.kind == "host" and self.model.backend == "cpu":
             return None  # this is the reference
         try:
-            sha256, timeout_s = self.result.model.sha256, self.settings.timeout
-            host = correctness.host_answers(self.bundle.path, sha256, self.model, timeout_s, self.progress)
+            host = correctness.host_answers(self.bundle.path, self.model, self.settings.timeout, self.recorder)
         except PlatformError as error:
             return Check(verdict="undecided", reason=f"This computer gave no answers to compare with. {error}")
         asked = correctness.questions(self.model.context)
@@ -166,21 +172,21 @@ class Measurement:
         return run
 
     def _sustain(self, job: Job, prompt: int) -> None:
-        """Runs back to back, and sets the last quarter of them against the first."""
+        """Runs back to back."""
         self.recorder.cool_down(job, self.settings.cooldown)
         runs: list[Run] = []
         seconds, total = 0.0, max(1, round(self.settings.sustain))
         with self.progress.task("sustain", total) as advance:
             steps = deque([self._submit(job, prompt)])
-            while steps:
-                if seconds < self.settings.sustain:  # one is always queued, so the phone never waits for the host
-                    steps.append(self._submit(job, prompt))
-                runs.append(self._collect(job, steps.popleft(), prompt))
-                before, seconds = seconds, runs[-1].token_times_s[-1] - runs[0].start_s
-                advance(min(total, int(seconds)) - min(total, int(before)))
-        quarter = max(1, len(runs) // 4)
-        first, last = (statistics.median(run.decode_tps for run in part) for part in (runs[:quarter], runs[-quarter:]))
-        self.result.sustained = Sustained(seconds=seconds, first_decode_tps=first, last_decode_tps=last, runs=runs)
+            try:
+                while steps:
+                    if seconds < self.settings.sustain:  # one is always queued, so the phone never waits for the host
+                        steps.append(self._submit(job, prompt))
+                    runs.append(self._collect(job, steps.popleft(), prompt))
+                    before, seconds = seconds, runs[-1].token_times_s[-1] - runs[0].start_s
+                    advance(min(total, int(seconds)) - min(total, int(before)))
+            finally:
+                self.result.sustained = _sustained(runs, seconds) if runs else None
 
     def _think(self) -> None:
         thinking = self.result.thinking = Thinking(budget_s=self.settings.think_budget, answers=[])

@@ -24,6 +24,7 @@ from mobilize.progress import SILENT, Advance, Progress
 
 STATE_FILE = "farm.json"
 STATE_SCHEMA = 1
+VERDICT_FILES = ("junit.xml", "report.html", "summary.md", "results.csv", FILE_NAME)
 
 log = logging.getLogger(__name__)
 
@@ -44,16 +45,15 @@ def farm(
 
     path, folder = Path(suite), Path(out)
     read = read_toml(path, Suite).beside(path)
-    files = {budget.baseline for budget in (read.budget, *read.override) if budget.baseline}
-    baselines = {file: read_results(path.parent / file.expanduser()) for file in files}
+    baselines = _read_baselines(read, path.parent, folder)
     cases = plan([path.parent / bundle.expanduser() for bundle in read.bundles], read, progress)
     make_output_folder(folder)
     earlier = _earlier_devices(folder, read) if resume else []
     named = [devices] if isinstance(devices, str) else devices
     serials = _serials([*earlier, *named] or read.devices)
-    if not earlier:
-        for stale in folder.glob(f"runs/*/{FILE_NAME}"):
-            stale.unlink()
+    # If this run is cut short, CI must not find the verdict of the one before.
+    for stale in [*(folder / name for name in VERDICT_FILES), *([] if earlier else folder.glob(f"runs/*/{FILE_NAME}"))]:
+        stale.unlink(missing_ok=True)
     state = {"schema": STATE_SCHEMA, "devices": serials, "settings": _measured_with(read)}
     write_file(folder / STATE_FILE, json.dumps(state, indent=1).encode())
 
@@ -67,6 +67,14 @@ def farm(
         write_file(folder / "junit.xml", render_junit(results))
         write_report(results, folder)
     return results
+
+
+def _read_baselines(suite: Suite, home: Path, out: Path) -> dict[Path, list[Result]]:
+    named = (budget.baseline for budget in (suite.budget, *suite.override) if budget.baseline)
+    places = {name: home / name.expanduser() for name in named}
+    if any(place.resolve() in (out.resolve(), out.resolve() / FILE_NAME) for place in places.values()):
+        raise BadInputError(f"{out} holds the baseline, which this run would replace. Choose another --out.")
+    return {name: read_results(place) for name, place in places.items()}
 
 
 def _serials(wanted: Sequence[str]) -> list[str]:
@@ -84,9 +92,9 @@ def _serials(wanted: Sequence[str]) -> list[str]:
 
 
 def _measured_with(suite: Suite) -> dict[str, object]:
-    """The settings that shape a result and that it doesn't record itself. Budgets may change between runs."""
+    """The settings that shape a run and that its results don't record. Budgets may change between runs."""
     return suite.model_dump(
-        mode="json", include={"repeats", "sustain", "think", "think_budget", "check", "system_trace"}
+        mode="json", include={"devices", "repeats", "sustain", "think", "think_budget", "check", "system_trace"}
     )
 
 
@@ -160,8 +168,7 @@ class _Rack:
                     str(error) if isinstance(error, MobilizeError) else f"Unexpected {error!r}. --verbose shows where."
                 )
                 for index in set(left) - set(results):
-                    blank = self.cases[index].blank_result(info)
-                    finish(index, blank if blank.skipped else blank.model_copy(update={"error": why}))
+                    finish(index, self.cases[index].blank_result(info, why))
         return [results[index] for index in sorted(results)]
 
     def _kept(self, serial: str, index: int) -> Result | None:
@@ -181,7 +188,14 @@ def _hold_to_budget(result: Result, suite: Suite, results: list[Result], baselin
     result.failures = list(budget.misses(result))
     if budget.baseline is None:
         return
-    old = counterpart(result, baselines[budget.baseline], results)
+    baseline = baselines[budget.baseline]
+    old = counterpart(result, baseline, results)
+    if old is None and _is_unrelated(baseline, result.device, results):
+        result.failures.append(
+            f"The baseline in {budget.baseline} measured other bundles, backends or threads on this kind of device, "
+            "so nothing can be compared. Measure it again with this suite."
+        )
+        return
     if old is None or old.error:
         result.warnings.append(f"The baseline in {budget.baseline} has no finished run to set against this.")
         return
@@ -194,3 +208,10 @@ def _hold_to_budget(result: Result, suite: Suite, results: list[Result], baselin
         for change in comparison.changes
         if change.verdict == "regression"
     ]
+
+
+def _is_unrelated(baseline: list[Result], device: DeviceInfo, results: list[Result]) -> bool:
+    """A suite may gain a case or a phone. But a phone that the baseline knows must have some case in common with it."""
+    known = any(old.device.model == device.model and old.runs for old in baseline)
+    own = [new for new in results if new.device.serial == device.serial and not new.skipped]
+    return known and not any(counterpart(new, baseline, results) for new in own)

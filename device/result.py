@@ -128,7 +128,7 @@ class Speed(Record):
     prefill_tps: Spread
     decode_tps: Spread
     first_token_s: Spread
-    throttled_runs: int
+    throttled_runs: int | None
 
 
 class Memory(Record):
@@ -245,12 +245,13 @@ class Result(Record):
         speeds = []
         for prompt in sorted({run.prompt for run in self.runs}):
             runs = [run for run in self.runs if run.prompt == prompt]
+            heat = [run.throttled for run in runs if run.throttled is not None]
             speed = Speed(
                 prompt=prompt,
                 prefill_tps=Spread.of([run.prefill_tps for run in runs]),
                 decode_tps=Spread.of([run.decode_tps for run in runs]),
                 first_token_s=Spread.of([run.first_token_s for run in runs]),
-                throttled_runs=sum(bool(run.throttled) for run in runs),
+                throttled_runs=sum(heat) if heat else None,
             )
             speeds.append(speed)
         return speeds

@@ -11,6 +11,7 @@ from mobilize.device.target import Device
 from mobilize.errors import PlatformError
 
 TRACE = "/data/misc/perfetto-traces/mobilize.pftrace"  # the one folder that the tracing service may write
+PULL_TIMEOUT_S = 600.0  # the largest trace over slow Wi-Fi
 CONFIG = """
 buffers { size_kb: 32768 }
 data_sources { config { name: "linux.ftrace" ftrace_config {
@@ -43,7 +44,8 @@ def system_trace(device: Device, result: Result) -> Iterator[None]:
             # It finishes the file as it ends.
             ending = f"for i in $(seq 150); do [ -e /proc/{pid[1]} ] || break; sleep 0.1; done"
             device.transport.shell(f"kill {pid[1]}; {ending}")
-            result.system_trace = device.transport.read(TRACE)
+            pulled = device.transport.shell(f"cat {TRACE}", PULL_TIMEOUT_S)
+            result.system_trace = b"" if pulled.code else pulled.data
             device.transport.remove(TRACE)
         if not result.system_trace:
             result.warnings.append("No system trace: Perfetto started, but left no file.")

@@ -103,7 +103,7 @@ class AndroidTransport(Transport):
         self._retrying(send)
 
     def read(self, path: str, offset: int = 0) -> bytes:
-        output = self.shell(f"tail -c +{offset + 1} {shlex.quote(path)}", timeout_s=10 * COMMAND_TIMEOUT_S)
+        output = self.shell(f"tail -c +{offset + 1} {shlex.quote(path)}")
         return b"" if output.code else output.data
 
     def make_folder(self, path: str) -> None:

@@ -19,7 +19,7 @@ def gguf_like(path, size, seed=0):
 def started(*arguments):
     """The command line, left running in a process group of its own, as a terminal would start it."""
     command = [sys.executable, "-m", "mobilize.cli", *map(str, arguments)]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, text=True, process_group=0, env=os.environ, **pipes) as process:
         try:
             yield process

@@ -10,15 +10,19 @@ from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import TraceConfig
 from mobilize import BadInputError, PlatformError
 from mobilize.bundle import read_bundle
 from mobilize.device import bench, connect, load, read_results
+from mobilize.device.benchmark import plan
 from mobilize.device.library import SHA256
+from mobilize.device.result import write_results
+from mobilize.device.settings import Settings
 from mobilize.export import export
 from mobilize.files import sha256_file
+from mobilize.progress import SILENT, Progress
 from mobilize.runtime import ContextFullError, Engine
 from tests.device.helpers import QUICK, QUICK_FLAGS
 from tests.rig import dumps
 from tests.rig.phones import HOME
 from tests.support.cli import mobilize
-from tests.support.training import ANSWER, FOLLOW_UP, QUESTION, SECOND_ANSWER, SECOND_THOUGHT
+from tests.support.training import ANSWER, FOLLOW_UP, QUESTION, SECOND_ANSWER, SECOND_THOUGHT, THOUGHT
 
 
 def test_export_push_bench_and_pull(tiny_bundle, any_rig, tmp_path):
@@ -106,6 +110,33 @@ def test_threads_and_bundles_each_get_a_result(tiny_bundle, tmp_path):
     assert found == [(name, n, [512]) for name, n in itertools.product([tiny_bundle.name, other.name], [1, 2])]
 
 
+def test_bundles_of_one_name_are_told_apart(tiny_bundle, tmp_path):
+    names = ["main/build/a.litertlm", "branch/build/a.litertlm", "old/a.litertlm", "old/b.litertlm"]
+    for name in names:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).symlink_to(tiny_bundle)
+    cases = plan([tmp_path / name for name in names], Settings(), SILENT)
+    assert [case.model.name for case in cases] == [*names[:3], "b.litertlm"]
+
+
+@pytest.mark.parametrize(("load_number", "kept"), [(1, ["passed"]), (2, ["passed", "error"])])
+def test_ctrl_c_keeps_what_has_finished(tiny_bundle, measured, tmp_path, load_number, kept):
+    loads = itertools.count(1)
+
+    class Interrupting(Progress):
+        def task(self, label, *arguments):
+            if label == "cold load" and next(loads) == load_number:
+                raise KeyboardInterrupt
+            return super().task(label, *arguments)
+
+    write_results([measured], tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        bench(tiny_bundle, "local", out=tmp_path, progress=Interrupting(), threads=[1, 2], **QUICK)
+    results = read_results(tmp_path)
+    assert [result.status for result in results] == kept
+    assert results[0].device.kind == ("android" if load_number == 1 else "host")  # with nothing new, the old stays
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -161,7 +192,7 @@ def test_a_phone_that_tells_its_gpu_memory_and_not_its_heat(tiny_bundle, rig):
     each = 'for p in /proc/[0-9]*; do echo "Proc ${p#/proc/} total: 900000000000"; done'
     phone.write("/rig/dumpsys/gpu", f'echo "Memory snapshot for GPU 0:"; {each}')
     (result,) = bench(tiny_bundle, **QUICK)
-    assert result.runs[0].throttled is None
+    assert (result.runs[0].throttled, result.speeds[0].throttled_runs) == (None, None)
     assert result.memory.gpu_bytes == 900e9
     assert result.memory.peak_bytes < 1e9
     assert "Android may end one that runs this model" in result.warnings[0]
@@ -230,6 +261,22 @@ def test_a_chat_that_fills_the_cap_says_so(tiny_bundle):
         with pytest.raises(ContextFullError, match="1024 tokens is full"):
             list(engine.chat().send("word " * 2000))
         assert list(engine.chat(temperature=0).send("Hello", max_tokens=8))
+
+
+def test_a_chat_that_another_has_replaced_does_not_talk_into_it(tiny_bundle):
+    with load(tiny_bundle, "local") as engine, engine.chat() as first, engine.chat(temperature=0) as second:
+        with pytest.raises(BadInputError, match="This chat has ended"):
+            list(first.send("Hello"))
+        assert list(second.send("Hello", max_tokens=8))
+
+
+def test_a_budget_caps_the_thought_of_a_bundle_that_thinks_by_default(trained_model, tmp_path):
+    bundle = export(trained_model, output=tmp_path, ctx=512, think=True, verify=False).path
+    with load(bundle, "local") as engine:
+        replies = [list(engine.chat(temperature=0).send(QUESTION, budget=n, max_tokens=64)) for n in (None, 2)]
+    whole, cut = ("".join(chunk.text for chunk in reply if chunk.kind == "thought").strip() for reply in replies)
+    assert whole == THOUGHT
+    assert len(cut) < len(whole)
 
 
 def test_a_bundle_that_the_runtime_refuses_gives_its_reason(tiny_bundle, tmp_path):

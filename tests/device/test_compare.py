@@ -110,3 +110,12 @@ def test_results_pair_by_phone_then_by_model_of_phone(run_with):
     assert (nokia.changes, len(dropped)) == ([], 2)
     with pytest.raises(BadInputError, match="nothing to compare"):
         compare(old, [new[2]])
+
+
+def test_what_could_not_be_judged_is_not_called_fine(run_with, tmp_path):
+    gone = run_with()
+    gone.setup.threads = 8
+    write_results([run_with(), gone], tmp_path / "old")
+    write_results([run_with((10, 10, 10), throttled=True)], tmp_path / "new")
+    done = mobilize("compare", tmp_path / "old", tmp_path / "new")
+    assert done.stdout.splitlines()[-1] == "No regression, but 2 of 2 results could not be judged."

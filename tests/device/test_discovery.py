@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from mobilize import BadInputError, PlatformError
-from mobilize.device import connect, list_devices
+from mobilize.device import connect, list_devices, push
 from mobilize.device.transport import adb, direct
 from mobilize.progress import Progress
 from tests.device.helpers import QUICK_FLAGS
@@ -129,3 +129,15 @@ def test_adb_is_found_in_the_sdk(tmp_path, monkeypatch):
     monkeypatch.setenv("MOBILIZE_ADB", str(tmp_path / "nothing"))
     with pytest.raises(BadInputError, match="not a program"):
         adb.find_adb()
+
+
+def test_code_that_holds_a_device_is_not_left_waiting_for_itself(tiny_bundle):
+    class NoWaiting(Progress):
+        def note(self, message):
+            pytest.fail(message)
+
+    with connect("local") as device:
+        with pytest.raises(BadInputError, match="holds local already"):
+            push(tiny_bundle, "local", progress=NoWaiting())
+        assert push(tiny_bundle, device).serial == "local"
+    assert push(tiny_bundle, "local", progress=NoWaiting()).serial == "local"

@@ -105,6 +105,8 @@ def test_resume_measures_a_changed_bundle_again_and_refuses_other_settings(suite
     assert run(suite(), resume=False).runs != first.runs
     with pytest.raises(BadInputError, match="measured with another `sustain`"):
         run(suite("sustain = 1\n"))
+    with pytest.raises(BadInputError, match="measured with another `devices`"):
+        run(suite('devices = ["local", "R5CT1"]\n'))
     path = suite()
     with (tmp_path / "tiny.litertlm").open("ab") as bundle:
         bundle.write(b"\0")
@@ -113,12 +115,14 @@ def test_resume_measures_a_changed_bundle_again_and_refuses_other_settings(suite
 
 def test_devices_run_at_once_and_ctrl_c_stops_them_all(suite, rig, tmp_path):
     phones = rig.phone(), rig.phone()
+    farm(suite(), ["local"], out=tmp_path / "out")
     with started("farm", suite('sustain = "1h"\n'), "--out", tmp_path / "out") as process:
         wait_until(lambda: all(phone.events().count('"counts"') > 2 for phone in phones), "both to be running")
         os.killpg(process.pid, signal.SIGINT)
         process.communicate(timeout=300)
     assert process.returncode == 130
     assert [phone.runners() for phone in phones] == [[], []]
+    assert [file.name for file in (tmp_path / "out").iterdir() if file.is_file()] == ["farm.json"]  # no older verdict
 
 
 def test_an_empty_rack_is_an_error(suite, rig, tmp_path):
@@ -150,6 +154,10 @@ def test_a_baseline_holds_a_run_to_an_earlier_one(suite, tmp_path):
     assert "decode at 16 went from" in against(result).failures[0]
     result.setup.context = 512
     assert "Different context: 512 and 1024" in against(result).failures[0]
+    result.setup.threads = 8
+    assert "measured other bundles, backends or threads" in against(result).failures[0]
+    with pytest.raises(BadInputError, match="holds the baseline, which this run would replace"):
+        farm(tmp_path / "suite.toml", ["local"], out=tmp_path / "baseline")
     result.device.model = result.device.serial = "another"
     assert "no finished run to set against this" in against(result).warnings[0]
 

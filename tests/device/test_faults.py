@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from mobilize import PlatformError
-from mobilize.device import bench, connect, job, measurement, read_results
+from mobilize.device import bench, connect, correctness, job, measurement, read_results
 from tests.device.helpers import QUICK, QUICK_FLAGS, started
 from tests.rig.phones import HOME, wait_until
 
@@ -49,7 +49,9 @@ def test_a_crash_is_not_called_out_of_memory(tiny_bundle, rig):
     running = in_background(bench, tiny_bundle, **ENDLESS)
     wait_for_runs(phone)
     phone.runners("work")[0].send_signal(signal.SIGSEGV)
-    assert "crashed with signal 11" in running.result(300)[0].error
+    (result,) = running.result(300)
+    assert "crashed with signal 11" in result.error
+    assert len(result.sustained.runs) >= 2  # those before the crash
 
 
 def test_a_runner_that_hangs_is_stopped(tiny_bundle, rig):
@@ -108,6 +110,30 @@ def test_stopping_leaves_nothing_on_the_phone(tiny_bundle, any_rig, tmp_path, st
     assert "Traceback" not in stderr
     assert phone.runners() == []
     assert list(phone.path(f"{HOME}/jobs").iterdir()) == []
+
+
+def test_a_chat_that_is_cancelled_leaves_nothing_on_the_phone(tiny_bundle, rig):
+    phone = rig.phone()
+    with started("chat", tiny_bundle, "--device", phone.serial) as process:
+        wait_until(lambda: '"converse"' in phone.events(), "the chat to start")
+        process.terminate()
+        assert process.wait(300) == 130
+    assert phone.runners() == []
+
+
+def test_an_interruption_reaches_the_hosts_reference_run(tiny_bundle, rig, tmp_path, monkeypatch):
+    phone, answer_all, finished = rig.phone(), correctness.answer_all, []
+
+    def interrupt_and_answer(*arguments):
+        device.transport.interrupted.set()
+        finished.append(answer_all(*arguments))
+        return finished[-1]
+
+    monkeypatch.setattr(correctness, "answer_all", interrupt_and_answer)
+    monkeypatch.setattr(correctness, "cache_dir", lambda name: tmp_path)  # where no answers are kept yet
+    with connect(phone.serial) as device, pytest.raises(KeyboardInterrupt):
+        bench(tiny_bundle, device, **QUICK | {"check": True})
+    assert finished == []
 
 
 def test_the_next_run_ends_what_a_killed_host_left(tiny_bundle, rig, tmp_path):

@@ -1,5 +1,6 @@
 import random
 import socket
+import subprocess
 from pathlib import Path
 
 import psutil
@@ -7,8 +8,8 @@ import pytest
 
 from mobilize import PlatformError
 from mobilize.device import connect
-from mobilize.device.transport.adb import Attached, parse_devices
-from mobilize.device.transport.android import is_address
+from mobilize.device.transport.adb import Adb, Attached, parse_devices
+from mobilize.device.transport.android import COMMAND_TIMEOUT_S, DeviceLostError, is_address
 from tests.rig.phones import HOME, wait_until
 
 
@@ -46,6 +47,19 @@ def test_a_start_that_is_repeated_runs_once(link):
     wait_until(lambda: link.read(f"{HOME}/count"), "the command, which has to outlive its shell")
     link.shell("sleep 0.5")
     assert link.read(f"{HOME}/count") == b"ran\n"
+
+
+def test_a_link_that_goes_silent_in_a_run_is_given_no_longer_than_any_command(monkeypatch):
+    limits = []
+
+    def silent(command, timeout, **_):
+        limits.append(timeout)
+        raise subprocess.TimeoutExpired(command, timeout)
+
+    monkeypatch.setattr(subprocess, "run", silent)
+    with pytest.raises(DeviceLostError):
+        Adb("adb", "R5CT1", reconnect_s=0).read("events")
+    assert max(limits) == COMMAND_TIMEOUT_S
 
 
 def test_the_rig_is_confined(rig):
