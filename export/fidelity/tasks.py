@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, StringConstraints
+from pydantic import AliasChoices, BeforeValidator, Field, StringConstraints
 
 from mobilize.bundle import Bundle
 from mobilize.export.fidelity.answers import is_correct
 from mobilize.export.fidelity.scores import Estimate, mean
-from mobilize.export.text_files import read_rows
+from mobilize.export.text_files import Entry, read_rows
 from mobilize.progress import Advance
 from mobilize.runtime import ContextFullError, Engine
 
@@ -32,7 +32,7 @@ def _answers(value: Any) -> list[Any]:
     return [text(answer) for answer in (value if isinstance(value, list) else [value])]
 
 
-class Task(BaseModel, frozen=True):
+class Task(Entry):
     version: Literal[1] = 1
     prompt: Text = Field(validation_alias=AliasChoices("prompt", "question"))
     answer: Annotated[list[Text], BeforeValidator(_answers)] = Field(

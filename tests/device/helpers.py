@@ -1,5 +1,6 @@
 import os
 import random
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -20,6 +21,8 @@ def started(*arguments):
     """The command line, left running in a process group of its own, as a terminal would start it."""
     command = [sys.executable, "-m", "mobilize.cli", *map(str, arguments)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    # Where the tests run as a background job, SIGINT is ignored, and the command would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen(command, text=True, process_group=0, env=os.environ, **pipes) as process:
         try:
             yield process

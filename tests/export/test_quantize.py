@@ -71,7 +71,8 @@ def test_each_recipe_is_stored_as_it_says_and_more_bits_are_closer(tiny_model, t
         "int8-xl": ("INT8", "FLOAT16"),
         "fp16": ("FLOAT16", "FLOAT16"),
     }
-    paths = [export(tiny_model, quant=q, calibrate=False, output=tmp_path, ctx=512, verify=False).path for q in kinds]
+    options = {"calibrate": False, "kv": "f32", "output": tmp_path, "ctx": 512, "verify": False}
+    paths = [export(tiny_model, quant=quant, **options).path for quant in kinds]
     for path, (layers, ends) in zip(paths, kinds.values(), strict=True):
         stored = stored_matrices(path)
         assert {stored.pop(f"{name}.weight")[0] for name in ("model.embed_tokens", "lm_head")} == {ends}

@@ -83,6 +83,12 @@ def test_task_files_as_people_write_them(tmp_path):
     assert found == {1: ("a", ["4"]), 3: ("b", ["0.0000001", "x", "true"])}
 
 
+def test_a_misspelled_key_of_a_task_suggests_the_right_one(tmp_path):
+    (tmp_path / "tasks.jsonl").write_text('{"promt": "a", "answer": 1}')
+    with pytest.raises(BadInputError, match="line 1: unknown key `promt`. Did you mean `prompt`"):
+        read_tasks(tmp_path / "tasks.jsonl")
+
+
 @pytest.mark.parametrize("answer", ["", None, [], {"a": 1}, "#### "])
 def test_a_task_without_an_answer_is_refused(tmp_path, answer):
     with pytest.raises(BadInputError, match="line 2: `answer"):
