@@ -1,6 +1,6 @@
 """Calibrated int4 against plain rounding, on prose, code and chat. It should be at least twice as close on each.
 
-python -m benchmarks.quant_general MODEL [--untied]
+python -m benchmarks.quant_general MODEL [--untied] [--tokens N]
 
 --untied gives the model a head of its own, as MiniCPM5 has. The chat is model-written, and no prompt in it calibrates.
 """
@@ -15,6 +15,7 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 
 from mobilize.cli.console import TerminalProgress
+from mobilize.config import presets
 from mobilize.export import evaluate, export
 from mobilize.export.source import open_source
 from mobilize.progress import SILENT
@@ -40,12 +41,15 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--untied", action="store_true")
+    parser.add_argument("--tokens", type=int, help="calibrate on fewer than the recipe's, which is quicker")
     arguments, progress, gains = parser.parse_args(), TerminalProgress(), []
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         model = untied_copy(arguments.model, work / "untied") if arguments.untied else arguments.model
+        recipe, tokens = work / "int4.toml", f"calibration_tokens = {arguments.tokens}\n" if arguments.tokens else ""
+        recipe.write_text(tokens + presets("recipes")["int4"].read_text("utf-8"), "utf-8")
         bundles = [
-            export(model, quant="int4", calibrate=on, output=work / f"{on}.litertlm", progress=progress).path
+            export(model, quant=recipe, calibrate=on, output=work / f"{on}.litertlm", progress=progress).path
             for on in (False, True)
         ]
         for name, text in (("prose", shared_file("text/wikitext-2-test.txt")), ("code", CODE), ("chat", CHAT)):

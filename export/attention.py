@@ -1,60 +1,39 @@
-"""The key-value cache, and attention over it in one form for each backend.
+"""Attention over the key-value cache, in one form for each backend.
 
-Keys are stored as [1, kv_heads, slots, D] and values as [1, kv_heads, D, slots]. The query heads that share a key
-head are folded into the token axis, so that the cache is never repeated.
+The query heads that share a key head are folded into the token axis, so that the cache is never repeated.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from mobilize.export.cache import Storage
+from mobilize.export.cache import TILE, Cache, Storage
 from mobilize.export.graph import Graph, Tensor
 from mobilize.memory import Precision
 from mobilize.shape import Shape
-
-TILE = 128  # the cache slots that the CPU reads at a time; widened to float32, they stay in a core's own cache
-
-
-@dataclass(frozen=True)
-class Cache:
-    keys: Tensor
-    values: Tensor
 
 
 class Attention(ABC):
     """Attention for all the layers of one signature."""
 
-    def __init__(self, shape: Shape, kv: Precision, positions: Tensor, mask: Tensor) -> None:
+    def __init__(self, shape: Shape, positions: Tensor, mask: Tensor) -> None:
         self.g, self.shape, self.mask = mask.graph, shape, mask
-        self.storage = Storage(kv, shape.head_dim)
         self.tokens, self.slots = mask.shape[2:]
         # The runtime pads a short prefill with position 0, so only the first position says where the tokens go.
         self.start = positions.narrow(0, 0, 1)
 
-    def cache_input(self, layer: int) -> Cache:
-        heads, width, dtype = self.shape.kv_heads, self.storage.width, self.storage.dtype
-        return Cache(
-            self.g.input(f"kv_cache_k_{layer}", (1, heads, self.slots, width), dtype),
-            self.g.input(f"kv_cache_v_{layer}", (1, heads, width, self.slots), dtype),
-        )
+    @abstractmethod
+    def cache_input(self, layer: int) -> Cache: ...
 
+    @abstractmethod
     def store(self, cache: Cache, k: Tensor, v: Tensor) -> Cache:
         """Write [1, T, kv_heads, D] keys and values at their positions."""
-        k, v = (self.storage.pack(self.storage.spread(x)) for x in (k, v))
-        k, v = k.transpose(0, 2, 1, 3), v.transpose(0, 2, 3, 1)
-        return Cache(
-            self.g.update(cache.keys, k.cast(self.storage.dtype), 2, self.start),
-            self.g.update(cache.values, v.cast(self.storage.dtype), 3, self.start),
-        )
 
     def attend(self, q: Tensor, cache: Cache) -> Tensor:
         """Scaled queries [1, T, heads, D] to their results [1, T, heads * D]."""
-        q = self.storage.spread(q).transpose(0, 2, 1, 3).reshape(1, self.shape.kv_heads, -1, self.shape.head_dim)
-        y = self.storage.spread(self._attend(q, cache))
+        y = self._attend(q.transpose(0, 2, 1, 3).reshape(1, self.shape.kv_heads, -1, self.shape.head_dim), cache)
         return y.reshape(1, self.shape.heads, self.tokens, -1).transpose(0, 2, 1, 3).reshape(1, self.tokens, -1)
 
     @abstractmethod
@@ -63,6 +42,17 @@ class Attention(ABC):
 
 class WholeAttention(Attention):
     """Reads every slot at every step. The GPU backend takes no control flow, and picks the cache's precision."""
+
+    def cache_input(self, layer: int) -> Cache:
+        heads, width = self.shape.kv_heads, self.shape.head_dim
+        return Cache(
+            self.g.input(f"kv_cache_k_{layer}", (1, heads, self.slots, width)),
+            self.g.input(f"kv_cache_v_{layer}", (1, heads, width, self.slots)),
+        )
+
+    def store(self, cache: Cache, k: Tensor, v: Tensor) -> Cache:
+        k, v = k.transpose(0, 2, 1, 3), v.transpose(0, 2, 3, 1)
+        return Cache(self.g.update(cache.keys, k, {2: self.start}), self.g.update(cache.values, v, {3: self.start}))
 
     @cached_property
     def _folded_mask(self) -> Tensor:
@@ -79,46 +69,52 @@ class TiledAttention(Attention):
     The running softmax: Milakov and Gimelshein, arXiv 1805.02867. All layers share the loop's two subgraphs.
     """
 
-    _loop: tuple[Graph, Graph] | None = None
+    def __init__(self, shape: Shape, positions: Tensor, mask: Tensor, kv: Precision) -> None:
+        super().__init__(shape, positions, mask)
+        self.storage = Storage(shape, kv, self.start, self.tokens, self.slots)
+        self._loop: tuple[Graph, Graph] | None = None
+
+    def cache_input(self, layer: int) -> Cache:
+        return self.storage.input(self.g, layer)
+
+    def store(self, cache: Cache, k: Tensor, v: Tensor) -> Cache:
+        return self.storage.write(cache, k, v)
 
     @cached_property
-    def _used(self) -> Tensor:
-        return self.start + self.tokens
+    def _last_tile(self) -> Tensor:
+        return self.g.binary("FLOOR_DIV", self.start + (self.tokens - 1), TILE)
 
     def _attend(self, q: Tensor, cache: Cache) -> Tensor:
-        g, rows = self.g, (*q.shape[:3], 1)
+        g, rows, q = self.g, (*q.shape[:3], 1), self.storage.spread(q)
         # The running maximum starts below the mask's own value. A padding row, which is masked everywhere, then
         # gets a finite result; a NaN would reach the next layer's cache and spoil every later token.
         lowest = g.constant(np.full(rows, np.finfo(np.float32).min))
         start = [g.constant([0], "int32"), lowest, g.constant(np.zeros(rows)), q * 0]
-        state = [*start, self._used, q, cache.keys, cache.values, self.mask]
+        state = [*start, self._last_tile, q, cache.keys, cache.values, self.mask]
         self._loop = self._loop or (self._condition(state), self._body(state))
         _, _, total, result, *_ = g.loop(*self._loop, state)
-        return result / total
+        return self.storage.spread(result / total)
 
     def _subgraph(self, name: str, state: Sequence[Tensor]) -> tuple[Graph, list[Tensor]]:
         g = Graph(self.g.model, f"{self.g.name}_{name}")
         return g, [g.input(str(index), tensor.shape, tensor.dtype) for index, tensor in enumerate(state)]
 
     def _condition(self, state: Sequence[Tensor]) -> Graph:
-        g, (at, _, _, _, used, *_) = self._subgraph("more_tiles", state)
-        return g.returns(at < used)
+        g, (index, _, _, _, last, *_) = self._subgraph("more_tiles", state)
+        return g.returns(index <= last)
 
     def _body(self, state: Sequence[Tensor]) -> Graph:
-        g, (at, top, total, result, used, q, keys, values, mask) = self._subgraph("attend_tile", state)
-        k, k_scales = self.storage.read(keys, 3, (at, TILE))
-        v, v_scales = self.storage.read(values, 2, (at, TILE))
-        m = mask.narrow(3, at, TILE)
-        scores = self._product(q, k) if k_scales is None else self._product(q, k) * k_scales
+        g, (index, top, total, result, last, q, keys, values, mask) = self._subgraph("attend_tile", state)
+        slot = index * TILE
+        m, tile = mask.narrow(3, slot, TILE), self.storage.read(Cache(keys, values), index, slot)
+        scores = _scaled(g.matmul(q, tile.keys), tile.key_scales)
         scores = (scores.reshape(self.shape.kv_heads, -1, self.tokens, TILE) + m).reshape(*scores.shape)
         new_top = g.binary("MAXIMUM", top, g.reduce("REDUCE_MAX", scores))
         weights, fade = g.unary("EXP", scores - new_top), g.unary("EXP", top - new_top)
         total = total * fade + g.reduce("SUM", weights)
-        result = result * fade + self._product(weights if v_scales is None else weights * v_scales, v)
-        return g.returns(at + TILE, new_top, total, result, used, q, keys, values, mask)
+        result = result * fade + g.matmul(_scaled(weights, tile.value_scales), tile.values)
+        return g.returns(index + 1, new_top, total, result, last, q, keys, values, mask)
 
-    def _product(self, rows: Tensor, tile: Tensor) -> Tensor:
-        """rows @ tile.T. XNNPACK repacks the right operand on every call, so the smaller one goes there."""
-        if self.tokens > 1:
-            return rows.graph.matmul(rows, tile, transposed=True)
-        return rows.graph.matmul(tile, rows, transposed=True).transpose(0, 1, 3, 2)
+
+def _scaled(x: Tensor, scales: Tensor | None) -> Tensor:
+    return x if scales is None else x * scales

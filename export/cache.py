@@ -1,51 +1,101 @@
-"""How keys and values are stored in the cache: as float32, as float16, or as int8 with a scale for each vector."""
+"""The CPU graph's key-value cache, laid out so that a tile of it is one run of memory that needs no transposing.
+
+Values are [1, kv_heads, slots, D]. Keys are [1, tiles, rows, TILE], with a row for each channel of each head. In an
+int8 cache, the rows of the keys' scales and then of the values' follow, so there are two tensors in any precision.
+"""
 
 import math
 from dataclasses import dataclass
 
-from mobilize.export.graph import Tensor
+from mobilize.export.graph import Graph, Tensor
 from mobilize.export.quantize import hadamard
 from mobilize.memory import Precision
+from mobilize.shape import Shape
 
-# An int8 vector's scale is one more int8 at its end, which counts these steps of its logarithm. That keeps one tensor
-# for the keys and one for the values, as the runtime and other tools expect, and spans 2^-16 to 2^16.
+TILE = 128  # the slots that are read at a time; no prefill may be longer
+
+# A vector's scale is an int8 too, which counts these steps of its logarithm, and so spans 2^-16 to 2^16.
 _LOG_STEP = math.log(2) / 8
 _MAX_GROUP = 128
 
 
 @dataclass(frozen=True)
+class Cache:
+    keys: Tensor
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class Tile:
+    """In float32."""
+
+    keys: Tensor  # [1, kv_heads, D, TILE]
+    values: Tensor  # [1, kv_heads, TILE, D]
+    key_scales: Tensor | None = None  # [1, kv_heads, 1, TILE]
+    value_scales: Tensor | None = None
+
+
 class Storage:
-    precision: Precision
-    head_dim: int
+    """The caches of all the layers of a signature that writes `tokens` of their `slots`, from position `start`."""
 
-    @property
-    def dtype(self) -> str:
-        return {"f32": "float32", "f16": "float16", "int8": "int8"}[self.precision]
+    def __init__(self, shape: Shape, precision: Precision, start: Tensor, tokens: int, slots: int) -> None:
+        self.heads, self.head_dim, self.scaled = shape.kv_heads, shape.head_dim, precision == "int8"
+        self.dtype = {"f32": "float32", "f16": "float16", "int8": "int8"}[precision]
+        self.start, self.tokens, self.slots = start, tokens, slots
+        self.rows = self.heads * (self.head_dim + 2 * self.scaled)
+        # The new tokens lie in `span` tiles from the `first`. A prefill can start anywhere, so it can cross an edge.
+        g, self.span = start.graph, min(tokens, 2, slots // TILE)
+        self.first = g.binary("MINIMUM", g.binary("FLOOR_DIV", start, TILE), slots // TILE - self.span)
+        self.offset = start - self.first * TILE
 
-    @property
-    def width(self) -> int:
-        return self.head_dim + (self.precision == "int8")
+    def input(self, g: Graph, layer: int) -> Cache:
+        return Cache(
+            g.input(f"kv_cache_k_{layer}", (1, self.slots // TILE, self.rows, TILE), self.dtype),
+            g.input(f"kv_cache_v_{layer}", (1, self.heads, self.slots, self.head_dim), self.dtype),
+        )
 
     def spread(self, x: Tensor) -> Tensor:
         """Rotate vectors so that no few channels set an int8 scale. This keeps dot products, and is its own inverse."""
-        return x.rotate(hadamard(self.head_dim, _MAX_GROUP)) if self.precision == "int8" else x
+        return x.rotate(hadamard(self.head_dim, _MAX_GROUP)) if self.scaled else x
 
-    def pack(self, x: Tensor) -> Tensor:
-        """Vectors along the last axis, as the float32 values that cast to their stored form."""
-        if self.precision != "int8":
-            return x
-        g = x.graph
-        wanted = g.reduce("REDUCE_MAX", g.unary("ABS", x)) * (1 / 127)
-        least, most = (math.exp(steps * _LOG_STEP) for steps in (-127, 126))
-        wanted = g.binary("MINIMUM", g.binary("MAXIMUM", wanted, least), most)
-        steps = g.unary("CEIL", g.unary("LOG", wanted) * (1 / _LOG_STEP))
-        return g.concat([g.unary("ROUND", x * g.unary("EXP", steps * -_LOG_STEP)), steps], -1)
+    def write(self, cache: Cache, k: Tensor, v: Tensor) -> Cache:
+        """Put [1, T, kv_heads, D] keys and values at their positions."""
+        g, scales = k.graph, []
+        if self.scaled:
+            both, *scales = _round(self.spread(g.concat([k, v], 2)))
+            k, v = both.narrow(2, 0, self.heads), both.narrow(2, self.heads, self.heads)
+        columns = g.concat([part.reshape(1, 1, self.tokens, -1) for part in (k, *scales)], 3).transpose(0, 1, 3, 2)
+        return Cache(
+            self._with_columns(cache.keys, columns.cast(self.dtype)),
+            g.update(cache.values, v.transpose(0, 2, 1, 3).cast(self.dtype), {2: self.start}),
+        )
 
-    def read(self, cache: Tensor, axis: int, slots: tuple[Tensor, int]) -> tuple[Tensor, Tensor | None]:
-        """Some slots of a cache whose vectors lie along `axis`, as float32, and any scales, as [1, heads, 1, slots]."""
-        across = 5 - axis
-        values = cache.window({across: slots, axis: (0, self.head_dim)}).widen()
-        if self.precision != "int8":
-            return values, None
-        steps = cache.window({across: slots, axis: (self.head_dim, 1)}).widen().reshape(*cache.shape[:2], 1, -1)
-        return values, cache.graph.unary("EXP", steps * _LOG_STEP)
+    def _with_columns(self, keys: Tensor, columns: Tensor) -> Tensor:
+        g = keys.graph
+        if self.span == 1:
+            return g.update(keys, columns, {1: self.first, 3: self.offset})
+        side_by_side = keys.narrow(1, self.first, self.span).transpose(0, 2, 1, 3).reshape(1, 1, self.rows, -1)
+        tiles = g.update(side_by_side, columns, {3: self.offset}).reshape(1, self.rows, self.span, TILE)
+        return g.update(keys, tiles.transpose(0, 2, 1, 3), {1: self.first})
+
+    def read(self, cache: Cache, index: Tensor, slot: Tensor) -> Tile:
+        """The tile with an index, which starts at a slot."""
+        channels = self.heads * self.head_dim
+        keys = cache.keys.window({1: (index, 1), 2: (0, channels)})
+        values = cache.values.narrow(2, slot, TILE)
+        steps = cache.keys.window({1: (index, 1), 2: (channels, 2 * self.heads)}) if self.scaled else None
+        keys, values = keys.widen().reshape(1, self.heads, -1, TILE), values.widen()
+        if steps is None:
+            return Tile(keys, values)
+        scales = index.graph.unary("EXP", steps.widen() * _LOG_STEP).reshape(1, -1, 1, TILE)
+        return Tile(keys, values, scales.narrow(1, 0, self.heads), scales.narrow(1, self.heads, self.heads))
+
+
+def _round(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The int8 values of the vectors along the last axis, and the steps of their scales, both still as float32."""
+    g = x.graph
+    wanted = g.reduce("REDUCE_MAX", g.unary("ABS", x)) * (1 / 127)
+    least, most = (math.exp(steps * _LOG_STEP) for steps in (-127, 126))
+    wanted = g.binary("MINIMUM", g.binary("MAXIMUM", wanted, least), most)
+    steps = g.unary("CEIL", g.unary("LOG", wanted) * (1 / _LOG_STEP))
+    return g.unary("ROUND", x * g.unary("EXP", steps * -_LOG_STEP)), steps

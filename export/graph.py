@@ -37,8 +37,8 @@ class Tensor:
     def __truediv__(self, other: Tensor | ArrayLike) -> Tensor:
         return self.graph.binary("DIV", self, other, schema.DivOptionsT())
 
-    def __lt__(self, other: Tensor | ArrayLike) -> Tensor:
-        return self.graph.binary("LESS", self, other, dtype="bool")
+    def __le__(self, other: Tensor | ArrayLike) -> Tensor:
+        return self.graph.binary("LESS_EQUAL", self, other, dtype="bool")
 
     def reshape(self, *shape: int) -> Tensor:
         """One size may be -1."""
@@ -179,9 +179,9 @@ class Graph:
             self._known[key] = self.op("PACK", parts, (rank,), schema.PackOptionsT(valuesCount=rank))
         return self._known[key]
 
-    def update(self, x: Tensor, values: Tensor, axis: int, start: Tensor) -> Tensor:
-        """`x` with `values` written at `start` along one axis."""
-        return self.op("DYNAMIC_UPDATE_SLICE", [x, values, self.corner(len(x.shape), {axis: start})], x.shape)
+    def update(self, x: Tensor, values: Tensor, starts: Mapping[int, Tensor]) -> Tensor:
+        """`x` with `values` written at `starts` along their axes."""
+        return self.op("DYNAMIC_UPDATE_SLICE", [x, values, self.corner(len(x.shape), starts)], x.shape)
 
     def matmul(self, a: Tensor, b: Tensor, transposed: bool = False) -> Tensor:
         """a @ b, or a @ b.T, over the last two axes. Both are floats: XNNPACK takes an int8 b, and gives zeros."""

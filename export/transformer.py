@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from mobilize.export import rope
-from mobilize.export.attention import TILE, Attention, Cache, TiledAttention, WholeAttention
+from mobilize.export.attention import Attention, TiledAttention, WholeAttention
+from mobilize.export.cache import TILE, Cache
 from mobilize.export.flatbuffer import Model
 from mobilize.export.graph import Dims, Graph, Tensor
 from mobilize.export.linear import embed, head, project
@@ -25,8 +26,7 @@ class Layout:
 
     backend: str
     slots: int
-    kv: Precision
-    half: bool  # whether a GPU will compute in float16
+    kv: Precision  # a GPU graph declares float32, and the runtime narrows the cache along with the activations
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def rms_norm(s: Step, x: Tensor, module: str) -> Tensor:
 def turns(positions: Tensor, shape: Shape, layout: Layout) -> list[Tensor]:
     """The cosine and the sine of each token's angles, as [1, T, 1, D / 2]."""
     g, frequencies, gain = positions.graph, rope.frequencies(shape.rope, shape.head_dim), rope.magnitude(shape.rope)
-    if not layout.half:
+    if (layout.backend, layout.kv) != ("gpu", "f16"):
         angles = positions.reshape(1, -1, 1, 1).cast("float32") * frequencies
         return [g.unary(name, angles) * gain for name in ("COS", "SIN")]
     # float16 can't hold an angle, nor even a position past 2048, so they are looked up. The extra row keeps the
@@ -101,7 +101,8 @@ def signature(model: Model, shape: Shape, weights: Weights, layout: Layout, leng
     g, count = Graph(model, f"prefill_{length}" if length else "decode"), length or 1
     tokens, positions = g.input("tokens", (1, count), "int32"), g.input("input_pos", (count,), "int32")
     mask = g.input("mask", (1, 1, count, layout.slots))
-    attention = (TiledAttention if layout.backend == "cpu" else WholeAttention)(shape, layout.kv, positions, mask)
+    gpu = layout.backend == "gpu"
+    attention = WholeAttention(shape, positions, mask) if gpu else TiledAttention(shape, positions, mask, layout.kv)
     caches = [attention.cache_input(index) for index in range(shape.layers)]
 
     cos, sin = turns(positions, shape, layout)
@@ -130,9 +131,7 @@ def cache_slots(backend: str, context: int, tensors: Iterable[Dims]) -> int:
 
 
 def build(shape: Shape, weights: Weights, backend: str, context: int, kv: Precision = "f32") -> Model:
-    """A GPU graph declares a float32 cache, and the runtime narrows it along with the activations."""
-    slots, half = cache_slots(backend, context, shape.tensors().values()), backend == "gpu" and kv == "f16"
-    model, layout = Model(), Layout(backend, slots, "f32" if half else kv, half)
+    model, layout = Model(), Layout(backend, cache_slots(backend, context, shape.tensors().values()), kv)
     for length in (*(length for length in PREFILL_LENGTHS if length <= context), None):
         signature(model, shape, weights, layout, length)
     return model

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from mobilize.bundle import read_bundle
 from mobilize.export import export
-from mobilize.export.attention import TILE
+from mobilize.export.cache import TILE
 from mobilize.export.interpreter import Decoder
 from tests.support.checkpoints import tiny_checkpoint
 
@@ -85,6 +85,15 @@ def test_every_tile_edge_and_the_last_slot_of_an_8k_cache(tmp_path, kv, toleranc
     assert largest_error(tiny_checkpoint(tmp_path, rope_theta=5e6), steps, ctx="8k", kv=kv) < tolerance
 
 
+@pytest.mark.parametrize(
+    "steps",
+    [[(40, 2), (21, 1)], [(3, 1), (TILE, 2), (70, 3), (16, 1)], [(TILE, 1), (TILE - 1, 1), (TILE - 2, 1)]],
+    ids=["one tile", "a prefill inside the last tile", "prefills from an edge and from just past one"],
+)
+def test_short_caches_are_written_in_the_right_slots(tmp_path, steps):
+    assert largest_error(tiny_checkpoint(tmp_path), steps, ctx=int(np.sum(steps))) < TOLERANCE
+
+
 def test_a_few_large_channels_in_the_keys_do_not_spoil_an_int8_cache(tmp_path):
     folder = tiny_checkpoint(tmp_path, dtype="F32", head_dim=128)
     weights = load_file(folder / "model.safetensors")
@@ -100,7 +109,7 @@ def test_the_cpu_graph_never_reads_tiles_that_are_not_in_use(tiny_model, tmp_pat
     clean, poisoned = Decoder(bundle), Decoder(bundle)
     for name, buffer in poisoned._cache.items():
         values = np.zeros(buffer.get_tensor_details()["shape"], np.float32)
-        values.swapaxes(0, 2 if "_k_" in name else 3)[TILE:] = np.nan
+        values[np.s_[:, 1:] if "_k_" in name else np.s_[:, :, TILE:]] = np.nan
         buffer.write(values)
     for decoder in (clean, poisoned):
         decoder.prefill(range(TILE - 32))

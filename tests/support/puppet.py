@@ -29,8 +29,8 @@ def puppet_bundle(path, chat, *scripts):
         keys, values = g.input("kv_cache_k_0", (1, 1, SLOTS, 1)), g.input("kv_cache_v_0", (1, 1, 1, SLOTS))
         fed = tokens.cast("float32")
         keys, values = (
-            g.update(keys, fed.reshape(1, 1, -1, 1), 2, start),
-            g.update(values, fed.reshape(1, 1, 1, -1), 3, start),
+            g.update(keys, fed.reshape(1, 1, -1, 1), {2: start}),
+            g.update(values, fed.reshape(1, 1, 1, -1), {3: start}),
         )
         outputs = {"kv_cache_k_0": keys, "kv_cache_v_0": values}
         if name == "decode":
