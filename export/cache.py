@@ -60,7 +60,7 @@ class Storage:
 
     def write(self, cache: Cache, k: Tensor, v: Tensor) -> Cache:
         """Put [1, T, kv_heads, D] keys and values at their positions."""
-        g, scales = k.graph, []
+        g, scales = k.graph, list[Tensor]()
         if self.scaled:
             both, *scales = _round(self.spread(g.concat([k, v], 2)))
             k, v = both.narrow(2, 0, self.heads), both.narrow(2, self.heads, self.heads)

@@ -99,9 +99,9 @@ def test_a_few_large_channels_in_the_keys_do_not_spoil_an_int8_cache(tmp_path):
     weights = load_file(folder / "model.safetensors")
     for name, weight in weights.items():
         if "k_proj" in name or "q_proj" in name:  # the same scores, from keys with one large pair of channels
-            weight[::64] *= 16 if "k_proj" in name else 1 / 16
+            weight[::64] *= 32 if "k_proj" in name else 1 / 32
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    assert largest_error(folder, [(300, 8)], ctx=512, kv="int8") < 0.06
+    assert largest_error(folder, [(300, 32)], ctx=512, kv="int8") < 0.05  # unrotated, it is about 0.1
 
 
 def test_the_cpu_graph_never_reads_tiles_that_are_not_in_use(tiny_model, tmp_path):
