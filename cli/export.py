@@ -109,4 +109,6 @@ def export(
         out.print(f"  {'Estimated' if manifest.backend == 'gpu' else 'Predicted'} peak RAM: {format_bytes(peak)}")
     if done.fidelity:
         out.print(f"  Mean KLD from the original: {done.fidelity.kld_mean.value:.3g} (at most {manifest.max_kld:g})")
+    elif not manifest.calibration and manifest.recipe["format"] in ("int4", "int8"):
+        out.print("  Not calibrated, which harms some models badly. `mobilize eval` measures it; --calibrate mends it.")
     out.print(f"Next: mobilize chat {quoted(done.path)}\n      mobilize bench {quoted(done.path)}")

@@ -16,7 +16,7 @@ RUNTIME_BYTES = 68_000_000  # its code and heap, with a model of no size
 TOKENIZER_RAM_BYTES = 900  # for each word of the vocabulary
 TOKENIZER_FILE_BYTES = 10
 LOOKED_UP_BYTES = 20_000_000  # the pages of the embedding that a chat touches
-GRAPH_FILE_BYTES = 16_000  # for each layer
+GRAPH_FILE_BYTES = 22_000  # for each layer
 HEADER_FILE_BYTES = 80_000
 
 

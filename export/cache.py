@@ -12,7 +12,7 @@ from mobilize.export.quantize import hadamard
 from mobilize.memory import Precision
 from mobilize.shape import Shape
 
-TILE = 128  # the slots that are read at a time; no prefill may be longer
+TILE = 256  # the slots that are read at a time; no prefill may be longer
 
 # A vector's scale is an int8 too, which counts these steps of its logarithm, and so spans 2^-16 to 2^16.
 _LOG_STEP = math.log(2) / 8

@@ -12,6 +12,7 @@ def test_bars_go_to_stderr_and_the_summary_names_the_next_command(tiny_model, tm
     assert [line.split()[0] for line in result.stderr.splitlines()] == ["weights", "pack", "checks"]
     assert result.stdout.startswith("Wrote [my] model.litertlm (")
     assert "Next: mobilize chat '[my] model.litertlm'" in result.stdout
+    assert "Not calibrated" in result.stdout
 
 
 def test_json_and_a_config_file(tiny_model, tmp_path):
