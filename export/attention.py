@@ -81,8 +81,8 @@ class TiledAttention(Attention):
         return self.storage.write(cache, k, v)
 
     @cached_property
-    def _last_tile(self) -> Tensor:
-        return self.g.binary("FLOOR_DIV", self.start + (self.tokens - 1), TILE)
+    def _used(self) -> Tensor:
+        return self.start + self.tokens
 
     def _attend(self, q: Tensor, cache: Cache) -> Tensor:
         g, rows, q = self.g, (*q.shape[:3], 1), self.storage.spread(q)
@@ -90,7 +90,7 @@ class TiledAttention(Attention):
         # gets a finite result; a NaN would reach the next layer's cache and spoil every later token.
         lowest = g.constant(np.full(rows, np.finfo(np.float32).min))
         start = [g.constant([0], "int32"), lowest, g.constant(np.zeros(rows)), q * 0]
-        state = [*start, self._last_tile, q, cache.keys, cache.values, self.mask]
+        state = [*start, self._used, q, cache.keys, cache.values, self.mask]
         self._loop = self._loop or (self._condition(state), self._body(state))
         _, _, total, result, *_ = g.loop(*self._loop, state)
         return self.storage.spread(result / total)
@@ -100,20 +100,21 @@ class TiledAttention(Attention):
         return g, [g.input(str(index), tensor.shape, tensor.dtype) for index, tensor in enumerate(state)]
 
     def _condition(self, state: Sequence[Tensor]) -> Graph:
-        g, (index, _, _, _, last, *_) = self._subgraph("more_tiles", state)
-        return g.returns(index <= last)
+        g, (at, _, _, _, used, *_) = self._subgraph("more_tiles", state)
+        return g.returns(at < used)
 
     def _body(self, state: Sequence[Tensor]) -> Graph:
-        g, (index, top, total, result, last, q, keys, values, mask) = self._subgraph("attend_tile", state)
-        slot = index * TILE
-        m, tile = mask.narrow(3, slot, TILE), self.storage.read(Cache(keys, values), index, slot)
+        g, (at, top, total, result, used, q, keys, values, mask) = self._subgraph("attend_tile", state)
+        # Decoding pays for each turn of the loop, and a prefill for the size of its scores.
+        step = TILE if self.tokens == 1 else TILE // 2
+        m, tile = mask.narrow(3, at, step), self.storage.read(Cache(keys, values), at, step)
         scores = _scaled(g.matmul(q, tile.keys), tile.key_scales)
-        scores = (scores.reshape(self.shape.kv_heads, -1, self.tokens, TILE) + m).reshape(*scores.shape)
+        scores = (scores.reshape(self.shape.kv_heads, -1, self.tokens, step) + m).reshape(*scores.shape)
         new_top = g.binary("MAXIMUM", top, g.reduce("REDUCE_MAX", scores))
         weights, fade = g.unary("EXP", scores - new_top), g.unary("EXP", top - new_top)
         total = total * fade + g.reduce("SUM", weights)
         result = result * fade + g.matmul(_scaled(weights, tile.value_scales), tile.values)
-        return g.returns(index + 1, new_top, total, result, last, q, keys, values, mask)
+        return g.returns(at + step, new_top, total, result, used, q, keys, values, mask)
 
 
 def _scaled(x: Tensor, scales: Tensor | None) -> Tensor:

@@ -12,7 +12,7 @@ from mobilize.export.quantize import hadamard
 from mobilize.memory import Precision
 from mobilize.shape import Shape
 
-TILE = 256  # the slots that are read at a time; no prefill may be longer
+TILE = 256  # slots; no prefill may be longer
 
 # A vector's scale is an int8 too, which counts these steps of its logarithm, and so spans 2^-16 to 2^16.
 _LOG_STEP = math.log(2) / 8
@@ -26,12 +26,12 @@ class Cache:
 
 
 @dataclass(frozen=True)
-class Tile:
-    """In float32."""
+class Slots:
+    """Some of the cache, in float32."""
 
-    keys: Tensor  # [1, kv_heads, D, TILE]
-    values: Tensor  # [1, kv_heads, TILE, D]
-    key_scales: Tensor | None = None  # [1, kv_heads, 1, TILE]
+    keys: Tensor  # [1, kv_heads, D, slots]
+    values: Tensor  # [1, kv_heads, slots, D]
+    key_scales: Tensor | None = None  # [1, kv_heads, 1, slots]
     value_scales: Tensor | None = None
 
 
@@ -78,17 +78,20 @@ class Storage:
         tiles = g.update(side_by_side, columns, {3: self.offset}).reshape(1, self.rows, self.span, TILE)
         return g.update(keys, tiles.transpose(0, 2, 1, 3), {1: self.first})
 
-    def read(self, cache: Cache, index: Tensor, slot: Tensor) -> Tile:
-        """The tile with an index, which starts at a slot."""
-        channels = self.heads * self.head_dim
-        keys = cache.keys.window({1: (index, 1), 2: (0, channels)})
-        values = cache.values.narrow(2, slot, TILE)
-        steps = cache.keys.window({1: (index, 1), 2: (channels, 2 * self.heads)}) if self.scaled else None
-        keys, values = keys.widen().reshape(1, self.heads, -1, TILE), values.widen()
+    def read(self, cache: Cache, start: Tensor, count: int) -> Slots:
+        """Slots that lie in one tile."""
+        g, channels = start.graph, self.heads * self.head_dim
+        tile = g.binary("FLOOR_DIV", start, TILE)
+        place = {1: (tile, 1), 3: (start - tile * TILE, count)}
+        keys = cache.keys.window({**place, 2: (0, channels)})
+        values = cache.values.narrow(2, start, count)
+        # All the copies come first, so that XNNPACK gets what follows as one piece.
+        steps = cache.keys.window({**place, 2: (channels, 2 * self.heads)}) if self.scaled else None
+        keys, values = keys.widen().reshape(1, self.heads, -1, count), values.widen()
         if steps is None:
-            return Tile(keys, values)
-        scales = index.graph.unary("EXP", steps.widen() * _LOG_STEP).reshape(1, -1, 1, TILE)
-        return Tile(keys, values, scales.narrow(1, 0, self.heads), scales.narrow(1, self.heads, self.heads))
+            return Slots(keys, values)
+        scales = g.unary("EXP", steps.widen() * _LOG_STEP).reshape(1, -1, 1, count)
+        return Slots(keys, values, scales.narrow(1, 0, self.heads), scales.narrow(1, self.heads, self.heads))
 
 
 def _round(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -37,8 +37,8 @@ class Tensor:
     def __truediv__(self, other: Tensor | ArrayLike) -> Tensor:
         return self.graph.binary("DIV", self, other, schema.DivOptionsT())
 
-    def __le__(self, other: Tensor | ArrayLike) -> Tensor:
-        return self.graph.binary("LESS_EQUAL", self, other, dtype="bool")
+    def __lt__(self, other: Tensor | ArrayLike) -> Tensor:
+        return self.graph.binary("LESS", self, other, dtype="bool")
 
     def reshape(self, *shape: int) -> Tensor:
         """One size may be -1."""
