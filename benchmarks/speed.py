@@ -2,7 +2,7 @@
 
     python -m benchmarks.speed FOLDER --llama-bench PATH [--only RACE ...]
 
-Takes about half an hour on two cores, 16 GB of RAM and 25 GB of disk. FOLDER keeps the models and each finished race, so
+Takes 30 minutes on two cores, 16 GB of RAM and 25 GB of disk. FOLDER keeps the models and each finished race, so
 a second run goes on where the first stopped. Empty it after a change to the graph.
 """
 
