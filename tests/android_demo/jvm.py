@@ -14,6 +14,7 @@ from mobilize.device.library import android_library
 from mobilize.memory import APP_RAM_SHARE
 from mobilize.progress import SILENT
 from mobilize.runtime import library_path
+from tests.release.surface import RELEASE
 
 JAVA = Path(__file__).parent / "java"
 OPENED = ("lang", "util", "io", "net", "security", "text", "nio")  # to Robolectric
@@ -78,6 +79,7 @@ class Desktop:
         qualified = ".".join(next(JAVA.rglob(f"{name}.java")).relative_to(JAVA).with_suffix("").parts)
         properties = {
             "bundles": self.bundles,
+            "release": RELEASE,
             "app_ram_share": APP_RAM_SHARE,
             "java.library.path": self.folder / "native",
             "java.io.tmpdir": folder,

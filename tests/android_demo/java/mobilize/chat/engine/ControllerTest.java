@@ -113,6 +113,7 @@ public final class ControllerTest {
         Running first = start("puppet");
         first.open();
         State before = first.send(script.getJSONObject(0).getString("message"), true);
+        Files.copy(file("chat.json"), Path.of("chat.json")); // for tests/release/pin.py
         Running second = start("puppet");
         State after = second.open();
         assertEquals(last(before).thought(), last(after).thought());
@@ -155,14 +156,17 @@ public final class ControllerTest {
     }
 
     @Test
-    public void theFirstVersionOfTheSavedChatStaysReadable() throws Exception {
-        Files.writeString(file("chat.json"), """
-                {"schema": 1, "turns": [{"message": "One?", "status": "DONE", "error": "", "first_token_s": 0.5,
-                 "decoded_tokens": 9, "decode_s": 1, "context_tokens": 300,
-                 "steps": [{"thought": "思考 🤔", "text": "First.", "calls": []}]}]}""");
+    public void aChatThatTheReleaseSavedGoesOn() throws Exception {
+        Files.copy(Path.of(System.getProperty("release"), "chat.json"), file("chat.json"));
         Running app = start("puppet");
-        assertEquals(300, app.open().contextTokens());
-        assertEquals("Second.", last(app.send("Two?", false)).answer());
+        State state = app.open();
+        Turn saved = last(state);
+        assertEquals(List.of(Notice.NONE, Status.DONE), List.of(state.notice, saved.status));
+        assertEquals("Add 12% to the bill, then divide by five.\n\nThat rounds to 41.33.", saved.thought());
+        assertEquals("Each of you pays **€41.33**, tip included. 🍝", saved.answer());
+        assertEquals("41.328", saved.calls().get(0).result);
+        assertTrue(saved.stats.decodedTokens > 0 && state.contextTokens() > saved.stats.decodedTokens);
+        assertEquals("You're welcome.", last(app.send("Thanks!", false)).answer());
     }
 
     @Test
