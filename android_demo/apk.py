@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 from mobilize.android_demo.jni import ABIS, HERE, PAGE_BYTES, jni_library
 from mobilize.android_demo.toolchain import QUICK_START, Toolchain, run
-from mobilize.device.phone import MIN_API_LEVEL, MODELS
+from mobilize.device.targets.phone import MIN_API_LEVEL, MODELS
 from mobilize.errors import BadInputError
 from mobilize.progress import Progress
 

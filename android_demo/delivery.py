@@ -14,10 +14,10 @@ from mobilize.android_demo.apk import App
 from mobilize.android_demo.install import install as install_on
 from mobilize.android_demo.toolchain import find_toolchain
 from mobilize.bundle import Bundle, read_bundle
-from mobilize.device.discovery import using
-from mobilize.device.library import RUNTIME_VERSION, android_library
-from mobilize.device.phone import MIN_API_LEVEL, Phone
-from mobilize.device.target import Device
+from mobilize.device.runner.library import RUNTIME_VERSION, android_library
+from mobilize.device.targets.base import Device
+from mobilize.device.targets.discovery import using
+from mobilize.device.targets.phone import MIN_API_LEVEL, Phone
 from mobilize.errors import BadInputError
 from mobilize.files import require_space, sha256_file
 from mobilize.memory import APP_RAM_SHARE

@@ -6,7 +6,7 @@ from pathlib import Path
 from shlex import quote
 
 from mobilize.android_demo.apk import ACTIVITY, App
-from mobilize.device.phone import MODELS, Phone
+from mobilize.device.targets.phone import MODELS, Phone
 from mobilize.errors import PlatformError
 from mobilize.progress import Progress
 

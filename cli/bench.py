@@ -41,16 +41,16 @@ def bench(
     """Push a bundle to a phone and measure its speed and memory. With no phone attached, measure this computer."""
     from mobilize.config import read_toml
     from mobilize.device import bench
-    from mobilize.device.report import tables
-    from mobilize.device.result import document, exit_code
-    from mobilize.device.settings import Settings
+    from mobilize.device.benchmarking.settings import BenchSettings
+    from mobilize.device.results.report import tables
+    from mobilize.device.results.result import document, exit_code
 
     flags: dict[str, Any] = {"decode": decode, "repeats": repeats, "ctx": ctx, "sustain": sustain, "think": think}
     flags |= {"think_budget": think_budget, "check": check, "cooldown": cooldown, "timeout": timeout}
     flags |= {"reconnect": reconnect, "system_trace": system_trace, "llama_bench": llama_bench}
     for key, values in {"backends": backend, "threads": threads, "prompts": prompt}.items():
         flags[key] = [part for value in values for part in value.split(",")] if values else None
-    settings = read_toml(config, Settings).beside(config).model_dump(exclude_unset=True) if config else {}
+    settings = read_toml(config, BenchSettings).beside(config).model_dump(exclude_unset=True) if config else {}
     settings |= {key: value for key, value in flags.items() if value is not None}
 
     stop_cleanly_on_termination()

@@ -19,7 +19,7 @@ def compare(
 ) -> None:
     """Tell whether a run is worse than an earlier one, beyond noise. Exits 1 if it is."""
     from mobilize.device import compare
-    from mobilize.device.report.tables import amount
+    from mobilize.device.results.report.tables import amount
 
     comparisons = compare(old, new, tolerance_percent=tolerance)
     regressed = sum(comparison.regressed for comparison in comparisons)

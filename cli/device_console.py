@@ -36,7 +36,7 @@ def stop_cleanly_on_termination() -> None:
 
 
 def print_result(result: Result) -> None:
-    from mobilize.device.report import tables
+    from mobilize.device.results.report import tables
 
     out.print(printable(f"\n{result.name}: {result.status}"), style="bold")
     out.print(printable(tables.device_facts(result.device)), style="dim")
@@ -47,7 +47,7 @@ def print_result(result: Result) -> None:
 
 def print_troubles(results: Sequence[Result]) -> None:
     """Warnings, then what failed, on stderr."""
-    from mobilize.device.report import tables
+    from mobilize.device.results.report import tables
 
     def say(label: str, result: Result, message: str) -> None:
         which = f"{result.name}: " if len(results) > 1 else ""

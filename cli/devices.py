@@ -13,7 +13,7 @@ ADVICE = {
 
 def devices(as_json: JsonFlag = False) -> None:
     """List the Android devices that are attached."""
-    from mobilize.device.discovery import list_devices, no_device
+    from mobilize.device.targets.discovery import list_devices, no_device
 
     attached = list_devices()
     if as_json:

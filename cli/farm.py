@@ -19,8 +19,8 @@ def farm(
 ) -> None:
     """Run a suite on many devices at once, and hold the results to its budgets."""
     from mobilize.device import farm
-    from mobilize.device.report import tables
-    from mobilize.device.result import document, exit_code
+    from mobilize.device.results.report import tables
+    from mobilize.device.results.result import document, exit_code
 
     stop_cleanly_on_termination()
     results = farm(suite, device or (), out=out, resume=resume, progress=TerminalProgress())

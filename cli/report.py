@@ -19,8 +19,8 @@ def report(
 ) -> None:
     """Write the report again, or one report from several runs."""
     from mobilize.device import read_results, write_report
-    from mobilize.device.benchmark import make_output_folder
-    from mobilize.device.result import FILE_NAME
+    from mobilize.device.benchmarking.run import make_output_folder
+    from mobilize.device.results.result import FILE_NAME
 
     merged = [result for path in results for result in read_results(path)]
     if out is None:

@@ -1,14 +1,15 @@
 """Bundle to phone: push it, measure it, talk to it, and report on it. docs/devices.md is the manual."""
 
-from mobilize.device.benchmark import bench
-from mobilize.device.chatting import load
-from mobilize.device.comparison import compare
-from mobilize.device.discovery import connect, list_devices
-from mobilize.device.rack import farm
-from mobilize.device.report import write_report
-from mobilize.device.result import Result, read_results
-from mobilize.device.target import Device
-from mobilize.device.upkeep import clean, doctor, push
+from mobilize.device.benchmarking.run import bench
+from mobilize.device.chat import load
+from mobilize.device.farms.run import farm
+from mobilize.device.results.comparison import compare
+from mobilize.device.results.report import write_report
+from mobilize.device.results.result import Result, read_results
+from mobilize.device.targets.base import Device
+from mobilize.device.targets.discovery import connect, list_devices
+from mobilize.device.targets.doctor import doctor
+from mobilize.device.targets.storage import clean, push
 
 __all__ = [
     "Device",

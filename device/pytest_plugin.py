@@ -36,7 +36,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def _serials(config: pytest.Config) -> list[str]:
     if _SERIALS not in config.stash:
-        from mobilize.device.discovery import distinct_devices
+        from mobilize.device.targets.discovery import distinct_devices
 
         named = config.getoption("--mobilize-device") or list(filter(None, [os.environ.get("ANDROID_SERIAL")]))
         # Sorted, because every xdist worker has to collect the same tests.
@@ -53,8 +53,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.fixture
 def mobilize_serial() -> str:
-    """The serial of this test's device. With none attached the test is an error, so an empty rack can't pass."""
-    from mobilize.device.discovery import no_device
+    """The serial of this test's device. With none attached the test is an error, so that CI notices."""
+    from mobilize.device.targets.discovery import no_device
 
     pytest.fail(f"{no_device()} `--mobilize-device local` uses this computer.", pytrace=False)
 
@@ -72,7 +72,7 @@ def device(mobilize_serial: str) -> Iterator[Device]:
 def bench(device: Device, request: pytest.FixtureRequest) -> Callable[..., Result]:
     """`bench(bundle, **settings)` measures one bundle on `device`, and fails the test unless that passes."""
     from mobilize import device as stage
-    from mobilize.device.report import tables
+    from mobilize.device.results.report import tables
 
     calls = 0
 

@@ -22,7 +22,7 @@ from markdown_it import MarkdownIt
 from mobilize.cli.main import app
 from mobilize.config import read_toml
 from mobilize.device import bench
-from mobilize.device.suite import Suite
+from mobilize.device.farms.suite import Suite
 from mobilize.export import export
 from mobilize.export.calibration.own_text import read_documents
 from mobilize.export.fidelity.compare import SAMPLE_TEXT
@@ -46,7 +46,7 @@ DEV_JOBS = runpy.run_path(str(ROOT / "dev.py"))["JOBS"]
 NOT_RUN = {
     r"mobilize app ": "it needs Android's build tools, and tests/android_demo runs it",
     r"unzip .*\.apk ": "it needs the APK of `mobilize app`",
-    r"mobilize .* --llama-bench ": "it needs llama.cpp, and tests/device/test_llama.py runs it",
+    r"mobilize .* --llama-bench ": "it needs llama.cpp, and tests/device/benchmarking/test_llama_bench.py runs it",
     r"litert-lm ": "it starts a server, which tests/export/test_trained.py does",
     r"python dev\.py ": "it is what runs these tests",
     r"python -m benchmarks\.": "it takes minutes or hours",

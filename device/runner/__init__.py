@@ -1,1 +1,1 @@
-"""The program that runs a model on a device: its C source, and how it is built."""
+"""The program that runs a model on a device: its C source, its build, and the protocol that drives it."""

@@ -19,7 +19,7 @@ SLOWEST_BYTES_PER_S = 250_000  # poor Wi-Fi; anything slower is a stall
 
 
 @dataclass(frozen=True)
-class Attached:
+class AttachedDevice:
     """A device as `mobilize devices` lists it. It can be used when its state is "device"."""
 
     serial: str
@@ -59,18 +59,18 @@ def call(adb: str, *arguments: str, timeout_s: float = SERVER_TIMEOUT_S) -> byte
     return done.stdout
 
 
-def parse_devices(listing: str) -> list[Attached]:
+def parse_devices(listing: str) -> list[AttachedDevice]:
     """Read `adb devices -l`. Serials from mDNS can hold spaces, and so does the state "no permissions"."""
     states = "device|offline|unauthorized|authorizing|connecting|no permissions|bootloader|recovery|sideload|rescue"
     found = []
     for line in listing.splitlines():
         if match := re.fullmatch(rf"(\S.*?)\s+({states}|detached|host|unknown)(\s.*)?", line):
             model = re.search(r"\smodel:(\S+)", match[3] or "")
-            found.append(Attached(match[1], match[2], model[1].replace("_", " ") if model else None))
+            found.append(AttachedDevice(match[1], match[2], model[1].replace("_", " ") if model else None))
     return found
 
 
-def attached(adb: str) -> list[Attached]:
+def attached(adb: str) -> list[AttachedDevice]:
     try:
         return parse_devices(call(adb, "devices", "-l").decode(errors="replace"))
     except LinkError as error:

@@ -102,8 +102,8 @@ class AndroidTransport(Transport):
 
         self._retrying(send)
 
-    def read(self, path: str, offset: int = 0) -> bytes:
-        output = self.shell(f"tail -c +{offset + 1} {shlex.quote(path)}")
+    def read(self, path: str, offset: int = 0, timeout_s: float = COMMAND_TIMEOUT_S) -> bytes:
+        output = self.shell(f"tail -c +{offset + 1} {shlex.quote(path)}", timeout_s)
         return b"" if output.code else output.data
 
     def make_folder(self, path: str) -> None:

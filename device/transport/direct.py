@@ -15,7 +15,7 @@ from adb_shell.auth.sign_pythonrsa import PythonRSASigner
 from adb_shell.transport.base_transport import BaseTransport
 from filelock import FileLock
 
-from mobilize.device.transport.adb import Attached
+from mobilize.device.transport.adb import AttachedDevice
 from mobilize.device.transport.android import AndroidTransport, LinkError, is_address, unauthorized
 from mobilize.files import cache_dir
 
@@ -30,13 +30,13 @@ def usb_supported() -> bool:
     return adb_device.UsbTransport is not None
 
 
-def attached_by_usb() -> list[Attached]:
+def attached_by_usb() -> list[AttachedDevice]:
     found = []
     for device in adb_device.UsbTransport.find_all_adb_devices() if usb_supported() else ():
         try:
-            found.append(Attached(device.serial_number, "device"))
+            found.append(AttachedDevice(device.serial_number, "device"))
         except Exception:  # libusb's own errors, which can't be named without the extra
-            found.append(Attached("usb:" + "-".join(map(str, device.port_path)), "no permissions"))
+            found.append(AttachedDevice("usb:" + "-".join(map(str, device.port_path)), "no permissions"))
     return found
 
 

@@ -10,7 +10,7 @@ from unittest import mock
 from mobilize.android_demo import apk
 from mobilize.android_demo.jni import jni_library
 from mobilize.android_demo.toolchain import QUICK_START, find_toolchain, run
-from mobilize.device.library import android_library
+from mobilize.device.runner.library import android_library
 from mobilize.memory import APP_RAM_SHARE
 from mobilize.progress import SILENT
 from mobilize.runtime import library_path

@@ -17,8 +17,8 @@ from mobilize import BadInputError, PlatformError
 from mobilize.android_demo import apk, build_app, delivery, jni, signing, toolchain
 from mobilize.android_demo.toolchain import find_toolchain, run
 from mobilize.bundle import read_bundle
-from mobilize.device.library import SHA256
-from mobilize.device.phone import MIN_API_LEVEL, MODELS
+from mobilize.device.runner.library import SHA256
+from mobilize.device.targets.phone import MIN_API_LEVEL, MODELS
 from mobilize.files import sha256_file
 from tests.device.conftest import wheel  # noqa: F401
 from tests.rig.phones import wait_until

@@ -10,7 +10,8 @@ import pytest
 
 from mobilize import PlatformError
 from mobilize.android_demo import apk, build_app, signing
-from mobilize.device import connect, push, transfer
+from mobilize.device import connect, push
+from mobilize.device.targets import transfer
 from mobilize.files import sha256_file
 from tests.rig.links import Link
 from tests.rig.phones import HOME

@@ -10,7 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 from mobilize.android_demo import toolchain
-from mobilize.device.library import SHA256, android_library
+from mobilize.device.runner.library import SHA256, android_library
 from tests.rig.image import RigUnavailableError, cached, run, unpack_packages
 
 HERE = Path(__file__).parent

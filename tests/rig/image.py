@@ -13,7 +13,7 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock
 
-from mobilize.device.library import android_library
+from mobilize.device.runner.library import android_library
 from tests.rig import relocations
 
 HERE = Path(__file__).parent

@@ -1,0 +1,69 @@
+"""Measuring a GGUF with the user's `llama-bench`, under the same watcher and at the same lengths as a bundle."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from mobilize.device.benchmarking.recorder import Recorder
+from mobilize.device.benchmarking.settings import BenchSettings
+from mobilize.device.results.result import Run, RuntimeInfo
+from mobilize.errors import PlatformError
+from mobilize.files import sha256_file
+
+DEFAULT_THREADS = 4  # LiteRT-LM's default; llama-bench's own is every core
+
+
+def measure_gguf(recorder: Recorder, program: Path, model_path: str, settings: BenchSettings) -> None:
+    result, setup = recorder.result, recorder.result.setup
+    result.runtime = RuntimeInfo(name="llama.cpp", version=None, sha256=sha256_file(program))
+    command = [*recorder.device.program(program, recorder.progress), "-m", model_path, "-o", "json", "-ngl", "0"]
+    command += ["-t", str(setup.threads or DEFAULT_THREADS), "-r", str(settings.repeats)]
+    peak_rss = 0
+
+    def timed(phase: str, prompt: int, decode: int, depth: int) -> tuple[list[float], bool | None]:
+        nonlocal peak_rss
+        recorder.cool_down(None, settings.cooldown)
+        start_s, lengths = recorder.now_s, ["-p", str(prompt), "-n", str(decode), "-d", str(depth)]
+        # It writes no events, so the limit on silence has to cover all its repeats.
+        timeout_s = settings.timeout * (settings.repeats + 1)
+        with recorder.watching_heat(None) as statuses, recorder.job([*command, *lengths], timeout_s) as job:
+            try:
+                printed = job.wait()
+            finally:
+                peak_rss = max(peak_rss, job.peak_rss)
+                result.memory = recorder.peaks(0, peak_rss)
+        recorder.phase(phase, start_s, recorder.now_s)
+        test = _read(printed, program, settings.repeats)
+        result.runtime = result.runtime and result.runtime.model_copy(update={"version": test.get("build_commit")})
+        return [nanoseconds / 1e9 for nanoseconds in test["samples_ns"]], any(statuses) if statuses else None
+
+    with recorder.progress.task("llama-bench", len(setup.prompts)) as advance:
+        for prompt in setup.prompts:
+            start_s = recorder.now_s
+            prefills, hot_prefill = timed(f"prefill {prompt}", prompt, 0, depth=0)
+            decodes, hot_decode = timed(f"decode at {prompt}", 0, setup.decode_tokens, depth=prompt)
+            result.runs += [
+                Run(
+                    prompt=prompt,
+                    prompt_tokens=prompt,
+                    decode_tokens=setup.decode_tokens,
+                    start_s=start_s,
+                    prefill_s=prefill_s,
+                    decode_s=decode_s,
+                    first_token_s=prefill_s,  # llama.cpp's prefill ends with the first token's logits
+                    throttled=hot_prefill or hot_decode,
+                    token_times_s=[],
+                )
+                for prefill_s, decode_s in zip(prefills, decodes, strict=True)
+            ]
+            advance(1)
+
+
+def _read(printed: bytes, program: Path, repeats: int) -> Any:
+    try:
+        (test,) = json.loads(printed)
+        if len(test["samples_ns"]) == repeats and min(test["samples_ns"]) > 0:
+            return test
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise PlatformError(f"{program} printed {printed[:100]!r}, not llama-bench's timings. Give a recent llama-bench.")

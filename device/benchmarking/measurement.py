@@ -1,0 +1,203 @@
+"""Measuring one bundle on one device with LiteRT-LM. Each load is a new process, as it is for an app."""
+
+import re
+import statistics
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+from mobilize.bundle import Bundle
+from mobilize.device.benchmarking import answer_check
+from mobilize.device.benchmarking.recorder import Recorder
+from mobilize.device.benchmarking.settings import BenchSettings
+from mobilize.device.benchmarking.system_trace import system_trace
+from mobilize.device.results.result import AnswerCheck, Run, Sustained, Thinking
+from mobilize.device.runner.dialogue import LoadSpec, ask
+from mobilize.device.runner.job import IDLE_S, Event, RunnerJob, clean_reason
+from mobilize.errors import PlatformError
+
+WARM_UP_TOKENS = 16
+
+# The runner repeats or cuts this to each prompt's length. Plain prose makes a model go on with a word a token.
+PASSAGE = (
+    "The river left the hills in early spring and ran through the town where the old mill still turned. People came "
+    "down to the bridge in the evening to watch the boats, and the children counted the lamps as they were lit one "
+    "after another along the bank. Nobody could say who had built the first house there, but every family had a story "
+    "about it and told that story to anyone who would stay for supper\n"
+)
+
+THINKING_PROMPTS = (
+    "A train leaves at 9:40 and the trip takes 2 hours and 35 minutes. When does it arrive?",
+    "I have 3 boxes of 12 eggs and use 7 eggs a week. For how many whole weeks do they last?",
+    "Write a Python function that tells whether a string is a palindrome.",
+    "Anna is taller than Ben, and Carl is shorter than Ben. Who is the shortest?",
+    "Write a two-sentence message that tells my neighbour that her parcel is with me.",
+)
+
+# What LiteRT-LM 0.18 logs, and nowhere else reports, when it gives GPU work to the CPU.
+_FALLBACK = re.compile(
+    r"falling back to CPU|\b[1-9]\d* operations will run on the CPU|adapterType=CPU"
+    r"|with delegate \(TfLiteXNNPackDelegate\).*\((prefill|decode)",
+    re.IGNORECASE,
+)
+
+
+def find_fallbacks(log: str) -> list[str]:
+    lines = (line.rpartition("] ")[2].strip()[:200] for line in log.splitlines() if _FALLBACK.search(line))
+    return list(dict.fromkeys(lines))
+
+
+def read_run(events: list[Event], recorder: Recorder, prompt: int, decode_tokens: int) -> Run:
+    """The figures of a `generate` step. One that decoded too little is an error, never a slow run."""
+    by_kind = {event["kind"]: event for event in events}
+    start, decode, end = (recorder.seconds(by_kind[kind]) for kind in ("prefill", "decode", "decoded"))
+    times = [recorder.seconds(event) for event in events if event["kind"] == "chunk"]
+    decoded, reason = by_kind["counts"]["decoded"] or 0, by_kind["decoded"]["text"]
+    if decoded < decode_tokens or not times:
+        raise PlatformError(
+            f"{recorder.device.serial} decoded {decoded} of the {decode_tokens} tokens asked for after a prompt of "
+            f"{prompt}{'' if times else ', and no text'}{f' ({clean_reason(reason)})' if reason else ''}, "
+            "so there is no speed to report. Check the bundle with `mobilize chat`."
+        )
+    return Run(
+        prompt=prompt,
+        prompt_tokens=by_kind["counts"]["prompt"],
+        decode_tokens=decoded,
+        start_s=start,
+        prefill_s=recorder.phase(f"prefill {prompt}", start, decode),
+        decode_s=recorder.phase(f"decode at {prompt}", decode, end),
+        first_token_s=round(times[0] - start, 6),
+        throttled=None,
+        token_times_s=times,
+    )
+
+
+def _sustained(runs: list[Run], seconds: float) -> Sustained:
+    """Sets the last quarter of the runs against the first."""
+    quarter = max(1, len(runs) // 4)
+    first, last = (statistics.median(run.decode_tps for run in part) for part in (runs[:quarter], runs[-quarter:]))
+    return Sustained(seconds=seconds, first_decode_tps=first, last_decode_tps=last, runs=runs)
+
+
+class Measurement:
+    """Fills in the recorder's result as it goes, so that a failure keeps what came before it."""
+
+    def __init__(self, recorder: Recorder, bundle: Bundle, model: LoadSpec, settings: BenchSettings) -> None:
+        self.recorder, self.bundle, self.model, self.settings = recorder, bundle, model, settings
+        self.result, self.progress, self.device = recorder.result, recorder.progress, recorder.device
+        self._added_tokens = 0  # what the runtime puts in front of a prompt: a start token, or nothing
+
+    def run(self) -> None:
+        try:
+            self.device.transport.remove(self.model.cache)
+            self.recorder.cool_down(None, self.settings.cooldown)
+            with self.progress.task("cold load"), self._loaded(cold=True) as job:
+                pass
+            self.result.load.cold_peak_bytes = job.peak_rss or None
+            if self.settings.check:
+                self.result.check = self._check()
+            with system_trace(self.device, self.result) if self.settings.system_trace else nullcontext():
+                self._time()
+            if self.settings.think:
+                self._think()
+            if missing := max(0, self.settings.repeats - len(self.result.load.warm_runs_s)):
+                with self.progress.task("warm load", missing) as advance:
+                    for _ in range(missing):
+                        with self._loaded():
+                            advance(1)
+        finally:
+            if self.model.backend == "gpu":
+                self.result.fallbacks = find_fallbacks(self.result.log)
+
+    @contextmanager
+    def _loaded(self, cold: bool = False, decode_tokens: int = 0) -> Iterator[RunnerJob]:
+        recorder = self.recorder
+        with recorder.job(recorder.runner.worker(IDLE_S + self.settings.cooldown), self.settings.timeout) as job:
+            first, *_, last = self.model.load(job, decode_tokens)
+            took = recorder.phase("cold load" if cold else "warm load", recorder.seconds(first), recorder.seconds(last))
+            if cold:
+                self.result.load.cold_s = took
+            else:
+                self.result.load.warm_runs_s.append(took)
+            yield job
+            job.step("quit")
+            job.wait()
+
+    def _check(self) -> AnswerCheck | None:
+        if self.result.device.kind == "host" and self.model.backend == "cpu":
+            return None  # this is the reference
+        try:
+            host = answer_check.host_answers(self.bundle.path, self.model, self.settings.timeout, self.recorder)
+        except PlatformError as error:
+            return AnswerCheck(verdict="undecided", reason=f"This computer gave no answers to compare with. {error}")
+        asked = answer_check.questions(self.model.context)
+        with self.progress.task("check", len(asked)) as advance, self._loaded() as job:
+            start_s = self.recorder.now_s
+            answers = answer_check.answer_all(job, self.model, advance)
+            self.recorder.phase("check", start_s, self.recorder.now_s)
+        return answer_check.judge(asked, host, answers)
+
+    def _time(self) -> None:
+        settings, recorder, prompts = self.settings, self.recorder, self.result.setup.prompts
+        since_s, job = recorder.now_s + 1e-6, None
+        try:
+            with self._loaded(decode_tokens=settings.decode) as job:
+                with self.progress.task("speed", len(prompts) * settings.repeats) as advance:
+                    self._warm_up(job, min(WARM_UP_TOKENS, prompts[0]))
+                    for prompt in prompts:
+                        for _ in range(settings.repeats):
+                            recorder.cool_down(job, settings.cooldown)
+                            self.result.runs.append(self._collect(job, self._submit(job, prompt), prompt))
+                            advance(1)
+                if settings.sustain:
+                    self._sustain(job, prompts[0])
+        finally:
+            self.result.memory = recorder.peaks(since_s, job.peak_rss if job else 0)
+
+    def _warm_up(self, job: RunnerJob, tokens: int) -> None:
+        """The first run pages the weights in, and on a GPU compiles its programs."""
+        events = job.step("generate", tokens, PASSAGE)
+        self.recorder.phase("warm-up", self.recorder.seconds(events[0]), self.recorder.seconds(events[-1]))
+        counted = next(event["prompt"] for event in events if event["kind"] == "counts") or 0
+        self._added_tokens = int(counted > tokens)
+
+    def _submit(self, job: RunnerJob, prompt: int) -> int:
+        return job.submit("generate", max(1, prompt - self._added_tokens), PASSAGE)
+
+    def _collect(self, job: RunnerJob, step: int, prompt: int) -> Run:
+        with self.recorder.watching_heat(job) as statuses:
+            events = list(job.follow(step))
+        run = read_run(events, self.recorder, prompt, self.settings.decode)
+        run.throttled = any(statuses) if statuses else None  # as in androidx.benchmark, anything above NONE
+        return run
+
+    def _sustain(self, job: RunnerJob, prompt: int) -> None:
+        """Runs back to back."""
+        self.recorder.cool_down(job, self.settings.cooldown)
+        runs: list[Run] = []
+        seconds, total = 0.0, max(1, round(self.settings.sustain))
+        with self.progress.task("sustain", total) as advance:
+            steps = deque([self._submit(job, prompt)])
+            try:
+                while steps:
+                    if seconds < self.settings.sustain:  # one is always queued, so the phone never waits for the host
+                        steps.append(self._submit(job, prompt))
+                    runs.append(self._collect(job, steps.popleft(), prompt))
+                    before, seconds = seconds, runs[-1].token_times_s[-1] - runs[0].start_s
+                    advance(min(total, int(seconds)) - min(total, int(before)))
+            finally:
+                self.result.sustained = _sustained(runs, seconds) if runs else None
+
+    def _think(self) -> None:
+        thinking = self.result.thinking = Thinking(budget_s=self.settings.think_budget, answers=[])
+        with self.progress.task("think", len(THINKING_PROMPTS)) as advance, self._loaded() as job:
+            for prompt in THINKING_PROMPTS:
+                self.recorder.cool_down(job, self.settings.cooldown)
+                start_s = self.recorder.now_s
+                thinking.answers.append(ask(job, self.model, prompt, think=True, limit_s=thinking.budget_s))
+                self.recorder.phase("think", start_s, self.recorder.now_s)
+                advance(1)
+        if error := next((answer.error for answer in thinking.answers if answer.ending == "error"), None):
+            self.result.warnings.append(f"A question with thinking on ended in an error: {error}")
+        elif not any(answer.thought for answer in thinking.answers):
+            self.result.warnings.append("No reply held a thought, so this model may have no thinking mode.")

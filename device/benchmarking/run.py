@@ -1,0 +1,195 @@
+"""`mobilize bench`: plans which model runs with which backend and threads, and runs each such case."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from mobilize.bundle import Bundle, read_bundle
+from mobilize.config import validate
+from mobilize.device.benchmarking.llama_bench import measure_gguf
+from mobilize.device.benchmarking.measurement import Measurement
+from mobilize.device.benchmarking.recorder import Recorder
+from mobilize.device.benchmarking.settings import BenchSettings
+from mobilize.device.results.report import write_report
+from mobilize.device.results.result import DeviceInfo, ModelInfo, Result, Setup
+from mobilize.device.runner.dialogue import LoadSpec
+from mobilize.device.targets.base import Device
+from mobilize.device.targets.discovery import using
+from mobilize.device.targets.storage import is_gguf
+from mobilize.errors import BadInputError, PlatformError
+from mobilize.files import sha256_file
+from mobilize.memory import APP_RAM_SHARE
+from mobilize.progress import SILENT, Progress
+from mobilize.units import format_bytes
+
+
+@dataclass(frozen=True)
+class BenchCase:
+    path: Path
+    bundle: Bundle | None  # None for a GGUF
+    model: ModelInfo
+    setup: Setup
+    skipped: str | None = None
+
+    def blank_result(self, device: DeviceInfo, error: str | None = None) -> Result:
+        return Result(
+            started=datetime.now(UTC).isoformat(timespec="seconds"),
+            device=device,
+            model=self.model,
+            setup=self.setup,
+            skipped=self.skipped,
+            error=None if self.skipped else error,
+        )
+
+
+def bench(
+    models: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+    device: Device | str | None = None,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    progress: Progress = SILENT,
+    **settings: Any,
+) -> list[Result]:
+    """Push and measure bundles, and GGUFs beside them, on one device. With no phone attached, on this computer.
+
+    `settings` are the flags of `mobilize bench`, such as `prompts=[256, "full"]`. There is a result for each model,
+    backend and thread count. One that broke off has the status "error" and keeps what was measured until then.
+    With `out`, the results, traces and report are written there, those that finished before an interruption too.
+    """
+    chosen = validate(BenchSettings, settings, "bench")
+    paths = [Path(models)] if isinstance(models, str | os.PathLike) else [Path(model) for model in models]
+    cases = plan_cases(paths, chosen, progress)
+    if out is not None:
+        make_output_folder(Path(out))
+    results: list[Result] = []
+    try:
+        with using(device, progress, or_local=True, reconnect_s=chosen.reconnect) as held:
+            info = held.describe()
+            for case in cases:
+                results.append(run_case(case, held, info, chosen, progress))
+    finally:
+        if out is not None and any(not result.skipped for result in results):
+            left = [case.blank_result(info, "The run was stopped before this was measured.") for case in cases]
+            with progress.task("report"):
+                write_report(results + left[len(results) :], out)
+    return results
+
+
+def make_output_folder(out: Path) -> None:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BadInputError(f"Can't make the folder {out}: {error.strerror}. Choose another --out.") from error
+
+
+def plan_cases(paths: Sequence[Path], settings: BenchSettings, progress: Progress) -> list[BenchCase]:
+    """Every case to run. All that can be wrong with the input shows here, before a device is touched."""
+    bundles = {path: None if is_gguf(path) else read_bundle(path) for path in paths}
+    if not bundles:
+        raise BadInputError("There is no model to measure. Give a .litertlm file.")
+    if None in bundles.values() and not (settings.llama_bench and settings.llama_bench.is_file()):
+        problem = f"{settings.llama_bench} is not a file" if settings.llama_bench else "A GGUF needs llama-bench"
+        raise BadInputError(f"{problem}. Give --llama-bench the path of one that is built for the device.")
+    first_context = next((bundle.context for bundle in bundles.values() if bundle), None)
+    setups = {path: _setups(path, bundle, settings, first_context) for path, bundle in bundles.items()}
+
+    cases = []
+    for path, bundle in bundles.items():
+        with progress.task("hash"):
+            sha256 = sha256_file(path)
+        # A prediction is for the cap that the bundle was exported with.
+        manifest = bundle.manifest if bundle and settings.ctx in (None, bundle.context) else None
+        model = ModelInfo(
+            name=os.fsencode(_name(path, paths)).decode(errors="replace"),
+            format="litertlm" if bundle else "gguf",
+            size_bytes=path.stat().st_size,
+            sha256=sha256,
+            predicted_peak_bytes=getattr(manifest, "predicted_peak_bytes", None),
+        )
+        cases += [BenchCase(path, bundle, model, setup, skipped) for setup, skipped in setups[path]]
+    if all(case.skipped for case in cases):
+        raise BadInputError(str(cases[0].skipped))
+    return cases
+
+
+def _name(path: Path, paths: Sequence[Path]) -> str:
+    """The file's name, after as many folders as it takes to tell it from the others."""
+    own, others = path.absolute().parts, [other.absolute().parts for other in paths if other != path]
+    for depth in range(1, len(own) + 1):
+        if all(other[-depth:] != own[-depth:] for other in others):
+            return Path(*own[-depth:]).as_posix()
+    raise BadInputError(f"{path} is given twice. Leave one out.")
+
+
+def _setups(
+    path: Path, bundle: Bundle | None, settings: BenchSettings, first_context: int | None
+) -> list[tuple[Setup, str | None]]:
+    context = bundle.capped(settings.ctx) if bundle else settings.ctx or first_context
+    prompts = settings.prompt_lengths(context, str(path))
+    declared = bundle.backends if bundle and "backend_constraint" in bundle.decoder.items else ("cpu",)
+    setups = []
+    for backend in dict.fromkeys(settings.backends or declared):
+        skipped = f"{path.name} is a GGUF, which is measured on the CPU only." if backend != "cpu" else None
+        if bundle:
+            try:
+                bundle.require_backend(backend)
+                skipped = None
+            except BadInputError as error:
+                skipped = str(error)
+        for threads in dict.fromkeys(settings.threads if settings.threads and backend == "cpu" else [None]):
+            setup = Setup(
+                backend=backend, threads=threads, context=context, prompts=prompts, decode_tokens=settings.decode
+            )
+            setups.append((setup, skipped))
+    return setups
+
+
+def run_case(case: BenchCase, device: Device, info: DeviceInfo, settings: BenchSettings, progress: Progress) -> Result:
+    """Run one case. Whatever the device does, this gives a result."""
+    result = case.blank_result(info)
+    if case.skipped:
+        return result
+    cache = device.cache_folder(case.path.name, case.model.sha256)
+    try:
+        result.device = device.describe()  # the battery has moved on since the last case
+        runner = device.install(progress)
+        spare = case.model.size_bytes if case.bundle else 0
+        pushed = device.place(case.path, case.model.sha256, progress, spare)
+        recorder = Recorder(device, runner, result, progress)
+        if case.bundle:
+            result.runtime = runner.runtime
+            setup = case.setup
+            model = LoadSpec(pushed.path, cache, setup.backend, setup.threads, setup.context, case.bundle.sampler())
+            Measurement(recorder, case.bundle, model, settings).run()
+        elif settings.llama_bench:
+            measure_gguf(recorder, settings.llama_bench, pushed.path, settings)
+    except PlatformError as error:
+        result.error = str(error)
+    finally:
+        with suppress(PlatformError):
+            device.transport.remove(cache)  # as large as the bundle, and the next run starts cold anyway
+    result.warnings += _warnings(result)
+    return result
+
+
+def _warnings(result: Result) -> list[str]:
+    warnings = []
+    if result.fallbacks:
+        warnings.append(f"Part of the GPU's work ran on the CPU. The runtime logged: {result.fallbacks[0]}")
+    if throttled := sum(bool(run.throttled) for run in result.runs):
+        warnings.append(f"{throttled} of {len(result.runs)} runs were throttled, so their speeds are low.")
+    if result.check and result.check.verdict == "undecided":
+        warnings.append(f"The answers were not checked. {result.check.reason}")
+    peak, ram = result.memory.total_bytes, result.device.ram_bytes
+    if peak and ram and result.device.kind == "android" and peak > ram * APP_RAM_SHARE:
+        warnings.append(
+            f"The peak of {format_bytes(peak)} is {peak / ram:.0%} of this phone's RAM. An app can count on about "
+            f"{APP_RAM_SHARE:.0%}, so Android may end one that runs this model."
+        )
+    if result.setup.context is None and not result.error:
+        warnings.append("The model states no cap, so memory was not measured with a full context. Give --ctx.")
+    return warnings

@@ -1,0 +1,104 @@
+"""What to measure: the flags of `mobilize bench`, which are also keys of a farm's suite."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from mobilize.config import AnyCase
+from mobilize.device.transport.android import RECONNECT_S
+from mobilize.errors import BadInputError
+from mobilize.units import parse_tokens
+
+DEFAULT_PROMPT = 256
+MAX_TOKENS = 1 << 21
+SLACK_TOKENS = 4  # a prompt is built as text, and can tokenize to a token or two more than was asked for
+
+
+def parse_seconds(value: Any) -> Any:
+    """`90`, `90s`, `1.5m` and `2 min` are all durations."""
+    if not isinstance(value, str | bool):  # pydantic would take `true` as one second
+        return value
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)\s*(ms|s|sec|m|min|h|)", str(value).strip().lower(), re.ASCII)
+    if match is None:
+        raise ValueError("Write a duration such as 90s, 5m or 1h")
+    return float(match[1]) * {"ms": 0.001, "m": 60, "min": 60, "h": 3600}.get(match[2], 1)
+
+
+def _tokens(value: Any) -> Any:
+    try:
+        return parse_tokens(value)
+    except BadInputError as error:
+        raise ValueError("Write a number of tokens, such as 256 or 4k") from error
+
+
+def _prompt(value: Any) -> int | str:
+    text = str(value).strip().lower()
+    if text == "full" or re.fullmatch(r"(100|[1-9]\d?) ?%", text, re.ASCII):
+        return text
+    try:
+        return parse_tokens(text)
+    except BadInputError as error:
+        raise ValueError("Write a number of tokens such as 4k, a fill such as 50%, or `full`") from error
+
+
+def _listed(value: Any) -> Any:
+    """A single value is accepted in place of a list."""
+    return [value] if isinstance(value, str | int | Path) else value
+
+
+Listed = BeforeValidator(_listed)
+Seconds = Annotated[float, BeforeValidator(parse_seconds), Field(ge=0, le=86_400, allow_inf_nan=False)]
+Tokens = Annotated[int, BeforeValidator(_tokens), Field(le=MAX_TOKENS)]
+Backend = Annotated[Literal["cpu", "gpu"], AnyCase]
+
+
+class BenchSettings(BaseModel):
+    """docs/devices.md explains each of these."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    backends: Annotated[tuple[Backend, ...], Listed] = ()
+    threads: Annotated[tuple[Annotated[int, Field(ge=1, le=256)], ...], Listed] = ()
+    prompts: Annotated[tuple[Annotated[int | str, BeforeValidator(_prompt)], ...], Listed, Field(max_length=64)] = ()
+    decode: Tokens = 64
+    repeats: int = Field(default=3, ge=1, le=1000)
+    ctx: Tokens | None = None
+    sustain: Seconds = 0
+    think: bool = False
+    think_budget: Annotated[Seconds, Field(gt=0)] = 60
+    check: bool = True
+    cooldown: Seconds = 300
+    timeout: Annotated[Seconds, Field(ge=1)] = 900
+    reconnect: Seconds = RECONNECT_S
+    system_trace: bool = False
+    llama_bench: Path | None = None
+
+    def beside(self, file: Path) -> Self:
+        """These settings as read from a file, whose paths are relative to it."""
+        program = self.llama_bench
+        return self.model_copy(update={"llama_bench": file.parent / program.expanduser()}) if program else self
+
+    def prompt_lengths(self, context: int | None, name: str) -> list[int]:
+        """The prompts in tokens. The default is a short one and a nearly full context, where memory peaks."""
+        room = context - self.decode - SLACK_TOKENS if context else MAX_TOKENS
+        if room < 2:
+            raise BadInputError(f"{name} holds {context} tokens, too few to decode {self.decode}. Lower --decode.")
+        if not self.prompts:
+            return sorted({min(DEFAULT_PROMPT, room), room}) if context else [DEFAULT_PROMPT]
+        lengths = set()
+        for prompt in self.prompts:
+            if isinstance(prompt, int):
+                if prompt > room:
+                    raise BadInputError(
+                        f"A prompt of {prompt} tokens and {self.decode} decoded don't fit in {name}, which holds "
+                        f"{context or MAX_TOKENS}. The longest prompt is {room}; `full` stands for that."
+                    )
+                lengths.add(prompt)
+            elif context is None:
+                raise BadInputError(f"{name} states no cap on its context, so `{prompt}` has no meaning. Give --ctx.")
+            else:
+                share = 100 if prompt == "full" else int(prompt.rstrip(" %"))
+                lengths.add(max(2, min(room, context * share // 100)))
+        return sorted(lengths)

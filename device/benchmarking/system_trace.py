@@ -1,0 +1,50 @@
+"""The phone's own Perfetto trace of scheduling, frequencies and memory, on the same clock as ours."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from shlex import quote
+
+from mobilize.device.results.result import Result
+from mobilize.device.targets.base import Device
+from mobilize.device.targets.phone import Phone
+from mobilize.errors import PlatformError
+
+TRACE = "/data/misc/perfetto-traces/mobilize.pftrace"  # the one folder that the tracing service may write
+PULL_TIMEOUT_S = 600.0  # the largest trace over slow Wi-Fi
+CONFIG = """
+buffers { size_kb: 32768 }
+data_sources { config { name: "linux.ftrace" ftrace_config {
+  ftrace_events: "sched/sched_switch" ftrace_events: "power/cpu_frequency" ftrace_events: "power/cpu_idle"
+  ftrace_events: "power/gpu_frequency" ftrace_events: "gpu_mem/gpu_mem_total" } } }
+data_sources { config { name: "linux.process_stats" process_stats_config { scan_all_processes_on_start: true } } }
+data_sources { config { name: "linux.sys_stats" sys_stats_config { meminfo_period_ms: 500 } } }
+write_into_file: true
+max_file_size_bytes: 268435456
+duration_ms: 7200000
+"""
+
+
+@contextmanager
+def system_trace(device: Device, result: Result) -> Iterator[None]:
+    """Trace the block into `result.system_trace`. A device that can't trace gets a warning."""
+    pid = None
+    if isinstance(device, Phone):
+        started = device.transport.shell(f"echo {quote(CONFIG)} | perfetto --background --txt -c - -o {TRACE}")
+        pid = re.search(r"^(\d+)\s*$", started.text, re.MULTILINE) if started.code == 0 else None
+    if not pid or not isinstance(device, Phone):
+        said = f" It said: {started.text.strip()[-200:]}" if isinstance(device, Phone) else ""
+        result.warnings.append(f"No system trace: that takes Perfetto, which is on from Android 11.{said}")
+        yield
+        return
+    try:
+        yield
+    finally:
+        with suppress(PlatformError):
+            # It finishes the file as it ends.
+            ending = f"for i in $(seq 150); do [ -e /proc/{pid[1]} ] || break; sleep 0.1; done"
+            device.transport.shell(f"kill {pid[1]}; {ending}")
+            result.system_trace = device.transport.read(TRACE, timeout_s=PULL_TIMEOUT_S)
+            device.transport.remove(TRACE)
+        if not result.system_trace:
+            result.warnings.append("No system trace: Perfetto started, but left no file.")

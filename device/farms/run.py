@@ -1,0 +1,222 @@
+"""`mobilize farm`: a suite on many devices at once. What one device does never stops another."""
+
+import json
+import logging
+import os
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from pathlib import Path
+
+from mobilize.config import read_toml
+from mobilize.device.benchmarking.run import BenchCase, make_output_folder, plan_cases, run_case
+from mobilize.device.benchmarking.settings import BenchSettings
+from mobilize.device.farms.suite import Suite, matches
+from mobilize.device.results.comparison import compare_pair, counterpart
+from mobilize.device.results.report import tables, write_attachments, write_file, write_report
+from mobilize.device.results.result import FILE_NAME, DeviceInfo, Result, read_results, write_results
+from mobilize.device.targets.discovery import connect, distinct_devices, no_device
+from mobilize.device.transport.android import is_address
+from mobilize.device.transport.local import LOCAL
+from mobilize.errors import BadInputError, MobilizeError
+from mobilize.progress import SILENT, Advance, Progress
+
+STATE_FILE = "farm.json"
+STATE_SCHEMA = 1
+VERDICT_FILES = ("junit.xml", "report.html", "summary.md", "results.csv", FILE_NAME)
+
+log = logging.getLogger(__name__)
+
+
+def farm(
+    suite: str | os.PathLike[str],
+    devices: Sequence[str] = (),
+    *,
+    out: str | os.PathLike[str],
+    resume: bool = False,
+    progress: Progress = SILENT,
+) -> list[Result]:
+    """Run a suite, and write junit.xml, the report and each run's results to `out`.
+
+    `devices` replaces the suite's own. With `resume`, what `out` already holds is not measured again.
+    """
+    from mobilize.device.results.report.junit import render_junit
+
+    path, folder = Path(suite), Path(out)
+    read = read_toml(path, Suite).beside(path)
+    baselines = _read_baselines(read, path.parent, folder)
+    cases = plan_cases([path.parent / bundle.expanduser() for bundle in read.bundles], read, progress)
+    make_output_folder(folder)
+    earlier = _earlier_devices(folder, read) if resume else []
+    named = [devices] if isinstance(devices, str) else devices
+    serials = _serials([*earlier, *named] or read.devices)
+    # If this run is cut short, CI must not find the verdict of the one before.
+    for stale in [*(folder / name for name in VERDICT_FILES), *([] if earlier else folder.glob(f"runs/*/{FILE_NAME}"))]:
+        stale.unlink(missing_ok=True)
+    state = {"schema": STATE_SCHEMA, "devices": serials, "settings": _measured_with(read)}
+    write_file(folder / STATE_FILE, json.dumps(state, indent=1).encode())
+
+    results = _FarmRun(read, cases, serials, folder, progress).run()
+    for result in results:
+        _hold_to_budget(result, read, results, baselines)
+    for override in read.override:
+        if not any(matches(override.device, [r.device.serial, r.device.model, r.device.soc]) for r in results):
+            progress.note(f"The override for `{override.device}` matches none of these devices.")
+    with progress.task("report"):
+        write_file(folder / "junit.xml", render_junit(results))
+        write_report(results, folder)
+    return results
+
+
+def _read_baselines(suite: Suite, home: Path, out: Path) -> dict[Path, list[Result]]:
+    named = (budget.baseline for budget in (suite.budget, *suite.override) if budget.baseline)
+    places = {name: home / name.expanduser() for name in named}
+    if any(place.resolve() in (out.resolve(), out.resolve() / FILE_NAME) for place in places.values()):
+        raise BadInputError(f"{out} holds the baseline, which this run would replace. Choose another --out.")
+    return {name: read_results(place) for name, place in places.items()}
+
+
+def _serials(wanted: Sequence[str]) -> list[str]:
+    """A name that matches nothing stays, to be reported as an absent device."""
+    wanted = wanted or [serial for serial in [os.environ.get("ANDROID_SERIAL")] if serial]
+    direct = [name.lower() == LOCAL or (is_address(name) and not set(name) & set("*?")) for name in wanted]
+    attached = [] if wanted and all(direct) else distinct_devices()
+    if not (wanted or attached):
+        raise no_device()
+    serials = [] if wanted else [device.serial for device in attached]
+    for name, is_direct in zip(wanted, direct, strict=True):
+        found = [] if is_direct else [d.serial for d in attached if matches(name, [d.serial, d.model])]
+        serials += found or [LOCAL if name.lower() == LOCAL else name]
+    return list(dict.fromkeys(serials))
+
+
+def _measured_with(suite: Suite) -> dict[str, object]:
+    """The settings that shape a run and that its results don't record. Budgets may change between runs."""
+    return suite.model_dump(
+        mode="json", include={"devices", "repeats", "sustain", "think", "think_budget", "check", "system_trace"}
+    )
+
+
+def _earlier_devices(folder: Path, suite: Suite) -> list[str]:
+    """So that a device which has gone since is still missed. There are none if there is nothing to resume."""
+    file = folder / STATE_FILE
+    if not file.exists():
+        return []
+    try:
+        state = json.loads(file.read_bytes())
+        changed = [key for key, value in _measured_with(suite).items() if state["settings"][key] != value]
+        if state["schema"] == STATE_SCHEMA and not changed:
+            return [str(serial) for serial in state["devices"]]
+        problem = f"was measured with another `{changed[0]}`" if changed else "is from another version of mobilize"
+    except (ValueError, KeyError, TypeError, RecursionError):
+        problem = f"has a damaged {STATE_FILE}"
+    raise BadInputError(f"The run in {folder} {problem}. Leave out --resume, or choose another --out.")
+
+
+class _NotesOnly(Progress):
+    """A device's progress, less its bars, of which a terminal shows one at a time."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+
+    def note(self, message: str) -> None:
+        self._progress.note(message)
+
+
+class _FarmRun:
+    def __init__(
+        self, settings: BenchSettings, cases: list[BenchCase], serials: list[str], out: Path, progress: Progress
+    ):
+        self.settings, self.cases, self.serials, self.out, self.progress = settings, cases, serials, out, progress
+        self.interrupted = threading.Event()
+        slots = [(serial, index) for serial in serials for index in range(len(cases))]
+        blanks = [cases[index].blank_result(DeviceInfo(serial=serial)) for serial, index in slots]
+        self.stems = dict(zip(slots, tables.file_stems(blanks), strict=True))
+
+    def run(self) -> list[Result]:
+        with self.progress.task("farm", len(self.stems)) as advance, ThreadPoolExecutor(len(self.serials)) as pool:
+            try:
+                futures = [pool.submit(self._run_device, serial, advance) for serial in self.serials]
+                while wait(futures, timeout=0.5).not_done:  # on Windows, Ctrl-C doesn't break a wait with no end
+                    pass
+            except BaseException:
+                self.interrupted.set()
+                raise
+        return [result for future in futures for result in future.result()]
+
+    def _run_device(self, serial: str, advance: Advance) -> list[Result]:
+        results = {index: kept for index in range(len(self.cases)) if (kept := self._kept(serial, index))}
+        advance(len(results))
+        info, notes = (
+            next((kept.device for kept in results.values()), DeviceInfo(serial=serial)),
+            _NotesOnly(self.progress),
+        )
+
+        def finish(index: int, result: Result) -> None:
+            results[index] = result
+            write_attachments(result, self.out, self.stems[serial, index])
+            write_results([result], self.out / "runs" / self.stems[serial, index])
+            advance(1)
+
+        if left := [index for index in range(len(self.cases)) if index not in results]:
+            try:
+                patience_s = self.settings.reconnect
+                with connect(serial, progress=notes, reconnect_s=patience_s, interrupted=self.interrupted) as device:
+                    info = device.describe()
+                    for index in left:
+                        device.transport.pause(0)
+                        finish(index, run_case(self.cases[index], device, info, self.settings, notes))
+            except Exception as error:  # even a fault of ours on one odd phone must not cost the others' report
+                log.debug("%s", serial, exc_info=True)
+                why = (
+                    str(error) if isinstance(error, MobilizeError) else f"Unexpected {error!r}. --verbose shows where."
+                )
+                for index in set(left) - set(results):
+                    finish(index, self.cases[index].blank_result(info, why))
+        return [results[index] for index in sorted(results)]
+
+    def _kept(self, serial: str, index: int) -> Result | None:
+        case = self.cases[index]
+        with suppress(BadInputError):
+            result = read_results(self.out / "runs" / self.stems[serial, index] / FILE_NAME)[0]
+            if (result.model, result.setup, result.error) == (case.model, case.setup, None):
+                return result
+        return None
+
+
+def _hold_to_budget(result: Result, suite: Suite, results: list[Result], baselines: dict[Path, list[Result]]) -> None:
+    """A GGUF is there to be compared with, so it has no budget."""
+    if result.error or result.skipped or result.model.is_gguf:
+        return
+    budget = suite.budget_for(result.device)
+    result.failures = list(budget.misses(result))
+    if budget.baseline is None:
+        return
+    baseline = baselines[budget.baseline]
+    old = counterpart(result, baseline, results)
+    if old is None and _is_unrelated(baseline, result.device, results):
+        result.failures.append(
+            f"The baseline in {budget.baseline} measured other bundles, backends or threads on this kind of device, "
+            "so nothing can be compared. Measure it again with this suite."
+        )
+        return
+    if old is None or old.error:
+        result.warnings.append(f"The baseline in {budget.baseline} has no finished run to set against this.")
+        return
+    comparison = compare_pair(old, result, budget.tolerance_percent)
+    result.failures += [f"The baseline can't be compared. {mismatch}" for mismatch in comparison.mismatches]
+    result.failures += [reason for reason in comparison.broke if reason not in result.problems]
+    result.failures += [
+        f"Against the baseline, {change.figure} went from {tables.amount(change.old, change.unit)} to "
+        f"{tables.amount(change.new, change.unit)} ({change.percent:+.0f}%)."
+        for change in comparison.changes
+        if change.verdict == "regression"
+    ]
+
+
+def _is_unrelated(baseline: list[Result], device: DeviceInfo, results: list[Result]) -> bool:
+    """A suite may gain a case or a phone. But a phone that the baseline knows must have some case in common with it."""
+    known = any(old.device.model == device.model and old.runs for old in baseline)
+    own = [new for new in results if new.device.serial == device.serial and not new.skipped]
+    return known and not any(counterpart(new, baseline, results) for new in own)

@@ -1,0 +1,147 @@
+"""`mobilize compare`: telling a regression from noise.
+
+A figure has changed when its median moved by more than the tolerance and the two sets of runs don't overlap. With
+three runs a side, equal builds fail the second test one time in twenty, and the first rules out most of those.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from mobilize.device.results.result import Result, Spread, read_results
+from mobilize.errors import BadInputError
+
+TOLERANCE_PERCENT = 5.0
+ENOUGH_RUNS = 3
+FEW_RUNS_PERCENT = 25.0  # with fewer, the spread is unknown, so only a large change counts
+LEAST_CHANGE = {"s": 0.02, "bytes": 8e6, "tok/s": 0.0}  # below these, a small model's figures are all scheduling
+
+Verdict = Literal["regression", "improvement", "noise", "unchanged", "throttled"]
+Results = str | os.PathLike[str] | Sequence[Result]
+
+
+@dataclass(frozen=True)
+class Change:
+    figure: str
+    unit: str
+    old: float
+    new: float
+    verdict: Verdict
+
+    @property
+    def percent(self) -> float:
+        return 100 * (self.new / self.old - 1)
+
+
+@dataclass
+class Comparison:
+    """One new result against its counterpart. With `mismatches`, they measured different things and aren't judged."""
+
+    name: str
+    changes: list[Change] = field(default_factory=list)
+    broke: list[str] = field(default_factory=list)  # what worked before and doesn't now
+    mismatches: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def regressed(self) -> bool:
+        return bool(self.broke) or any(change.verdict == "regression" for change in self.changes)
+
+
+def compare(old: Results, new: Results, *, tolerance_percent: float = TOLERANCE_PERCENT) -> list[Comparison]:
+    """Compare two runs, each given as its results or as the folder that holds them."""
+    if not 0 <= tolerance_percent < 100:
+        raise BadInputError(f"The tolerance is {tolerance_percent:g}%. Give a percentage from 0 to below 100.")
+    before, after = (
+        [r for r in (read_results(run) if isinstance(run, str | os.PathLike) else run) if not r.skipped]
+        for run in (old, new)
+    )
+    pairs = [counterpart(result, before, after) for result in after]
+    if len(before) == len(after) == 1:
+        pairs = [before[0]]  # these two are meant, so say how they differ
+    comparisons = [
+        compare_pair(earlier, result, tolerance_percent)
+        if earlier
+        else Comparison(result.name, notes=["The old run has nothing to set against this."])
+        for earlier, result in zip(pairs, after, strict=True)
+    ]
+    if not any(pairs):
+        raise BadInputError("The two runs have no device and backend in common, so there is nothing to compare.")
+    dropped = [result for result in before if not any(result is paired for paired in pairs)]
+    return comparisons + [Comparison(result.name, notes=["The new run doesn't have this."]) for result in dropped]
+
+
+def counterpart(result: Result, before: Sequence[Result], after: Sequence[Result]) -> Result | None:
+    """The old result from the same phone as one of the new ones, or else from a phone of the same model."""
+
+    def alike(run: Sequence[Result]) -> list[Result]:
+        kinds = ((r, (r.variant, r.device.kind, r.device.model, r.model.is_gguf)) for r in run if not r.skipped)
+        return [r for r, kind in kinds if kind == own]
+
+    own = result.variant, result.device.kind, result.device.model, result.model.is_gguf
+    candidates = [old for old in alike(before) if old.model.name == result.model.name]
+    if not candidates and all(len({r.model.name for r in alike(run)}) == 1 for run in (before, after)):
+        candidates = alike(before)  # each run has one bundle, under another name
+    # A device that was absent has no model to go by.
+    key = result.device.serial, result.model.name, result.variant
+    candidates = candidates or [old for old in before if (old.device.serial, old.model.name, old.variant) == key]
+    return min(candidates, key=lambda old: (bool(old.error), old.device.serial != key[0]), default=None)
+
+
+def compare_pair(old: Result, new: Result, tolerance_percent: float) -> Comparison:
+    comparison = Comparison(new.name)
+    if old.error:
+        comparison.notes.append(f"The old run did not finish, so there is nothing to judge by: {old.error}")
+        return comparison
+    if new.error:
+        comparison.broke.append(f"It no longer finishes: {new.error}")
+        return comparison
+    settings = {
+        "context": (old.setup.context, new.setup.context),
+        "prompt lengths": (old.setup.prompts, new.setup.prompts),
+        "decoded tokens": (old.setup.decode_tokens, new.setup.decode_tokens),
+        "backend and threads": (old.variant, new.variant),
+        "device": (old.device.model, new.device.model),
+    }
+    comparison.mismatches = [f"Different {what}: {a} and {b}." for what, (a, b) in settings.items() if a != b]
+    if comparison.mismatches:
+        return comparison
+
+    comparison.changes = list(_changes(old, new, tolerance_percent))
+    if new.check and new.check.verdict == "failed" and not (old.check and old.check.verdict == "failed"):
+        comparison.broke.append(new.check.reason)
+    if new.fallbacks and not old.fallbacks:
+        comparison.broke.append(f"Part of the GPU's work now runs on the CPU: {new.fallbacks[0]}")
+    if old.runtime != new.runtime:
+        comparison.notes.append("The runtime differs.")
+    if old.device.os != new.device.os:
+        comparison.notes.append(f"The system went from {old.device.os} to {new.device.os}.")
+    if any(speed.decode_tps.count < ENOUGH_RUNS for speed in (*old.speeds, *new.speeds)):
+        comparison.notes.append(f"With under {ENOUGH_RUNS} repeats, only a change above {FEW_RUNS_PERCENT:g}% counts.")
+    return comparison
+
+
+def _changes(old: Result, new: Result, tolerance_percent: float) -> Iterator[Change]:
+    def judged(figure: str, unit: str, a: Spread, b: Spread, hot: tuple[int, int] = (0, 0)) -> Change:
+        known_noise = unit == "bytes" or min(a.count, b.count) >= ENOUGH_RUNS
+        percent = tolerance_percent if known_noise else max(tolerance_percent, FEW_RUNS_PERCENT)
+        worse = (b.median < a.median) == (unit == "tok/s")
+        verdict: Verdict = "regression" if worse else "improvement"
+        if abs(b.median - a.median) <= max(a.median * percent / 100, LEAST_CHANGE[unit]):
+            verdict = "unchanged"
+        elif a.min <= b.max and b.min <= a.max:
+            verdict = "noise"
+        elif hot[worse] > hot[not worse]:  # heat explains a change only if the slower side had more of it
+            verdict = "throttled"
+        return Change(figure, unit, a.median, b.median, verdict)
+
+    for a, b in zip(old.speeds, new.speeds, strict=False):
+        hot = a.throttled_runs or 0, b.throttled_runs or 0
+        yield judged(f"prefill of {a.prompt}", "tok/s", a.prefill_tps, b.prefill_tps, hot)
+        yield judged(f"decode at {a.prompt}", "tok/s", a.decode_tps, b.decode_tps, hot)
+        yield judged(f"first token after {a.prompt}", "s", a.first_token_s, b.first_token_s, hot)
+    if old.load.warm_s and new.load.warm_s:
+        yield judged("warm load", "s", old.load.warm_s, new.load.warm_s)
+    if old.memory.total_bytes and new.memory.total_bytes:
+        yield judged("peak memory", "bytes", Spread.of([old.memory.total_bytes]), Spread.of([new.memory.total_bytes]))

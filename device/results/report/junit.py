@@ -1,0 +1,38 @@
+"""junit.xml: a suite for each device and a case for each result. A missed budget fails; a lost device is an error."""
+
+import io
+from collections.abc import Sequence
+
+import junitparser
+
+from mobilize.device.results.report import tables
+from mobilize.device.results.result import Result
+from mobilize.text import printable
+
+OUTCOMES = {"failed": junitparser.Failure, "error": junitparser.Error, "skipped": junitparser.Skipped}
+
+
+def render_junit(results: Sequence[Result]) -> bytes:
+    suites: dict[str, junitparser.TestSuite] = {}
+    for result in results:
+        # CI tools follow a test by its names, so those hold nothing that is unknown when a device is absent.
+        serial, seconds = printable(result.device.serial), max((p.end_s for p in result.timeline.phases), default=0)
+        case = junitparser.TestCase(printable(f"{result.model.name} ({result.variant})"), serial, round(seconds, 3))
+        if result.status in OUTCOMES:
+            reasons = printable("\n".join(tables.reasons(result)))
+            outcome = OUTCOMES[result.status](reasons.partition("\n")[0])
+            outcome.text = reasons
+            case.result = [outcome]
+        speeds = [zip(tables.SPEED_COLUMNS, row, strict=True) for row in tables.speed_rows(result)]
+        lines = ["; ".join(f"{title}: {value}" for title, value in row) for row in speeds]
+        lines += [f"{title}: {fact}" for title, fact in tables.facts(result)]
+        heading = f"{result.device.name}: {tables.device_facts(result.device)}"
+        case.system_out = printable("\n".join([heading, *lines, *result.warnings]))
+        suites.setdefault(serial, junitparser.TestSuite(serial)).add_testcase(case)
+    document = junitparser.JUnitXml("mobilize")
+    for suite in suites.values():
+        document.add_testsuite(suite)
+    document.update_statistics()  # type: ignore[no-untyped-call]
+    buffer = io.BytesIO()
+    document.write(buffer)
+    return buffer.getvalue()

@@ -1,0 +1,190 @@
+"""The words and rows that the terminal, the page, CSV and Markdown share."""
+
+import csv
+import hashlib
+import io
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from mobilize.device.results.result import DeviceInfo, Result, Speed, Spread
+from mobilize.memory import APP_RAM_SHARE
+from mobilize.text import printable
+from mobilize.units import format_bytes
+
+UNKNOWN = "unknown"
+SHELL_NOTE = (
+    "These figures come from a shell process, not an app. Android gives an app less memory and can give it slower "
+    f"cores; an app can count on about {APP_RAM_SHARE:.0%} of a phone's RAM."
+)
+HOST_NOTE = "Figures from this computer say nothing about a phone's speed."
+SPEED_COLUMNS = ("Prompt", "Prefill tok/s", "Decode tok/s", "First token s")
+
+
+def slug(text: str) -> str:
+    """A piece of a file name that is safe on every system."""
+    return re.sub(r"[^A-Za-z0-9.-]+", "-", text).strip("-.")[:60] or "x"
+
+
+def unique_slug(text: str) -> str:
+    return f"{slug(text)}_{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:8]}"
+
+
+def file_stems(results: Sequence[Result]) -> list[str]:
+    """One for each result. Names that differ only in what a file name can't hold get a hash."""
+    parts = [
+        (r.device.serial, r.model.name.removesuffix(".litertlm"), r.setup.backend, r.setup.threads) for r in results
+    ]
+    stems = ["_".join(slug(str(part)) for part in each if part) for each in parts]
+    uses = Counter(stem.lower() for stem in stems)
+    return [
+        stem if uses[stem.lower()] == 1 else unique_slug(str(each)) for stem, each in zip(stems, parts, strict=True)
+    ]
+
+
+def number(value: float | None) -> str:
+    """Three significant figures, which is more than a phone repeats."""
+    if value is None:
+        return UNKNOWN
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}" if value >= 0.001 else f"{value:.4f}"
+
+
+def size(value: int | None) -> str:
+    return UNKNOWN if value is None else format_bytes(value)
+
+
+def amount(value: float, unit: str) -> str:
+    return format_bytes(value) if unit == "bytes" else f"{number(value)} {unit}"
+
+
+def spread(values: Spread) -> str:
+    return number(values.median) + (f" ({number(values.min)} to {number(values.max)})" if values.count > 1 else "")
+
+
+def verdict(results: Sequence[Result]) -> str:
+    counts = Counter(result.status for result in results)
+    words = {"error": "could not finish", "failed": "failed", "passed": "passed", "skipped": "skipped"}
+    return ", ".join(f"{counts[status]} {word}" for status, word in words.items() if counts[status])  # type: ignore[index]
+
+
+def reasons(result: Result) -> list[str]:
+    """Why a result did not pass."""
+    return [reason for reason in (result.error, result.skipped, *result.problems) if reason]
+
+
+def notes(results: Sequence[Result]) -> list[str]:
+    kinds = {result.device.kind for result in results}
+    return [note for kind, note in (("android", SHELL_NOTE), ("host", HOST_NOTE)) if kind in kinds]
+
+
+def device_facts(device: DeviceInfo) -> str:
+    battery = device.battery
+    facts = [
+        device.model if device.kind == "host" else device.manufacturer,
+        device.soc,
+        device.os,
+        device.abi,
+        device.ram_bytes and f"{format_bytes(device.ram_bytes)} RAM",
+        battery and f"battery {UNKNOWN if battery.percent is None else f'{battery.percent}%'}",
+        battery and ("charging" if battery.charging else "not charging"),
+    ]
+    return ", ".join(str(fact) for fact in facts if fact)
+
+
+def ram_share(result: Result) -> float | None:
+    peak, ram = result.memory.total_bytes, result.device.ram_bytes
+    return peak / ram if peak and ram and result.device.kind == "android" else None
+
+
+def peak(result: Result) -> str:
+    share = ram_share(result)
+    return size(result.memory.total_bytes) + (f" ({share:.0%} of RAM)" if share else "")
+
+
+def speed_rows(result: Result) -> list[tuple[str, ...]]:
+    return [
+        (
+            f"{speed.prompt:,}" + " throttled" * bool(speed.throttled_runs),
+            *map(spread, (speed.prefill_tps, speed.decode_tps, speed.first_token_s)),
+        )
+        for speed in result.speeds
+    ]
+
+
+def facts(result: Result) -> list[tuple[str, str]]:
+    """What a result says apart from its speeds."""
+    load, memory, rows = result.load, result.memory, []
+    if load.cold_s is not None:
+        warm = f", {number(load.warm_s.median)} s warm" if load.warm_s else ""
+        rows.append(("Load", f"{number(load.cold_s)} s cold (peak {size(load.cold_peak_bytes)}){warm}"))
+    if memory.peak_bytes:
+        parts = {"anonymous": memory.anonymous_bytes, "file-backed": memory.file_backed_bytes}
+        parts |= {"swap": memory.swap_bytes, "GPU": memory.gpu_bytes}
+        rows.append(("Peak memory", f"{peak(result)}: " + ", ".join(f"{k} {size(v)}" for k, v in parts.items())))
+    if result.model.predicted_peak_bytes:
+        rows.append(("Predicted peak", size(result.model.predicted_peak_bytes)))
+    if result.check and result.check.verdict == "passed":
+        rows.append(("Answers", result.check.reason))
+    if held := result.sustained:
+        change = f"{held.last_decode_tps / held.first_decode_tps - 1:+.0%}"
+        speeds = f"{number(held.first_decode_tps)} tok/s at first, {number(held.last_decode_tps)} at the end ({change})"
+        hot = sum(bool(run.throttled) for run in held.runs)
+        heat = "" if held.runs[0].throttled is None else f"; {hot} of {len(held.runs)} runs throttled"
+        rows.append(("Sustained", f"{speeds} of {held.seconds:.0f} s{heat}"))
+    if thinking := result.thinking:
+        within = f"finished within {thinking.budget_s:g} s"
+        rows.append(("Thinking", f"{thinking.finished} of {len(thinking.answers)} answers {within}"))
+    return rows
+
+
+def summary_rows(results: Sequence[Result]) -> list[tuple[str, ...]]:
+    """A header, then one row for each result and prompt length."""
+    rows: list[tuple[str, ...]] = [("Device", "Model", "Status", *SPEED_COLUMNS, "Peak memory")]
+    for result in results:
+        head = (result.device.name, f"{result.model.name} ({result.variant})", result.status)
+        memory = peak(result) if result.memory.peak_bytes else ""
+        rows += [(*head, *speeds, memory) for speeds in speed_rows(result) or [("",) * len(SPEED_COLUMNS)]]
+    return rows
+
+
+def render_markdown(results: Sequence[Result]) -> str:
+    def text(value: str) -> str:
+        return re.sub(r"([\\`*_\[\]<>|&#~$@!])", r"\\\1", " ".join(printable(value).split()))
+
+    header, *rows = summary_rows(results)
+    lines = [f"## mobilize: {verdict(results)}", ""]
+    lines += ["| " + " | ".join(map(text, row)) + " |" for row in (header, ["---"] * 3 + ["---:"] * 5, *rows)]
+    lines.append("")
+    for result in results:
+        lines += [f"- **{text(result.name)}**: {text(line)}" for line in (*reasons(result), *result.warnings)]
+    return "\n".join([*lines, "", "Medians, with the lowest and highest run. " + " ".join(notes(results)), ""])
+
+
+def render_csv(results: Sequence[Result]) -> str:
+    """One row for each result and prompt length. What is unknown is an empty cell."""
+
+    def cell(value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        # A spreadsheet runs a cell that begins with one of these as a formula.
+        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+
+    rows = []
+    for result in results:
+        device, load = result.device, result.load
+        speeds: Sequence[Speed | None] = result.speeds if result.runs else [None]
+        for speed in speeds:
+            row: dict[str, object] = {"serial": device.serial, "device": device.model, "kind": device.kind}
+            row |= {"soc": device.soc, "os": device.os, "ram_bytes": device.ram_bytes, "model": result.model.name}
+            row |= {"sha256": result.model.sha256, **result.setup.model_dump(exclude={"prompts"})}
+            row |= {"status": result.status, "prompt": speed and speed.prompt}
+            for figure in ("prefill_tps", "decode_tps", "first_token_s"):
+                for part, suffix in (("median", ""), ("min", "_min"), ("max", "_max")):
+                    row[figure + suffix] = speed and round(getattr(getattr(speed, figure), part), 6)
+            row |= {"throttled_runs": speed and speed.throttled_runs, "cold_load_s": load.cold_s}
+            row |= {"warm_load_s": load.warm_s and load.warm_s.median, **result.memory.model_dump()}
+            row |= {"check": result.check and result.check.verdict}
+            rows.append(row | {"notes": " ".join([*reasons(result), *result.warnings])})
+    buffer = io.StringIO()
+    csv.writer(buffer).writerows([rows[0], *(map(cell, row.values()) for row in rows)])
+    return buffer.getvalue()

@@ -1,0 +1,310 @@
+"""result.json: what a benchmark measured. docs/results.md lists the fields. None always means "not known"."""
+
+import json
+import os
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, computed_field
+
+from mobilize.errors import BadInputError
+from mobilize.files import replacing
+
+SCHEMA = 1
+FILE_NAME = "result.json"
+MAX_RESULT_BYTES = 1_000_000_000
+
+Status = Literal["passed", "failed", "error", "skipped"]
+ProbeVerdict = Literal["passed", "missed", "failed", "undecided"]
+Positive = Annotated[float, Field(gt=0)]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class Battery(Record):
+    percent: int | None
+    charging: bool  # on any charger, which warms a phone
+
+
+class DeviceInfo(Record):
+    serial: str
+    kind: Literal["android", "host"] = "android"
+    model: str | None = None
+    manufacturer: str | None = None
+    soc: str | None = None
+    os: str | None = None
+    api_level: int | None = None
+    abi: str | None = None
+    ram_bytes: int | None = None
+    battery: Battery | None = None
+
+    @property
+    def name(self) -> str:
+        if self.kind == "host":
+            return "this computer"
+        return f"{self.model} ({self.serial})" if self.model else self.serial
+
+
+class ModelInfo(Record):
+    name: str
+    format: Literal["litertlm", "gguf"]
+    size_bytes: int
+    sha256: str
+    predicted_peak_bytes: int | None = None
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.format == "gguf"
+
+
+class RuntimeInfo(Record):
+    name: str
+    version: str | None
+    sha256: str
+
+
+class Setup(Record):
+    """What must be equal for two results to measure the same thing."""
+
+    backend: str
+    threads: int | None  # None is the runtime's default
+    context: int | None
+    prompts: list[int]
+    decode_tokens: int
+
+
+class Spread(Record):
+    median: float
+    min: float
+    max: float
+    count: int
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> Self:
+        return cls(median=statistics.median(values), min=min(values), max=max(values), count=len(values))
+
+
+class Load(Record):
+    cold_s: float | None = None
+    cold_peak_bytes: int | None = None
+    warm_runs_s: list[float] = []
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def warm_s(self) -> Spread | None:
+        return Spread.of(self.warm_runs_s) if self.warm_runs_s else None
+
+
+class Run(Record):
+    """One prefill and the decode after it."""
+
+    prompt: int  # the length asked for
+    prompt_tokens: int = Field(gt=0)  # the length that the runtime counted
+    decode_tokens: int = Field(gt=0)
+    start_s: float
+    prefill_s: Positive
+    decode_s: Positive
+    first_token_s: Positive
+    throttled: bool | None
+    token_times_s: list[float]
+
+    @property
+    def prefill_tps(self) -> float:
+        return self.prompt_tokens / self.prefill_s
+
+    @property
+    def decode_tps(self) -> float:
+        return self.decode_tokens / self.decode_s
+
+
+class Speed(Record):
+    """The runs at one prompt length."""
+
+    prompt: int
+    prefill_tps: Spread
+    decode_tps: Spread
+    first_token_s: Spread
+    throttled_runs: int | None
+
+
+class Memory(Record):
+    """Each is its own peak during the timed runs."""
+
+    peak_bytes: int | None = None
+    anonymous_bytes: int | None = None
+    file_backed_bytes: int | None = None
+    swap_bytes: int | None = None
+    gpu_bytes: int | None = None
+
+    @property
+    def total_bytes(self) -> int | None:
+        """A phone's GPU has no memory of its own, so what it holds comes out of the same RAM."""
+        return None if self.peak_bytes is None else self.peak_bytes + (self.gpu_bytes or 0)
+
+
+class Sustained(Record):
+    seconds: float
+    first_decode_tps: Positive
+    last_decode_tps: Positive
+    runs: list[Run]
+
+
+class Answer(Record):
+    prompt: str
+    thought: str = ""
+    text: str = ""
+    seconds: float = 0
+    ending: Literal["finished", "out of time", "context full", "error"] = "finished"
+    error: str | None = None
+
+    @property
+    def answered(self) -> bool:
+        """A reply that never closes its thought has no text, and is no answer."""
+        return self.ending == "finished" and bool(self.text.strip())
+
+
+class Thinking(Record):
+    budget_s: float
+    answers: list[Answer]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def finished(self) -> int:
+        return sum(answer.answered for answer in self.answers)
+
+
+class Probe(Record):
+    name: str
+    expected: str
+    host: str
+    device: str
+    verdict: ProbeVerdict
+
+
+class AnswerCheck(Record):
+    verdict: Literal["passed", "failed", "undecided"]
+    reason: str
+    probes: list[Probe] = []
+
+
+class Phase(Record):
+    name: str
+    start_s: float
+    end_s: float
+
+
+class Series(Record):
+    unit: str
+    times_s: list[float] = []
+    values: list[float] = []
+
+
+class Timeline(Record):
+    origin_us: int | None = None  # on the device's clock, from which every other time is counted
+    phases: list[Phase] = []
+    series: dict[str, Series] = {}
+
+
+class Result(Record):
+    """One model on one device, with one backend and thread count."""
+
+    started: str
+    device: DeviceInfo
+    model: ModelInfo
+    setup: Setup
+    runtime: RuntimeInfo | None = None
+    error: str | None = None  # why it stopped; what was measured until then is kept
+    skipped: str | None = None
+    failures: list[str] = []  # missed budgets
+    warnings: list[str] = []
+    fallbacks: list[str] = []  # the runtime's log lines about GPU work that it gave to the CPU
+    load: Load = Load()
+    memory: Memory = Memory()
+    check: AnswerCheck | None = None
+    thinking: Thinking | None = None
+    sustained: Sustained | None = None
+    runs: list[Run] = []
+    timeline: Timeline = Timeline()
+    log: str = Field(default="", exclude=True, repr=False)  # these two are saved as files of their own
+    system_trace: bytes = Field(default=b"", exclude=True, repr=False)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def status(self) -> Status:
+        if self.error or self.skipped:
+            return "error" if self.error else "skipped"
+        return "failed" if self.problems else "passed"
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def speeds(self) -> list[Speed]:
+        speeds = []
+        for prompt in sorted({run.prompt for run in self.runs}):
+            runs = [run for run in self.runs if run.prompt == prompt]
+            heat = [run.throttled for run in runs if run.throttled is not None]
+            speed = Speed(
+                prompt=prompt,
+                prefill_tps=Spread.of([run.prefill_tps for run in runs]),
+                decode_tps=Spread.of([run.decode_tps for run in runs]),
+                first_token_s=Spread.of([run.first_token_s for run in runs]),
+                throttled_runs=sum(heat) if heat else None,
+            )
+            speeds.append(speed)
+        return speeds
+
+    @property
+    def problems(self) -> list[str]:
+        """Why the status is "failed"."""
+        return [*([self.check.reason] if self.check and self.check.verdict == "failed" else []), *self.failures]
+
+    @property
+    def variant(self) -> str:
+        threads = self.setup.threads
+        return self.setup.backend + (f", {threads} thread{'s' * (threads > 1)}" if threads else "")
+
+    @property
+    def name(self) -> str:
+        return f"{self.model.name} ({self.variant}) on {self.device.name}"
+
+
+def document(results: Iterable[Result]) -> dict[str, Any]:
+    return {"schema": SCHEMA, "results": [result.model_dump(mode="json") for result in results]}
+
+
+def write_results(results: Iterable[Result], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    with replacing(folder / FILE_NAME) as partial:
+        partial.write_text(json.dumps(document(results), indent=1) + "\n", encoding="utf-8")
+
+
+def read_results(path: str | os.PathLike[str]) -> list[Result]:
+    """Read a result.json, or the one in a folder that `bench` or `farm` wrote."""
+    path = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
+    advice = "Give a folder that `mobilize bench` or `mobilize farm` wrote."
+    try:
+        if path.stat().st_size > MAX_RESULT_BYTES:
+            raise BadInputError(f"{path} is larger than 1 GB, the limit for results. {advice}")
+        content = json.loads(path.read_bytes())
+        if content["schema"] > SCHEMA:
+            raise BadInputError(f"{path} was written by a newer mobilize (schema {content['schema']}). Upgrade it.")
+        results = [Result.model_validate(entry) for entry in content["results"]]
+    except OSError as error:
+        raise BadInputError(f"Can't read {path}: {error.strerror}. {advice}") from error
+    except ValidationError as error:
+        fault = error.errors()[0]
+        where = ".".join(map(str, fault["loc"]))
+        raise BadInputError(f"{path} is damaged at `{where}`: {fault['msg']}. {advice}") from error
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise BadInputError(f"{path} is not a result file of mobilize. {advice}") from error
+    if not results:
+        raise BadInputError(f"{path} holds no results. {advice}")
+    return results
+
+
+def exit_code(results: Iterable[Result]) -> int:
+    codes = {"error": 3, "failed": 1}
+    return max((codes.get(result.status, 0) for result in results), default=0)

@@ -1,0 +1,214 @@
+"""One process on a device, under the runner's watcher. The host reads its events from a file, as they come."""
+
+import json
+import logging
+import re
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+from mobilize.device.results.result import RuntimeInfo
+from mobilize.device.transport.base import Transport
+from mobilize.errors import PlatformError
+from mobilize.units import format_bytes
+
+Event = dict[str, Any]
+
+IDLE_S = 900  # a worker whose host has gone gives up after this long
+WATCHER_SILENCE_S = 30.0  # it writes 20 times a second
+STOP_S = 10.0
+SIGKILL = 9  # Android's number, whatever the host's is
+ROUTINE = re.compile(r"[IW]\d{4} |INFO|VERBOSE|WARNING", re.IGNORECASE)
+BACKGROUND = {"memory", "sensor", "idle", "start"}
+
+log = logging.getLogger(__name__)
+
+
+class StepError(PlatformError):
+    """The runtime refused a step. The worker is still there."""
+
+    def __init__(self, message: str, reason: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+@dataclass(frozen=True)
+class Runner:
+    """The runner and LiteRT-LM, as they are installed on one device. The paths are the device's."""
+
+    link: Transport
+    home: str
+    program: str
+    library: str
+    runtime: RuntimeInfo
+
+    def worker(self, idle_s: float = IDLE_S) -> list[str]:
+        """The command of a process that drives LiteRT-LM."""
+        return [self.program, "work", str(round(idle_s))]
+
+    def require_starts(self) -> None:
+        output = self.link.run([self.program])
+        if not output.text.startswith("usage: mobilize-runner"):
+            raise PlatformError(
+                f"The runner doesn't start on {self.link.serial} (code {output.code}): {output.text.strip()}\n"
+                f"Programs must be allowed to run from {self.home}. Try another device."
+            )
+
+
+class RunnerJob:
+    """Runs `command` while it is entered, and leaves neither a process nor a file behind.
+
+    `listener` gets every batch of events. A process that writes none for `timeout_s` is ended as hung.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        command: Sequence[str],
+        timeout_s: float,
+        sensor_files: Sequence[str] = (),
+        listener: Callable[["RunnerJob", list[Event]], None] = lambda job, events: None,
+    ) -> None:
+        self.runner, self.link, self.timeout_s, self.listener = runner, runner.link, timeout_s, listener
+        self.folder = f"{runner.home}/jobs/{secrets.token_hex(6)}"
+        self.command = [runner.program, "watch", str(round(timeout_s)), *sensor_files, "--", *command]
+        self.pid: int | None = None
+        self.exit: Event | None = None
+        self.peak_rss = 0
+        self.log = ""
+        self._pending: deque[Event] = deque()
+        self._offset, self._heard = 0, time.monotonic()
+        self._verbs: list[str] = []  # of the steps sent
+        self._begun = 0  # the steps that the worker has been seen to begin
+
+    def __enter__(self) -> Self:
+        try:
+            self.link.start(self.command, self.folder)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with suppress(PlatformError):  # a device that is lost can't be tidied; the worker gives up by itself
+            if self.exit is None:
+                self.link.write(f"{self.folder}/stop", b"\n")
+                deadline = time.monotonic() + STOP_S
+                while self.exit is None and time.monotonic() < deadline:
+                    self._poll()
+                    time.sleep(0.02)
+            self._read_log()
+            log.debug("%s: the runtime's log:\n%s", self.link.serial, self.log)
+            self.link.remove(self.folder)
+
+    def submit(self, verb: str, *arguments: object) -> int:
+        """Queue a step for the worker, and give its number. work.c lists the verbs."""
+        fields = "".join(f"{field}\0" for field in (verb, *arguments))
+        self.link.write(f"{self.folder}/{len(self._verbs)}.step", fields.encode(errors="surrogateescape"))
+        self._verbs.append(verb)
+        return len(self._verbs) - 1
+
+    def follow(self, number: int, poll_s: float = 1.0) -> Iterator[Event]:
+        """The events of one step, up to `done`."""
+        verb = self._verbs[number]
+        for event in self._events(poll_s):
+            if event["kind"] == "exit":
+                raise self._death(event)
+            self._begun += event["kind"] == "step"
+            if self._begun <= number:
+                continue  # an earlier step, which its caller left
+            if event["kind"] == "failed":
+                reason = clean_reason(event["text"])
+                raise StepError(f"LiteRT-LM failed to {verb} on {self.link.serial}: {reason}", reason)
+            yield event
+            if event["kind"] == "done":
+                return
+
+    def step(self, verb: str, *arguments: object) -> list[Event]:
+        return list(self.follow(self.submit(verb, *arguments)))
+
+    def cancel_step(self) -> None:
+        self.link.write(f"{self.folder}/{len(self._verbs) - 1}.cancel", b"\n")
+
+    def wait(self) -> bytes:
+        """Wait for the process to end well, and give what it printed."""
+        ending = next(event for event in self._events(poll_s=1.0) if event["kind"] == "exit")
+        if ending["code"] != 0:
+            raise self._death(ending)
+        return self.link.read(f"{self.folder}/out")
+
+    def catch_up(self) -> None:
+        """Take in the events so far, between steps."""
+        self._poll()
+
+    def _events(self, poll_s: float) -> Iterator[Event]:
+        began = time.monotonic()
+        while True:
+            while self._pending:
+                yield self._pending.popleft()
+            if self.exit:
+                yield self.exit
+            # Each poll starts a shell on the phone, so a long step is polled seldom.
+            self.link.pause(min(poll_s, 0.03 + (time.monotonic() - began) / 4))
+            self._poll()
+            if time.monotonic() - self._heard > WATCHER_SILENCE_S:
+                raise PlatformError(
+                    f"The runner vanished from {self.link.serial}: the device restarted, ran out of space, or "
+                    f"ended the shell's processes. `mobilize doctor` checks it.{self._log_tail()}"
+                )
+
+    def _poll(self) -> None:
+        data = self.link.read(f"{self.folder}/events", self._offset)
+        data = data[: data.rfind(b"\n") + 1]  # the last line may still be arriving
+        if not data:
+            return
+        events = []
+        for line in data.split(b"\n"):
+            with suppress(ValueError):  # a full disk cuts a line short
+                events.append(json.loads(line.decode(errors="replace")))
+        self._offset, self._heard = self._offset + len(data), time.monotonic()
+        for event in events:
+            self.peak_rss = max(self.peak_rss, event.get("rss") or 0, event.get("peak_rss") or 0)
+            if event["kind"] == "start":
+                self.pid = event["pid"]
+            elif event["kind"] == "exit":
+                self.exit = event
+            elif event["kind"] not in BACKGROUND:
+                self._pending.append(event)
+        self.listener(self, events)
+
+    def _death(self, ending: Event) -> PlatformError:
+        where = f"The model's process on {self.link.serial}"
+        if ending["reason"] == "silent":
+            return PlatformError(
+                f"{where} hung: it made no progress for {self.timeout_s:g} s and was stopped. "
+                "If the device is only slow, raise --timeout."
+            )
+        if ending["reason"] == "stopped":
+            return PlatformError(f"{where} was stopped by another run of mobilize. Run it again when that has ended.")
+        if ending["signal"] == SIGKILL:
+            return PlatformError(
+                f"{where} was killed, most likely for running out of memory; it had reached "
+                f"{format_bytes(self.peak_rss)}. Try a smaller --ctx, a smaller quantization or a smaller model."
+            )
+        how = f"crashed with signal {ending['signal']}" if ending["signal"] else f"ended with code {ending['code']}"
+        return PlatformError(f"{where} {how}. --verbose shows its whole log.{self._log_tail()}")
+
+    def _read_log(self) -> None:
+        self.log = b"".join(self.link.read(f"{self.folder}/{name}") for name in ("out", "log")).decode(errors="replace")
+
+    def _log_tail(self) -> str:
+        self._read_log()
+        # The runtime logs dozens of notes and warnings about a healthy bundle.
+        lines = [line for line in self.log.splitlines() if line.strip() and not ROUTINE.match(line)]
+        return "".join(f"\n  {line[:300]}" for line in lines[-3:])
+
+
+def clean_reason(message: str) -> str:
+    """The runtime's error without its trail of source locations."""
+    message = re.sub(r"(ERROR: |└ )?\[\S+:\d+\]", "", message.partition("=== Source Location Trace")[0])
+    return " ".join(message.split()) or "it gave no reason; --verbose shows its log"

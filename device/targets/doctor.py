@@ -1,0 +1,102 @@
+"""`mobilize doctor`: whether this computer and each phone are ready to run a model."""
+
+import os
+import platform
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from mobilize.device.runner.job import RunnerJob
+from mobilize.device.targets.base import Device
+from mobilize.device.targets.discovery import NO_ADB, connect, distinct_devices, sees_usb
+from mobilize.device.targets.phone import Phone
+from mobilize.device.targets.readings import THERMAL_STATUS
+from mobilize.device.transport import adb
+from mobilize.device.transport.local import LOCAL
+from mobilize.errors import MobilizeError
+from mobilize.memory import APP_RAM_SHARE
+from mobilize.progress import SILENT, Progress
+from mobilize.units import format_bytes
+
+# What an int8 bundle of a billion parameters takes: itself and its weight cache on disk, and itself in memory.
+LOW_SPACE_BYTES = 2_500_000_000
+LOW_APP_RAM_BYTES = 1_500_000_000
+LOW_BATTERY_PERCENT = 25  # where androidx.benchmark refuses to run, since phones slow their big cores
+
+Level = Literal["ok", "warning", "error"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    device: str
+    topic: str
+    level: Level
+    detail: str
+
+
+def doctor(serials: Sequence[str] = (), *, progress: Progress = SILENT) -> list[Finding]:
+    """Check this computer, adb, and the devices named or else all that are attached."""
+    findings = [Finding(LOCAL, "python", "ok", platform.python_version())]
+    # Phones can be measured from a computer that the runtime has no build for.
+    findings += _examine(LOCAL, progress, "error" if LOCAL in serials else "warning")
+    try:
+        findings.append(_adb())
+        serials = serials or [os.environ.get("ANDROID_SERIAL") or ""]
+        if not any(serials) and not (serials := [device.serial for device in distinct_devices()]):
+            findings.append(Finding(LOCAL, "phones", "warning", "None is attached, so `bench` uses this computer."))
+    except MobilizeError as error:
+        return [*findings, Finding(LOCAL, "adb", "error", str(error))]
+    return findings + [found for serial in serials if serial != LOCAL for found in _examine(serial, progress, "error")]
+
+
+def _adb() -> Finding:
+    if program := adb.find_adb():
+        version = adb.call(program, "version").decode(errors="replace").splitlines()[:2]
+        return Finding(LOCAL, "adb", "ok", f"{program} ({', '.join(version)})")
+    if sees_usb():
+        return Finding(LOCAL, "adb", "ok", "No adb program; adb-shell reaches USB and HOST:PORT devices.")
+    return Finding(LOCAL, "adb", "warning", NO_ADB)
+
+
+def _examine(serial: str, progress: Progress, on_failure: Level) -> list[Finding]:
+    findings: list[Finding] = []
+    topic = "connection"
+
+    def report(topic: str, detail: str, worry: object = False) -> None:
+        findings.append(Finding(serial, topic, "warning" if worry else "ok", detail))
+
+    try:
+        with connect(serial, progress=progress, reconnect_s=0) as device:
+            info = device.describe()
+            report("model", ", ".join(filter(None, [info.manufacturer, info.model, info.soc])))
+            topic = "system"
+            if isinstance(device, Phone):
+                device.require_supported()
+            report(topic, f"{info.os}, {f'API {info.api_level}, ' if info.api_level else ''}{info.abi}")
+            _resources(device, report)
+            topic = "runner"
+            runner = device.install(progress)
+            with RunnerJob(runner, runner.worker(), timeout_s=120) as job:
+                job.step("library", runner.library)
+            report(topic, f"starts, and loads {runner.runtime.name} {runner.runtime.version}")
+    except MobilizeError as error:
+        findings.append(Finding(serial, topic, on_failure, str(error)))
+    return findings
+
+
+def _resources(device: Device, report: Callable[[str, str, object], None]) -> None:
+    info, free, ours = device.describe(), device.free_bytes(), device.used_bytes()
+    space = f"{format_bytes(free)} free, and mobilize's files take {format_bytes(ours)}"
+    report("storage", f"{space}; a bundle needs twice its size", free < LOW_SPACE_BYTES)
+    if info.ram_bytes and info.kind == "android":
+        share = info.ram_bytes * APP_RAM_SHARE
+        ram = f"{format_bytes(info.ram_bytes)}, of which an app can count on about {format_bytes(share)}"
+        report("RAM", ram, share < LOW_APP_RAM_BYTES)
+    elif info.ram_bytes:
+        report("RAM", format_bytes(info.ram_bytes), False)
+    if info.battery and info.battery.percent is not None:
+        low = info.battery.percent < LOW_BATTERY_PERCENT
+        state = f"{info.battery.percent}%, {'charging' if info.battery.charging else 'not charging'}"
+        report("battery", state + "; a low battery slows a phone" * low, low)
+    if (status := device.conditions(None).thermal_status) is not None:
+        report("heat", f"thermal status {THERMAL_STATUS[status]}", status)

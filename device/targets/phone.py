@@ -1,0 +1,134 @@
+"""An Android device."""
+
+import posixpath
+from pathlib import Path
+from shlex import quote
+
+from mobilize.device.results.result import DeviceInfo, RuntimeInfo
+from mobilize.device.runner.build import runner_binary
+from mobilize.device.runner.job import Runner
+from mobilize.device.runner.library import RUNTIME_VERSION, SHA256, android_library
+from mobilize.device.targets import readings
+from mobilize.device.targets.base import Conditions, Device, PushedFile, Sensor
+from mobilize.device.targets.transfer import Transfer, holds, remote_size
+from mobilize.device.transport.android import STORAGE, AndroidTransport
+from mobilize.errors import PlatformError
+from mobilize.files import sha256_file
+from mobilize.progress import SILENT, Progress
+from mobilize.units import format_bytes
+
+MIN_API_LEVEL = 26  # Android 8, the first with sha256sum
+HOME = f"{STORAGE}/mobilize"
+MODELS = f"{HOME}/models"
+CPU_FREQUENCIES = "/sys/devices/system/cpu/cpufreq/policy*/scaling_cur_freq"
+BATTERY = "/sys/class/power_supply/battery"
+
+
+class Phone(Device):
+    transport: AndroidTransport
+
+    def __init__(self, transport: AndroidTransport) -> None:
+        self.transport, self.home = transport, HOME
+        self._props = readings.parse_props(transport.check("getprop"))
+
+    def describe(self) -> DeviceInfo:
+        text = self.transport.shell("cat /proc/meminfo; dumpsys battery").text
+        return readings.describe(self.serial, self._props, meminfo=text, battery=text)
+
+    def identity(self) -> str:
+        # Emulators and some cheap phones share a serial number, so the boot tells them apart.
+        boot = self.transport.shell("cat /proc/sys/kernel/random/boot_id")
+        return f"{self._props.get('ro.serialno')} {self.serial if boot.code else boot.text.strip()}"
+
+    def require_supported(self) -> str:
+        """The phone's ABI, if the runtime can run on it."""
+        info = readings.describe(self.serial, self._props, meminfo="", battery="")
+        if info.abi not in SHA256:
+            raise PlatformError(f"{info.name} is {info.abi}, and LiteRT-LM needs arm64-v8a or x86_64. Use another.")
+        if (info.api_level or 0) < MIN_API_LEVEL:
+            raise PlatformError(f"{info.name} runs {info.os}, and mobilize needs Android 8 or later. Use another.")
+        return info.abi
+
+    def _install(self, progress: Progress) -> Runner:
+        abi = self.require_supported()
+        library, runner = android_library(abi, progress), self.install_runner()
+        pushed = self.push(library, SHA256[abi], f"{self.home}/bin/liblitert-lm.so", SILENT)
+        runtime = RuntimeInfo(name="LiteRT-LM", version=RUNTIME_VERSION, sha256=pushed.sha256)
+        return Runner(self.transport, self.home, runner, pushed.path, runtime)
+
+    def install_runner(self) -> str:
+        binary = runner_binary(f"android-{self.require_supported()}")
+        return self.push(binary, sha256_file(binary), f"{self.home}/bin/mobilize-runner", SILENT).path
+
+    def place(self, file: Path, sha256: str, progress: Progress, spare: int = 0) -> PushedFile:
+        self.require_supported()
+        pushed = self.push(file, sha256, f"{MODELS}/{file.name}", progress, spare)
+        if pushed.sent_bytes:
+            self.transport.remove(self.cache_folder(file.name))
+        return pushed
+
+    def room_to_place(self, file: Path, sha256: str) -> int:
+        """The free space that `place` takes, judged without hashing what is there. `place` checks again."""
+        there = remote_size(self.transport, f"{MODELS}/{file.name}") == file.stat().st_size
+        return 0 if there else self._transfer(file, sha256).room_bytes
+
+    def _transfer(self, file: Path, sha256: str) -> Transfer:
+        return Transfer(self.transport, file, sha256, f"{self.home}/incoming", self.install_runner)
+
+    def program(self, file: Path, progress: Progress) -> list[str]:
+        folder = f"{self.home}/programs"
+        files = [file, *sorted(file.parent.glob("lib*.so*"))]
+        with progress.task(file.name, len(files)) as advance:
+            for each in files:
+                self.push(each, sha256_file(each), f"{folder}/{each.name}", SILENT)
+                advance(1)
+        return ["/system/bin/env", f"LD_LIBRARY_PATH={folder}", f"{folder}/{file.name}"]
+
+    def push(self, file: Path, sha256: str, target: str, progress: Progress, spare: int = 0) -> PushedFile:
+        size, sent = file.stat().st_size, 0
+        with progress.task("look for it"):
+            there = holds(self.transport, target, size, sha256)
+        spare = max(0, spare - self._size_of(self.cache_folder(file.name, sha256))) if spare else 0
+        if there:
+            self.require_room(spare, f"the weight cache of {file.name} needs")
+        else:
+            transfer = self._transfer(file, sha256)
+            needed = max(transfer.room_bytes, size - transfer.kept + spare)
+            self.require_room(needed, f"{file.name} {'and its weight cache need' if spare else 'needs'}")
+            sent = transfer.finish(target, progress)
+        return PushedFile(self.serial, target, size, sha256, sent)
+
+    def require_room(self, needed: int, what: str) -> None:
+        if needed and needed > (free := self.free_bytes()):
+            ours = self.used_bytes()
+            clean = f" (`mobilize clean --device {self.serial}` frees {format_bytes(ours)})" if ours > 1e6 else ""
+            raise PlatformError(
+                f"{self.serial} has {format_bytes(free)} free in {STORAGE}; {what} {format_bytes(needed)}.\n"
+                f"Free {format_bytes(needed - free)}{clean}, or use a smaller bundle."
+            )
+
+    def free_bytes(self) -> int:
+        return self.transport.free_bytes()
+
+    def used_bytes(self) -> int:
+        return self._size_of(self.home)
+
+    def _size_of(self, folder: str) -> int:
+        output = self.transport.shell(f"du -sk {quote(folder)} 2>/dev/null").text.split()
+        return int(output[0]) * 1024 if output else 0
+
+    def sensors(self) -> list[Sensor]:
+        """Those that this phone lets the shell read. The units are the kernel's."""
+        wanted = f"{CPU_FREQUENCIES} {BATTERY}/current_now"
+        readable = self.transport.shell(f"for f in {wanted}; do cat $f >/dev/null 2>&1 && echo $f; done").text.split()
+        return [
+            Sensor("battery.current", path, "mA", 1e-3)
+            if path.startswith(BATTERY)
+            else Sensor(f"frequency.{posixpath.basename(posixpath.dirname(path))}", path, "MHz", 1e-3)
+            for path in readable
+        ]
+
+    def conditions(self, pid: int | None) -> Conditions:
+        text = self.transport.shell("dumpsys thermalservice" + ("; dumpsys gpu --gpumem" if pid else "")).text
+        gpu_bytes = readings.parse_gpu_bytes(text, pid) if pid else None
+        return Conditions(readings.parse_thermal_status(text), readings.parse_temperatures(text), gpu_bytes)

@@ -1,0 +1,168 @@
+"""What can go wrong while a model runs, each on the real adbd."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from mobilize import PlatformError
+from mobilize.device import bench, connect, read_results
+from mobilize.device.benchmarking import answer_check, measurement
+from mobilize.device.runner import job
+from tests.device.helpers import QUICK, QUICK_FLAGS, started
+from tests.rig.phones import HOME, wait_until
+
+ENDLESS = {**QUICK, "sustain": "1h"}
+
+
+def wait_for_runs(phone, count=4):
+    """Until the warm-up, the one timed run and some of the sustained ones are over."""
+    wait_until(lambda: phone.events().count('"counts"') >= count, "the model to run")
+
+
+def in_background(work, *arguments, **options):
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(work, *arguments, **options)
+    pool.shutdown(wait=False)
+    return future
+
+
+def test_a_runner_that_is_killed_is_likely_out_of_memory_and_its_trace_is_kept(tiny_bundle, rig, tmp_path):
+    phone = rig.phone()
+    with started("bench", tiny_bundle, "--out", tmp_path, *QUICK_FLAGS, "--sustain", "1h") as process:
+        wait_for_runs(phone)
+        (worker,) = phone.runners("work")
+        assert Path(f"/proc/{worker.pid}/oom_score_adj").read_text() == "1000\n"  # the kernel would choose it too
+        worker.kill()
+        _, stderr = process.communicate(timeout=300)
+    assert process.returncode == 3
+    assert "was killed, most likely for running out of memory" in stderr
+    (result,) = read_results(tmp_path)
+    assert (result.status, len(result.runs)) == ("error", 1)
+    assert result.memory.peak_bytes > 1e6
+    assert result.timeline.series["memory.resident"].times_s[-1] > result.runs[0].start_s
+    assert len(list(tmp_path.glob("traces/*.pftrace"))) == 1
+
+
+def test_a_crash_is_not_called_out_of_memory(tiny_bundle, rig):
+    phone = rig.phone()
+    running = in_background(bench, tiny_bundle, **ENDLESS)
+    wait_for_runs(phone)
+    phone.runners("work")[0].send_signal(signal.SIGSEGV)
+    (result,) = running.result(300)
+    assert "crashed with signal 11" in result.error
+    assert len(result.sustained.runs) >= 2  # those before the crash
+
+
+def test_a_runner_that_hangs_is_stopped(tiny_bundle, rig):
+    phone = rig.phone()
+    running = in_background(bench, tiny_bundle, **ENDLESS, timeout=8)
+    wait_for_runs(phone)
+    phone.runners("work")[0].suspend()
+    assert "hung: it made no progress for 8 s" in running.result(300)[0].error
+    wait_until(lambda: not phone.runners(), "the runner to end")
+
+
+def test_a_watcher_that_vanishes_takes_the_worker_with_it(tiny_bundle, rig, monkeypatch):
+    monkeypatch.setattr(job, "STOP_S", 0)
+    phone = rig.phone()
+    running = in_background(bench, tiny_bundle, **ENDLESS)
+    wait_for_runs(phone)
+    phone.runners("watch")[0].kill()
+    monkeypatch.setattr(job, "WATCHER_SILENCE_S", 1)
+    assert "The runner vanished" in running.result(300)[0].error
+    assert phone.runners() == []
+
+
+def test_adbd_dies_and_returns(tiny_bundle, any_rig):
+    phone = any_rig.phone()
+    running = in_background(bench, tiny_bundle, phone.serial, **QUICK, sustain=3)
+    wait_for_runs(phone, 2)
+    (worker,) = phone.runners("work")
+    worker.suspend()  # so that the run can't end before adbd does
+    phone.kill_adbd()
+    worker.resume()
+    phone.start_adbd()
+    (result,) = running.result(300)
+    assert result.status == "passed", result.error
+    assert result.sustained.seconds >= 3
+
+
+def test_a_phone_that_never_returns_keeps_what_was_measured(tiny_bundle, any_rig):
+    phone = any_rig.phone()
+    with connect(phone.serial, reconnect_s=0.5) as device:
+        running = in_background(bench, tiny_bundle, device, **ENDLESS)
+        wait_for_runs(phone)
+        phone.power_off()
+        (result,) = running.result(300)
+    assert result.error.startswith(f"Lost {phone.serial}")
+    assert len(result.runs) == 1
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "cancelled"])
+def test_stopping_leaves_nothing_on_the_phone(tiny_bundle, any_rig, tmp_path, stop):
+    phone = any_rig.phone()
+    with started("bench", tiny_bundle, "-s", phone.serial, "-o", tmp_path, *QUICK_FLAGS, "--sustain", "1h") as process:
+        wait_for_runs(phone)
+        os.killpg(process.pid, stop)
+        _, stderr = process.communicate(timeout=300)
+    assert process.returncode == 130
+    assert "Traceback" not in stderr
+    assert phone.runners() == []
+    assert list(phone.path(f"{HOME}/jobs").iterdir()) == []
+
+
+def test_a_chat_that_is_cancelled_leaves_nothing_on_the_phone(tiny_bundle, rig):
+    phone = rig.phone()
+    with started("chat", tiny_bundle, "--device", phone.serial) as process:
+        wait_until(lambda: '"converse"' in phone.events(), "the chat to start")
+        process.terminate()
+        assert process.wait(300) == 130
+    assert phone.runners() == []
+
+
+def test_an_interruption_reaches_the_hosts_reference_run(tiny_bundle, rig, tmp_path, monkeypatch):
+    phone, answer_all, finished = rig.phone(), answer_check.answer_all, []
+
+    def interrupt_and_answer(*arguments):
+        device.transport.interrupted.set()
+        finished.append(answer_all(*arguments))
+        return finished[-1]
+
+    monkeypatch.setattr(answer_check, "answer_all", interrupt_and_answer)
+    monkeypatch.setattr(answer_check, "cache_dir", lambda name: tmp_path)  # where no answers are kept yet
+    with connect(phone.serial) as device, pytest.raises(KeyboardInterrupt):
+        bench(tiny_bundle, device, **QUICK | {"check": True})
+    assert finished == []
+
+
+def test_the_next_run_ends_what_a_killed_host_left(tiny_bundle, rig, tmp_path):
+    phone = rig.phone()
+    with started("bench", tiny_bundle, "--out", tmp_path, *QUICK_FLAGS, "--sustain", "1h"):
+        wait_for_runs(phone)
+    assert len(phone.runners()) == 2
+    with connect():
+        wait_until(lambda: not phone.runners(), "the old runner to end")
+
+
+def test_a_run_that_decodes_too_little_is_an_error_not_a_speed(tiny_bundle, rig, monkeypatch):
+    """The context really does run out: the prompt leaves room for fewer tokens than were asked for."""
+    monkeypatch.setattr("mobilize.device.benchmarking.settings.SLACK_TOKENS", -30)
+    rig.phone()
+    (result,) = bench(tiny_bundle, prompts=["full"], decode=40, repeats=1, check=False)
+    assert "decoded 10 of the 40 tokens asked for" in result.error
+    assert result.speeds == []
+
+
+def test_a_run_with_no_tokens_at_all():
+    class Clock:
+        device = type("Device", (), {"serial": "R5CT1"})
+
+        def seconds(self, event):
+            return event["us"] / 1e6
+
+    events = [{"kind": "prefill", "us": 0}, {"kind": "decode", "us": 5}, {"kind": "decoded", "us": 6, "text": ""}]
+    with pytest.raises(PlatformError, match="decoded 0 of the 8 tokens"):
+        measurement.read_run([*events, {"kind": "counts", "prompt": 16, "decoded": 0}], Clock(), 16, 8)

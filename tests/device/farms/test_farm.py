@@ -1,0 +1,276 @@
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import junitparser
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mobilize import BadInputError, PlatformError
+from mobilize.config import read_toml
+from mobilize.device import farm, read_results
+from mobilize.device.benchmarking.settings import BenchSettings, parse_seconds
+from mobilize.device.farms.suite import Budget, Suite
+from mobilize.device.results.report.junit import render_junit
+from mobilize.device.results.result import DeviceInfo, write_results
+from tests.device.helpers import started
+from tests.rig.phones import wait_until
+from tests.support.cli import mobilize
+from tests.support.needs import ROOT
+
+QUICK = "prompts = [16]\ndecode = 8\nrepeats = 1\ncheck = false\nreconnect = 0\n"
+EXAMPLES = ROOT / "configs/farm"
+
+
+@pytest.fixture
+def suite(tiny_bundle, tmp_path):
+    def write(text="", settings=QUICK):
+        shutil.copy(tiny_bundle, tmp_path / "tiny.litertlm")
+        (tmp_path / "suite.toml").write_text(f'bundles = ["tiny.litertlm"]\n{settings}{text}')
+        return tmp_path / "suite.toml"
+
+    return write
+
+
+def outcomes(folder):
+    """What a CI tool reads from junit.xml."""
+    cases = [case for each in junitparser.JUnitXml.fromfile(str(folder / "junit.xml")) for case in each]
+    return {(c.classname, c.name): type(c.result[0]).__name__ if c.result else "Passed" for c in cases}
+
+
+def test_the_smallest_suite_runs_on_every_device(suite, rig, tmp_path):
+    phones = rig.phone(), rig.phone()
+    done = mobilize("farm", suite("[budget]\nmin_decode_tps = 0.001\n", settings=""), "--out", tmp_path / "out")
+    assert done.returncode == 0, done.stderr
+    assert outcomes(tmp_path / "out") == {(phone.serial, "tiny.litertlm (cpu)"): "Passed" for phone in phones}
+    assert "2 passed" in (tmp_path / "out/report.html").read_text("utf-8")
+    assert [read_results(run)[0].check.verdict for run in (tmp_path / "out/runs").iterdir()] == ["passed"] * 2
+
+
+def test_a_missed_budget_fails_an_override_relaxes_it_and_other_backends_are_skipped(suite, rig, tmp_path):
+    new, old, _ = rig.phone("Rig 9"), rig.phone("Rig-6a"), rig.phone("Other")
+    text = 'devices = ["rig *"]\nbackends = ["cpu", "GPU"]\n[budget]\nmin_decode_tps = 1e9\n'
+    text += '[[override]]\ndevice = "RIG 6*"\nmin_decode_tps = 0.001\n[[override]]\ndevice = "Pixle"\n'
+    done = mobilize("farm", suite(text), "--out", tmp_path / "out")
+    assert done.returncode == 1
+    assert outcomes(tmp_path / "out") == {
+        (new.serial, "tiny.litertlm (cpu)"): "Failure",
+        (old.serial, "tiny.litertlm (cpu)"): "Passed",
+        (new.serial, "tiny.litertlm (gpu)"): "Skipped",
+        (old.serial, "tiny.litertlm (gpu)"): "Skipped",
+    }
+    assert "at 16 tokens; the budget is 1e+09 or more" in done.stderr
+    assert "runs only on the CPU" in done.stderr
+    assert "`Pixle` matches none" in done.stderr
+
+
+def test_absent_and_lost_devices_are_errors_that_stop_no_other_and_resume_does_the_rest(suite, rig, tmp_path):
+    steady, flaky, out = rig.phone(), rig.phone(), tmp_path / "out"
+    # The second case on this phone waits where it looks for the bundle, so that the test can cut it off there.
+    flaky.program("du", "if [ -e /rig/first ]; then touch /rig/waiting; sleep 600; fi; touch /rig/first")
+    chosen = [word for serial in (steady.serial, flaky.serial, "127.0.0.1:6002") for word in ("--device", serial)]
+    with started("farm", suite("threads = [1, 2]\n"), "--out", out, *chosen) as process:
+        wait_until((flaky.root / "rig/waiting").exists, "the second case")
+        flaky.kill_adbd()
+        process.communicate(timeout=300)
+    assert process.returncode == 3
+    assert list(outcomes(out).values()) == ["Passed", "Passed", "Passed", "Error", "Error", "Error"]
+    first = read_results(out)
+    assert first[3].error.startswith(f"Lost {flaky.serial}")
+    assert first[4].error.startswith("Can't reach 127.0.0.1:6002")
+
+    (flaky.root / "rig/bin/du").unlink()
+    flaky.start_adbd()
+    steady.power_off()  # it has nothing left to do
+    assert rig.phone(attach=False).serial == "127.0.0.1:6002"
+    assert mobilize("farm", tmp_path / "suite.toml", "--out", out, "--resume").returncode == 0
+    second = read_results(out)
+    assert second[:3] == first[:3]
+    assert [result.status for result in second] == ["passed"] * 6
+    assert len(list(out.glob("logs/*.log"))) == len(list(out.glob("traces/*.pftrace"))) == 6
+
+
+def test_resume_measures_a_changed_bundle_again_and_refuses_other_settings(suite, tmp_path):
+    def run(path, resume=True):
+        return farm(path, ["local"], out=tmp_path / "out", resume=resume)[0]
+
+    first = run(suite())
+    tightened = run(suite('[budget]\nmax_peak_memory = "1 MB"\n'))
+    assert (tightened.runs, tightened.status) == (first.runs, "failed")
+    assert run(suite(), resume=False).runs != first.runs
+    with pytest.raises(BadInputError, match="measured with another `sustain`"):
+        run(suite("sustain = 1\n"))
+    with pytest.raises(BadInputError, match="measured with another `devices`"):
+        run(suite('devices = ["local", "R5CT1"]\n'))
+    path = suite()
+    with (tmp_path / "tiny.litertlm").open("ab") as bundle:
+        bundle.write(b"\0")
+    assert run(path).model.sha256 != first.model.sha256
+
+
+def test_devices_run_at_once_and_ctrl_c_stops_them_all(suite, rig, tmp_path):
+    phones = rig.phone(), rig.phone()
+    farm(suite(), ["local"], out=tmp_path / "out")
+    with started("farm", suite('sustain = "1h"\n'), "--out", tmp_path / "out") as process:
+        wait_until(lambda: all(phone.events().count('"counts"') > 2 for phone in phones), "both to be running")
+        os.killpg(process.pid, signal.SIGINT)
+        process.communicate(timeout=300)
+    assert process.returncode == 130
+    assert [phone.runners() for phone in phones] == [[], []]
+    assert [file.name for file in (tmp_path / "out").iterdir() if file.is_file()] == ["farm.json"]  # no older verdict
+
+
+def test_an_empty_rack_is_an_error(suite, rig, tmp_path):
+    with pytest.raises(PlatformError, match="No Android device"):
+        farm(suite(), out=tmp_path)
+    (absent,) = farm(suite('devices = "Pixel 8*"\n'), out=tmp_path)
+    assert "Pixel 8* is not attached" in absent.error
+    late = rig.phone("Pixel 8 Pro")
+    (found,) = farm(tmp_path / "suite.toml", out=tmp_path, resume=True)
+    assert (found.device.serial, found.status) == (late.serial, "passed")
+
+
+def test_a_phone_whose_tools_print_nonsense_costs_only_its_own_result(suite, rig, tmp_path):
+    odd, _ = rig.phone(), rig.phone()
+    odd.program("stat", "echo what")
+    results = {result.device.serial: result.status for result in farm(suite(), out=tmp_path)}
+    assert (results.pop(odd.serial), list(results.values())) == ("error", ["passed"])
+
+
+def test_a_baseline_holds_a_run_to_an_earlier_one(suite, tmp_path):
+    (result,) = farm(suite(), ["local"], out=tmp_path / "out")
+
+    def against(baseline):
+        write_results([baseline], tmp_path / "baseline")
+        return farm(suite('[budget]\nbaseline = "baseline"\n'), ["local"], out=tmp_path / "out", resume=True)[0]
+
+    assert against(result).status == "passed"
+    result.runs[0].decode_s /= 2
+    assert "decode at 16 went from" in against(result).failures[0]
+    result.setup.context = 512
+    assert "Different context: 512 and 1024" in against(result).failures[0]
+    result.setup.threads = 8
+    assert "measured other bundles, backends or threads" in against(result).failures[0]
+    with pytest.raises(BadInputError, match="holds the baseline, which this run would replace"):
+        farm(tmp_path / "suite.toml", ["local"], out=tmp_path / "baseline")
+    result.device.model = result.device.serial = "another"
+    assert "no finished run to set against this" in against(result).warnings[0]
+
+
+def test_each_budget_passes_at_its_figure_and_fails_past_it(measured):
+    figures = {
+        "min_decode_tps": min(speed.decode_tps.median for speed in measured.speeds),
+        "min_prefill_tps": min(speed.prefill_tps.median for speed in measured.speeds),
+        "max_first_token_s": measured.speeds[0].first_token_s.median,
+        "max_load_s": measured.load.warm_s.median,
+        "max_cold_load_s": measured.load.cold_s,
+        "max_peak_memory": measured.memory.peak_bytes,
+    }
+    for key, figure in figures.items():
+        past = figure * (1.000001 if key.startswith("min") else 0.999999)
+        assert [len(list(Budget.model_construct(**{key: limit}).misses(measured))) for limit in (figure, past)] == [
+            0,
+            1,
+        ]
+    measured.memory.peak_bytes = None
+    assert list(Budget(max_peak_memory="9 GB").misses(measured)) == ["Peak memory is unknown; the budget is 9.00 GB."]
+
+
+def test_junit_stays_xml_whatever_a_device_says(measured):
+    measured.error = measured.device.serial = 'a\x00\x1b<b>&"]]>\n😊'
+    ((case,),) = junitparser.JUnitXml.fromstring(render_junit([measured]))
+    assert case.result[0].text == 'a\ufffd\ufffd<b>&"]]>\n😊'
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[budget]\nmin_decode_tsp = 1", "Did you mean `min_decode_tps`"),
+        ("[budget]\nmax_peak_memory = 3", "with its unit"),
+        ('[budget]\nmax_peak_memory = "3,5 GB"', "with its unit"),
+        ("[budget]\nmin_decode_tps = nan", "min_decode_tps"),
+        ('[budget]\nbaseline = "nowhere"', "Can't read"),
+        ("[[override]]\nmin_decode_tps = 1", "`override.0.device` is missing"),
+        ('backends = ["gpu"]', "runs only on the CPU"),
+        ("version = 2", "version"),
+        ("sustain = true", "such as 90s, 5m or 1h"),
+        ('device = "R5CT1"', "Did you mean `devices`"),
+        ("min_decode_tps = 1", "It belongs in the table `budget`"),
+        ("[budget]\nthreads = 2", "It belongs above the first table"),
+        ('[[override]]\ndevice = "a"\nmax_lod_s = 1', "`override.0.max_lod_s`. Did you mean `max_load_s`"),
+    ],
+)
+def test_a_bad_suite_is_refused_before_any_device(suite, tmp_path, text, message):
+    with pytest.raises(BadInputError, match=message):
+        farm(suite(text), ["absent"], out=tmp_path / "out")
+
+
+def test_a_suite_saved_on_windows(tmp_path):
+    clean = (EXAMPLES / "suite.toml").read_text()
+    (tmp_path / "suite.toml").write_text(
+        clean.replace('"full"', '"FULL"').replace("3 GB", "3gb"), "utf-8-sig", newline="\r\n"
+    )
+    read = read_toml(tmp_path / "suite.toml", Suite)
+    assert read == read_toml(EXAMPLES / "suite.toml", Suite)
+    budget = read.budget_for(DeviceInfo(serial="X", model="Pixel 6a"))
+    assert (budget.min_decode_tps, budget.max_peak_memory) == (5, 3_000_000_000)
+
+
+@given(st.integers(0, 1000), st.sampled_from([("", 1), ("s", 1), (" M", 60), ("min", 60), ("h", 3600)]))
+def test_durations(count, unit):
+    assert parse_seconds(f"{count}{unit[0]}") == count * unit[1]
+
+
+@given(st.integers(128, 1 << 20), st.integers(1, 100), st.integers(1, 100))
+def test_every_fill_leaves_room_to_decode(context, percent, decode):
+    lengths = BenchSettings(prompts=[f"{percent}%", "full"], decode=decode).prompt_lengths(context, "a")
+    assert 2 <= lengths[0] <= max(2, context * percent / 100)
+    assert context - 8 < lengths[-1] + decode < context
+
+
+@pytest.fixture(scope="session")
+def aws_package(wheel, tiny_bundle, tmp_path_factory):
+    """A test package after the spec's install phase, which needs the package index and so runs outside the rig."""
+    package = tmp_path_factory.mktemp("aws")
+    for file in (wheel, tiny_bundle, EXAMPLES / "requirements.txt"):
+        shutil.copy(file, package)
+    (package / "suite.toml").write_text(f'bundles = ["{tiny_bundle.name}"]\nprompts = 16\nrepeats = 1\n')
+    (package / "tools").mkdir()
+    (package / "tools/devicefarm-cli").symlink_to(shutil.which("true"))
+    run_phases(package, ["install"], PATH=f"{package / 'tools'}:{Path(sys.executable).parent}:{os.environ['PATH']}")
+    return package
+
+
+def run_phases(package, phases, **variables):
+    spec = yaml.safe_load((EXAMPLES / "aws-device-farm.yml").read_text())
+    script = "\n".join(command for phase in phases for command in spec["phases"][phase]["commands"])
+    environment = {**os.environ, "DEVICEFARM_TEST_PACKAGE_PATH": str(package), **variables}
+    subprocess.run(["bash", "-ec", script], env=environment, cwd=package.parent, check=True, timeout=900)
+
+
+@pytest.mark.slow
+def test_the_aws_specs_commands_from_a_wheel_on_a_host_with_no_runtime(aws_package, rig, tmp_path):
+    phone = rig.phone()
+    phases = ["pre_test", "test", "post_test"]
+    run_phases(aws_package, phases, DEVICEFARM_DEVICE_UDID=phone.serial, DEVICEFARM_LOG_DIR=str(tmp_path))
+    assert list(outcomes(tmp_path / "mobilize").values()) == ["Passed"]
+    assert "LiteRT-LM has no build for this computer" in read_results(tmp_path / "mobilize")[0].check.reason
+    assert list(phone.path("/data/local/tmp").iterdir()) == []
+
+
+def test_the_github_workflows_commands(suite, rig, tmp_path):
+    rig.phone()
+    steps = yaml.safe_load((EXAMPLES / "github-actions.yml").read_text())["jobs"]["farm"]["steps"]
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    environment = {**os.environ, "PATH": path, "GITHUB_STEP_SUMMARY": str(tmp_path / "summary")}
+    suite("[budget]\nmin_decode_tps = 1e9\n")
+    codes = [
+        subprocess.run(["bash", "-ec", s["run"]], env=environment, cwd=tmp_path).returncode for s in steps if "run" in s
+    ]
+    assert codes == [1, 0]
+    assert (tmp_path / "summary").read_text().startswith("## mobilize: 1 failed")
