@@ -11,8 +11,8 @@ import numpy as np
 
 from benchmarks.export_cost import LITERT_TORCH
 from mobilize.export import export
+from mobilize.families import read_shape
 from mobilize.files import replacing
-from mobilize.shape import read_shape
 from tests.support.checkpoints import minicpm5_checkpoint
 
 
@@ -66,19 +66,20 @@ class Gguf:
 
     def _write(self, path: Path, config: dict) -> None:
         shape, writer = read_shape(config, "1B"), gguf.GGUFWriter(path, "llama")
+        attention = shape.attentions[0]
         writer.add_context_length(shape.max_context)
         writer.add_embedding_length(shape.hidden)
         writer.add_block_count(shape.layers)
-        writer.add_feed_forward_length(shape.intermediate)
-        writer.add_head_count(shape.heads)
-        writer.add_head_count_kv(shape.kv_heads)
-        writer.add_key_length(shape.head_dim)
-        writer.add_value_length(shape.head_dim)
-        writer.add_layer_norm_rms_eps(shape.norm_eps)
+        writer.add_feed_forward_length(config["intermediate_size"])
+        writer.add_head_count(attention.heads)
+        writer.add_head_count_kv(attention.kv_heads)
+        writer.add_key_length(attention.head_dim)
+        writer.add_value_length(attention.head_dim)
+        writer.add_layer_norm_rms_eps(shape.norm.eps)
         writer.add_vocab_size(shape.vocabulary)
         writer.add_tokenizer_model("none")
         names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, shape.layers)
-        for tensor, size in shape.tensors().items():
+        for tensor, size in shape.tensors.items():
             name = names.get_name(tensor, try_suffixes=[".weight"])
             if len(size) == 1:
                 writer.add_tensor(name, np.ones(size, np.float32))

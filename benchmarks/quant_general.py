@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from mobilize.cli.console import TerminalProgress
 from mobilize.config import presets
 from mobilize.export import evaluate, export
-from mobilize.export.source import open_source
+from mobilize.export.checkpoint.source import open_checkpoint
 from mobilize.progress import SILENT
 from tests.support.checkpoints import edit_json
 from tests.support.needs import shared_file
@@ -27,7 +27,7 @@ CODE, CHAT = Path(textwrap.__file__), Path(__file__).with_name("quant_chat.txt")
 
 
 def untied_copy(model: str, folder: Path) -> Path:
-    source = open_source(model, None, SILENT)
+    source = open_checkpoint(model, None, SILENT)
     source.fetch_weights(SILENT)
     shutil.copytree(source.folder, folder)
     weights = load_file(source.folder / "model.safetensors")

@@ -4,13 +4,12 @@ import io
 import logging
 import sys
 import traceback
-from collections.abc import Callable
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from mobilize.cli.app import app as build_app
+from mobilize.cli.app import app
 from mobilize.cli.bench import bench
 from mobilize.cli.chat import chat
 from mobilize.cli.clean import clean
@@ -21,13 +20,14 @@ from mobilize.cli.doctor import doctor
 from mobilize.cli.eval import eval
 from mobilize.cli.export import export
 from mobilize.cli.farm import farm
+from mobilize.cli.flags import Verb, with_flags
 from mobilize.cli.inspect import inspect
 from mobilize.cli.plan import plan
 from mobilize.cli.push import push
 from mobilize.cli.report import report
 from mobilize.errors import MobilizeError, PlatformError
 
-VERBS: list[Callable[..., None]] = [
+VERBS: list[Verb] = [
     plan,
     export,
     inspect,
@@ -40,13 +40,9 @@ VERBS: list[Callable[..., None]] = [
     compare,
     report,
     farm,
-    build_app,
+    app,
     clean,
 ]
-
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for verb in VERBS:
-    app.command()(verb)
 
 
 def _print_version(asked: bool) -> None:
@@ -55,7 +51,6 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def options(
     verbose: Annotated[bool, typer.Option("--verbose", help="Show tracebacks and the runtime's logs.")] = False,
     show_version: Annotated[
@@ -63,6 +58,15 @@ def options(
     ] = False,
 ) -> None:
     """Take a language model from a Hugging Face checkpoint to an Android phone, and prove that it works there."""
+
+
+def program(only: str | None = None) -> typer.Typer:
+    """With `only`, just that verb gets all its flags, which spares the imports of the others."""
+    cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    cli.callback()(options)
+    for verb in VERBS:
+        cli.command()(with_flags(verb, only in (None, verb.__name__)))
+    return cli
 
 
 def main() -> None:
@@ -76,7 +80,7 @@ def main() -> None:
         logging.basicConfig(format="%(name)s: %(message)s")
         logging.getLogger("mobilize").setLevel(logging.DEBUG)
     try:
-        app(arguments, prog_name="mobilize")
+        program(only=arguments[0] if arguments else "")(arguments, prog_name="mobilize")
     except Exception as error:
         if verbose:
             traceback.print_exc()

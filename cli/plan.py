@@ -1,52 +1,33 @@
 """`mobilize plan`"""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from mobilize.cli.console import JsonFlag, out, print_json, print_table, quoted
+from mobilize.cli.flags import takes
 from mobilize.errors import BadInputError, CheckFailedError, PlatformError
 from mobilize.units import format_bytes, format_tokens
 
 COLUMNS = ("recipe", "ctx", "bundle", "KV cache", "peak RAM", "disk", "read/token", "head", "ceiling tok/s")
 
 
+@takes("mobilize.export.settings:PlanSettings")
 def plan(
-    model: Annotated[
-        str | None, typer.Argument(help="A hub id, a folder, or a preset: minicpm5-1b or minicpm5-2b (the default).")
-    ] = None,
-    ram: Annotated[str | None, typer.Option(help="The phone's whole RAM, such as 8GB.")] = None,
     device: Annotated[
         str | None, typer.Option("--device", "-s", metavar="SERIAL", help="Ask this phone its RAM.")
     ] = None,
-    ram_share: Annotated[str | None, typer.Option(help="The share of it that an app can use. Default: 50%.")] = None,
-    ctx: Annotated[list[str] | None, typer.Option(help="A cap to show; repeat it. Default: 2k to the limit.")] = None,
-    quant: Annotated[
-        list[str] | None, typer.Option(help="A recipe to show; repeat it. Default: all fixed ones.")
-    ] = None,
-    kv: Annotated[str | None, typer.Option(help="The CPU cache's precision: int8 (as a rule), f16 or f32.")] = None,
-    backend: Annotated[str | None, typer.Option(help="cpu (the default) or gpu.")] = None,
-    activations: Annotated[str | None, typer.Option(help="The GPU's precision: fp32 (the default) or fp16.")] = None,
-    bandwidth: Annotated[str | None, typer.Option(help="The memory's bytes a second. Default: 30GB.")] = None,
-    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")] = None,
     as_json: JsonFlag = False,
+    **settings: Any,
 ) -> None:
     """Predict size, memory and speed for each recipe and cap, from config.json alone."""
     from mobilize import export
 
-    if device and ram:
+    if device and settings["ram"]:
         raise BadInputError("--ram and --device both give the phone's RAM. Leave one out.")
-    target = {"kv": kv, "backend": backend, "activations": activations}
-    found = export.plan(
-        model,
-        ram=_ram_of(device) if device else ram,
-        ram_share=ram_share,
-        ctx=ctx or (),
-        quant=quant or (),
-        bandwidth=bandwidth and bandwidth.removesuffix("/s"),
-        revision=revision,
-        **target,
-    )
+    if device:
+        settings["ram"] = _ram_of(device)
+    found = export.plan(**settings)
     if as_json:
         print_json({"schema": 1, **found.model_dump(mode="json")})
     else:
@@ -80,12 +61,15 @@ def plan(
         raise CheckFailedError(f"Nothing fits in {allowed}. Try a smaller --ctx, --kv or model.")
     if not as_json:
         best = found.recommended
-        recipe = next(
-            (name for name in quant or () if name.lower().endswith(f"{best.recipe}.toml".lower())), best.recipe
-        )
-        flags = {"revision": revision, "quant": recipe, "ctx": format_tokens(best.context), **target}
+        files = (name for name in settings["quant"] or () if name.lower().endswith(f"{best.recipe}.toml".lower()))
+        flags = {
+            "revision": settings["revision"],
+            "quant": next(files, best.recipe),
+            "ctx": format_tokens(best.context),
+        }
+        flags |= {key: settings[key] for key in ("kv", "backend", "activations")}
         words = [
-            *filter(None, [model]),
+            *filter(None, [settings["model"]]),
             *(word for key, value in flags.items() if value for word in (f"--{key}", value)),
         ]
         out.print(f"To fit is to peak within {allowed}. Recommended, at a peak of {format_bytes(best.peak_bytes)}:")

@@ -1,23 +1,26 @@
 """Deciding what an export will do, and refusing all that can be refused before the weights are touched."""
 
 import re
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mobilize.child import ChildError, in_child
 from mobilize.errors import BadInputError, CheckFailedError
 from mobilize.export import planning, torch_engine
-from mobilize.export.calibration import budget, job, own_text, require_torch
-from mobilize.export.calibration.choice import settle
-from mobilize.export.chat_format import ChatFormat, read_chat_format
-from mobilize.export.child import ChildError, in_child
+from mobilize.export.checkpoint.source import Checkpoint, open_checkpoint
 from mobilize.export.fidelity.gate import Gate
-from mobilize.export.recipe import Recipe, load_recipe
-from mobilize.export.settings import Settings
-from mobilize.export.source import Source, open_source
-from mobilize.memory import Precision
+from mobilize.export.model.footprint import most_bundle_bytes
+from mobilize.export.model.forms import Form
+from mobilize.export.settings import ExportSettings
+from mobilize.export.template.chat_format import ChatFormat, read_chat_format
+from mobilize.export.weights.calibration import job, own_text, require_torch
+from mobilize.export.weights.recipe import Recipe, load_recipe, weight_bytes
+from mobilize.families import read_shape, unread_keys
+from mobilize.families.base import UnsupportedModelError
 from mobilize.progress import Progress
-from mobilize.shape import Shape, UnsupportedModelError, read_shape, unread_keys
+from mobilize.shape import Shape
 from mobilize.units import format_bytes, format_tokens
 
 GPU_DEFAULT_CONTEXT = 4096
@@ -25,26 +28,27 @@ TEMPLATE_SECONDS = 120  # for reading the tokenizer and rendering a few chats, w
 
 
 @dataclass(frozen=True)
-class Order:
+class ExportPlan:
     """An export's settings, and what follows from them and from the checkpoint's small files."""
 
-    settings: Settings
+    settings: ExportSettings
     recipe: Recipe
     template: str | None  # the user's, in place of the checkpoint's
-    source: Source
+    source: Checkpoint
     config: dict[str, Any]
     shape: Shape | None  # None where litert-torch writes the graph
+    form: Form | None  # likewise
     context: int
-    kv: Precision
     output: Path
     chat: ChatFormat
-    calibration: job.Job | None
+    calibration: job.CalibrationJob | None
     gate: Gate | None
 
 
-def prepare(settings: Settings, progress: Progress) -> Order:
-    recipe, template = settle(load_recipe(settings.quant), settings), settings.read_chat_template()
-    source = open_source(settings.model, settings.revision, progress)
+def prepare(settings: ExportSettings, progress: Progress) -> ExportPlan:
+    recipe = load_recipe(settings.quant).choose_calibration(settings.wants_calibration)
+    template = settings.read_chat_template()
+    source = open_checkpoint(settings.model, settings.revision, progress)
     config = source.config()
     shape = _direct_shape(source, config, settings, recipe, progress)
     context = _context(source, config, shape, recipe, settings)
@@ -52,15 +56,22 @@ def prepare(settings: Settings, progress: Progress) -> Order:
     if settings.backend == "gpu" and context > GPU_DEFAULT_CONTEXT:
         progress.note(f"On a GPU, the runtime uses {GPU_DEFAULT_CONTEXT} tokens unless the app sets maxNumTokens.")
     chat = _read_chat_format(source, config, template, settings.think, context, progress)
-    calibration = _plan_weights(source, shape, recipe, chat, template, settings, progress) if shape else None
-    gate = None
+    form = calibration = gate = None
+    if shape:
+        form = planning.choose_form(shape, recipe, context, settings)
+        check_size(weight_bytes(shape, recipe.plan(shape)), settings, recipe)
+        if recipe.calibrate:
+            _require_calibration(recipe, settings)
+            spare = _spare_bytes(shape, recipe, form, chat, settings.max_size)
+            calibration = job.CalibrationJob(
+                shape, recipe, chat, source.folder, template, settings.calibration, spare, progress
+            )
     if settings.max_kld is not None:
         gate = Gate.prepare(source.folder, settings.kld_text, context, settings.max_kld)
-    kv = planning.cache_precision(shape, recipe, settings) if shape else "f32"
-    return Order(settings, recipe, template, source, config, shape, context, kv, output, chat, calibration, gate)
+    return ExportPlan(settings, recipe, template, source, config, shape, form, context, output, chat, calibration, gate)
 
 
-def _output_path(settings: Settings, source: Source, recipe: Recipe, context: int) -> Path:
+def _output_path(settings: ExportSettings, source: Checkpoint, recipe: Recipe, context: int) -> Path:
     model = re.sub(r"[^\w.-]+", "-", source.name.rpartition("/")[2].lower())
     name = f"{model}-{Path(recipe.name).name}-{format_tokens(context)}-{settings.backend}.litertlm"
     output = (settings.output or Path()).expanduser()
@@ -71,7 +82,7 @@ def _output_path(settings: Settings, source: Source, recipe: Recipe, context: in
 
 
 def _direct_shape(
-    source: Source, config: dict[str, Any], settings: Settings, recipe: Recipe, progress: Progress
+    source: Checkpoint, config: dict[str, Any], settings: ExportSettings, recipe: Recipe, progress: Progress
 ) -> Shape | None:
     """The model's shape if the direct writer exports it, or None if litert-torch does."""
     why = "--engine litert-torch was given."
@@ -94,7 +105,9 @@ def _direct_shape(
     return None
 
 
-def _context(source: Source, config: dict[str, Any], shape: Shape | None, recipe: Recipe, settings: Settings) -> int:
+def _context(
+    source: Checkpoint, config: dict[str, Any], shape: Shape | None, recipe: Recipe, settings: ExportSettings
+) -> int:
     """The cap, once it is known to suit the model and, if its RAM is given, the phone."""
     if shape is None and (settings.ram or settings.kv not in (None, "f32") or settings.activations == "fp16"):
         raise BadInputError(
@@ -120,7 +133,7 @@ def _context(source: Source, config: dict[str, Any], shape: Shape | None, recipe
 
 
 def _read_chat_format(
-    source: Source, config: dict[str, Any], template: str | None, think: bool, context: int, progress: Progress
+    source: Checkpoint, config: dict[str, Any], template: str | None, think: bool, context: int, progress: Progress
 ) -> ChatFormat:
     arguments = (source.folder, template, think, context)
     try:
@@ -139,27 +152,27 @@ def _read_chat_format(
     return chat
 
 
-def _plan_weights(
-    source: Source,
-    shape: Shape,
-    recipe: Recipe,
-    chat: ChatFormat,
-    template: str | None,
-    settings: Settings,
-    progress: Progress,
-) -> job.Job | None:
-    """The calibration to run, if the recipe has one."""
-    check_size(budget.weight_bytes(shape, recipe.plan(shape)), settings, recipe)
-    if not recipe.calibrate:
-        return None
+def _require_calibration(recipe: Recipe, settings: ExportSettings) -> None:
     require_torch("Calibration", "" if recipe.upgrade else ", or accept a less faithful bundle with --no-calibrate")
     if settings.calibration:
         own_text.read_documents(settings.calibration)
-    spare = job.spare_bytes(shape, recipe, chat, settings.max_size)
-    return job.Job(shape, recipe, chat, source.folder, template, settings.calibration, spare, progress)
 
 
-def check_size(size: int, settings: Settings, recipe: Recipe) -> None:
+def _spare_bytes(shape: Shape, recipe: Recipe, form: Form, chat: ChatFormat, max_size: int | None) -> int:
+    """What may be spent on moving matrices from int4 to int8."""
+    formats = recipe.plan(shape)
+    if not recipe.upgrade or max_size is None:
+        return int(recipe.upgrade * weight_bytes(shape, formats))
+    texts = len(zlib.compress(chat.tokenizer)) + len(chat.metadata) + len(chat.source_template)
+    if (least := most_bundle_bytes(shape, formats, form, texts)) > max_size:
+        raise CheckFailedError(
+            f"With nothing moved to int8, {recipe.name} takes up to {format_bytes(least)}, and --max-size is "
+            f"{format_bytes(max_size)}. Raise it, or export a smaller model."
+        )
+    return max_size - least
+
+
+def check_size(size: int, settings: ExportSettings, recipe: Recipe) -> None:
     if settings.max_size is not None and size > settings.max_size:
         raise CheckFailedError(
             f"As {recipe.name}, the bundle takes at least {format_bytes(size)}, which is "

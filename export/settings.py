@@ -1,19 +1,23 @@
-"""What an export is asked to do. The same keys serve the flags, a --config file and the Python call."""
+"""The settings of `export`, `plan` and `eval`."""
 
 import math
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from mobilize.config import AnyCase, explain, load_toml, parse_size
+from mobilize.config import AnyCase, parse_size
 from mobilize.errors import BadInputError
 from mobilize.memory import APP_RAM_SHARE, Precision
+from mobilize.settings import ARGUMENT, Settings, setting
 from mobilize.units import parse_tokens
 
 MIN_CONTEXT = 32  # the shortest prefill
 MAX_CONTEXT = 1 << 20
+CHUNKS, CHUNK_TOKENS = 4, 512  # of the text that fidelity is measured on
 
 
 def _context(value: Any) -> int:
@@ -37,16 +41,28 @@ def _context_or_auto(value: Any) -> int | str:
 
 Context = Annotated[int, BeforeValidator(_context)]
 Size = Annotated[int, BeforeValidator(parse_size)]
+Tokens = Annotated[int, BeforeValidator(parse_tokens)]
+Kld = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
-class Target(BaseModel, frozen=True, extra="forbid"):
-    """Where a bundle will run: the settings that `export` and `plan` share."""
+class Target(Settings, frozen=True):
+    """The settings that `export` and `plan` share: a model, and where it will run."""
 
-    backend: Annotated[Literal["cpu", "gpu"], AnyCase] = "cpu"
-    activations: Annotated[Literal["fp16", "fp32"] | None, AnyCase] = None
-    kv: Annotated[Precision | None, AnyCase] = None
-    ram: Size | None = None
-    ram_share: Annotated[float, BeforeValidator(_share), Field(gt=0, le=1)] = APP_RAM_SHARE
+    model: str | Path = setting(
+        "minicpm5-2b", "MODEL", "A hub id, a folder, or a preset: minicpm5-1b or minicpm5-2b.", ARGUMENT
+    )
+    revision: str | None = setting(None, "NAME", "A branch, tag or commit on the hub.")
+    backend: Annotated[Literal["cpu", "gpu"], AnyCase] = setting("cpu", "cpu|gpu", "A GPU bundle also runs on the CPU.")
+    activations: Annotated[Literal["fp16", "fp32"] | None, AnyCase] = setting(
+        None, "fp32|fp16", "The GPU's precision. Default: fp32."
+    )
+    kv: Annotated[Precision | None, AnyCase] = setting(
+        None, "int8|f16|f32", "The CPU cache's precision. Default: int8 for most models."
+    )
+    ram: Size | None = setting(None, "SIZE", "The phone's whole RAM, such as 8GB. The bundle must fit it.")
+    ram_share: Annotated[float, BeforeValidator(_share), Field(gt=0, le=1)] = setting(
+        f"{APP_RAM_SHARE:.0%}", "SHARE", "The share of it that an app can use."
+    )
 
     @model_validator(mode="after")
     def _precisions_suit_the_backend(self) -> Self:
@@ -61,22 +77,54 @@ class Target(BaseModel, frozen=True, extra="forbid"):
         return math.inf if self.ram is None else self.ram * self.ram_share
 
 
-class Settings(Target, frozen=True):
+class PlanSettings(Target, frozen=True):
+    VERB = "plan"
+
+    ctx: Annotated[tuple[Context, ...], Field(max_length=64)] = setting(
+        (), "TOKENS", "A cap to show; repeat it. Default: 2k to the limit."
+    )
+    quant: Annotated[tuple[str | Path, ...], Field(max_length=64)] = setting(
+        (), "RECIPE", "A recipe to show; repeat it. Default: all fixed ones."
+    )
+    bandwidth: Annotated[Size, BeforeValidator(lambda value: str(value).removesuffix("/s"))] = setting(
+        "30GB", "SIZE", "The bytes that the memory reads in a second."
+    )
+
+
+class ExportSettings(Target, frozen=True):
+    VERB = "export"
+    NAME_OR_PATH = MappingProxyType({"model": Path.is_dir, "quant": Path.is_file})
+
     version: Literal[1] = 1
-    model: str | Path = "minicpm5-2b"
-    revision: str | None = None
-    output: Path | None = None
-    ctx: Annotated[int | Literal["auto"], BeforeValidator(_context_or_auto)] = 8192
-    quant: str | Path = "int8"
-    calibrate: bool | None = None
-    calibration: Path | None = None
-    max_size: Size | None = None
-    max_kld: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
-    kld_text: Path | None = None
-    engine: Annotated[Literal["auto", "direct", "litert-torch"], AnyCase] = "auto"
-    think: bool = False
-    chat_template: Path | None = None
-    verify: bool = True
+    output: Path | None = setting(None, "PATH", "The bundle's file, or a folder for it.", "--output", "-o")
+    ctx: Annotated[int | Literal["auto"], BeforeValidator(_context_or_auto)] = setting(
+        "8k", "TOKENS", "The cap on a chat's tokens, or auto with --ram."
+    )
+    quant: str | Path = setting("int8", "RECIPE", "int8, int8-xl, int4, int4-mix, fp16, fp32, or a recipe's TOML file.")
+    calibrate: bool | None = setting(
+        None, None, "Fit the rounding to the model. Default: on for int4.", "--calibrate/--no-calibrate"
+    )
+    calibration: Path | None = setting(
+        None, "FILE", "Text or JSON Lines chats to calibrate on. Default: the model's own replies."
+    )
+    max_size: Size | None = setting(
+        None, "SIZE", "The most that the bundle may take, such as 1.5GB. int4-mix fills it."
+    )
+    max_kld: Kld | None = setting(
+        None, "KLD", "Write the bundle only if its mean KLD from the original is at most this."
+    )
+    kld_text: Path | None = setting(None, "FILE", "The text for --max-kld. Default: a built-in sample.")
+    engine: Annotated[Literal["auto", "direct", "litert-torch"], AnyCase] = setting(
+        "auto", "NAME", "What writes the graph: auto, direct or litert-torch."
+    )
+    think: bool = setting(False, "on|off", "Think unless a request says not to.")
+    chat_template: Path | None = setting(None, "FILE", "A Jinja file to use in place of the checkpoint's.")
+    verify: bool = setting(True, None, "Check the bundle in the real runtime.", "--verify/--no-verify")
+
+    @classmethod
+    def overridden(cls, flags: Mapping[str, Any]) -> list[str]:
+        cancels = {"revision": "model" in flags, "calibrate": "calibration" in flags}
+        return [key for key, gone in (cancels | {"calibration": flags.get("calibrate") is False}).items() if gone]
 
     @model_validator(mode="after")
     def _auto_has_a_phone(self) -> Self:
@@ -92,6 +140,10 @@ class Settings(Target, frozen=True):
             raise ValueError("--kld-text is the text for --max-kld. Add that, or leave it out")
         return self
 
+    @property
+    def wants_calibration(self) -> bool | None:
+        return True if self.calibration else self.calibrate
+
     def read_chat_template(self) -> str | None:
         try:
             return self.chat_template.read_text(encoding="utf-8-sig") if self.chat_template else None
@@ -101,29 +153,20 @@ class Settings(Target, frozen=True):
             ) from error
 
 
-def read_settings(config: Path | None, given: dict[str, Any]) -> Settings:
-    """Values that are given (not None) win over those of the config file. The two are judged together."""
-    flags = {key: value for key, value in given.items() if value is not None}
-    values = {key: value for key, value in _read_config(config).items() if key not in flags} if config else {}
-    if "model" in flags:
-        values.pop("revision", None)  # it belongs to the file's model
-    if flags.get("calibrate") is False:
-        values.pop("calibration", None)
-    if "calibration" in flags:
-        values.pop("calibrate", None)
-    try:
-        return Settings.model_validate(values | flags)
-    except ValidationError as error:
-        in_file = any(key in values for fault in error.errors() for key in fault["loc"][:1])
-        raise BadInputError(explain(error, Settings, str(config) if in_file else "export")) from error
+class EvalSettings(Settings, frozen=True):
+    VERB = "eval"
 
-
-def _read_config(config: Path) -> dict[str, Any]:
-    """Paths start at the file's own folder. A model or a recipe that isn't there is a name."""
-    values = load_toml(config)
-    for key in ("model", "quant", "output", "chat_template", "calibration", "kld_text"):
-        if isinstance(values.get(key), str):
-            beside = config.parent / Path(values[key]).expanduser()
-            if {"model": beside.is_dir(), "quant": beside.is_file()}.get(key, True):
-                values[key] = beside
-    return values
+    reference: str | Path | None = setting(
+        None, "MODEL", "The original: a hub id, folder or preset. Default: the one the bundles name."
+    )
+    revision: str | None = setting(None, "NAME", "The original's branch, tag or commit on the hub.")
+    text: Path | None = setting(None, "FILE", "A UTF-8 text to score. Default: a built-in sample.")
+    chunks: Annotated[int, Field(ge=1, le=100_000)] = setting(CHUNKS, "N", "How many chunks of the text to score.")
+    chunk_size: Annotated[Tokens, Field(ge=8, le=32768)] = setting(CHUNK_TOKENS, "TOKENS", "The tokens in a chunk.")
+    max_kld: Kld | None = setting(None, "KLD", "Exit with 1 if a bundle's mean KLD is above this.")
+    tasks: Path | None = setting(None, "FILE", "JSON Lines with a prompt and an answer on each line.")
+    think: bool | None = setting(None, "on|off", "For tasks. Default: the bundle's own.")
+    max_tokens: Annotated[Tokens, Field(le=1 << 20)] = setting("2k", "TOKENS", "The cap on a reply, with its thought.")
+    temperature: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = setting(
+        None, "T", "For tasks; 0 is greedy. Default: the bundle's."
+    )

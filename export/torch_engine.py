@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from mobilize.bundle import DECODER, read_bundle
+from mobilize.child import ChildError, in_child
 from mobilize.errors import BadInputError, PlatformError
-from mobilize.export.child import ChildError, in_child
-from mobilize.export.pack import EXECUTOR_METADATA
-from mobilize.export.recipe import Recipe
-from mobilize.export.transformer import PREFILL_LENGTHS
-from mobilize.shape import architecture_of
+from mobilize.export.bundle.pack import EXECUTOR_METADATA
+from mobilize.export.model.forms import Form
+from mobilize.export.weights.recipe import Recipe
+from mobilize.families import architecture_of
 
 PACKAGES = ("litert-torch", "ai-edge-quantizer", "torch")
 _RECIPES = {"int8": "dynamic_wi8_afp32", "fp32": "none"}
@@ -39,12 +39,18 @@ def _is_causal(model_type: object, architecture: str) -> Iterator[bool]:
     yield MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(str(model_type)) == architecture
 
 
-def write_graphs(name: str, checkpoint: Path, work: Path, recipe: Recipe, context: int, slots: int) -> dict[str, Path]:
+def write_graphs(name: str, checkpoint: Path, work: Path, recipe: Recipe, form: Form) -> dict[str, Path]:
     """Run litert-torch, and keep the graphs of its bundle, by model type."""
-    lengths = [length for length in PREFILL_LENGTHS if length <= context]
     try:
         (path,) = in_child(
-            "litert-torch", _export, checkpoint, work, _RECIPES[recipe.format], slots, lengths, torch=True
+            "litert-torch",
+            _export,
+            checkpoint,
+            work,
+            _RECIPES[recipe.format],
+            form.slots,
+            form.prefill_lengths,
+            torch=True,
         )
     except ChildError as error:
         raise ChildError(f"{name} wasn't exported: {error}") from error

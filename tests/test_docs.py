@@ -19,17 +19,17 @@ import pytest
 import typer
 from markdown_it import MarkdownIt
 
-from mobilize.cli.main import app
+from mobilize.cli.main import program
 from mobilize.config import read_toml
 from mobilize.device import bench
 from mobilize.device.farms.suite import Suite
 from mobilize.export import export
-from mobilize.export.calibration.own_text import read_documents
 from mobilize.export.fidelity.compare import SAMPLE_TEXT
 from mobilize.export.fidelity.tasks import read_tasks
-from mobilize.export.recipe import load_recipe
-from mobilize.export.settings import read_settings
-from mobilize.shape import read_shape
+from mobilize.export.settings import ExportSettings
+from mobilize.export.weights.calibration.own_text import read_documents
+from mobilize.export.weights.recipe import load_recipe
+from mobilize.families import read_shape
 from tests.conftest import SMOL
 from tests.device.helpers import QUICK
 from tests.rig.fixtures import rig, rig_image  # noqa: F401
@@ -39,6 +39,7 @@ from tests.support.training import QUESTION
 
 PAGES = sorted(path for glob in ("README.md", "*/README.md", "docs/*.md", "skills/*/*.md") for path in ROOT.glob(glob))
 PAGES = [page for page in PAGES if not page.parent.name.startswith(".")]
+app = program()
 VERBS = typer.main.get_command(app).commands
 DEV_JOBS = runpy.run_path(str(ROOT / "dev.py"))["JOBS"]
 
@@ -132,8 +133,8 @@ def test_commands_that_are_not_run_or_only_named_exist(page):
 
 
 def test_the_demos_commands_parse():
-    for program, *arguments in DEV_JOBS["demo"][2]:
-        assert program == "mobilize"
+    for name, *arguments in DEV_JOBS["demo"][2]:
+        assert name == "mobilize"
         parse(arguments)
 
 
@@ -178,7 +179,7 @@ def test_sample_files_are_read(tmp_path, language, text):
     elif "format" in (keys := set(tomllib.loads(text))):
         assert load_recipe(file).plan(read_shape(TINY, "tiny"))
     else:
-        assert (read_toml(file, Suite) if "bundles" in keys else read_settings(file, {})).model_fields_set == keys
+        assert (read_toml(file, Suite) if "bundles" in keys else ExportSettings.read({}, file)).model_fields_set == keys
 
 
 @pytest.fixture(scope="module")
@@ -218,9 +219,9 @@ def test_the_samples_run(page, readers_files, rig, tmp_path, monkeypatch):  # no
         if language == "python":
             exec(compile(text, page, "exec"), {})
             continue
-        program, *arguments = shlex.split(text)
-        if program == "pytest":
+        name, *arguments = shlex.split(text)
+        if name == "pytest":
             assert subprocess.run([sys.executable, "-m", "pytest", *arguments]).returncode == 0, text
         else:
-            assert program == "mobilize", f"`{text}` can't be run here. Give the reason in NOT_RUN."
+            assert name == "mobilize", f"`{text}` can't be run here. Give the reason in NOT_RUN."
             assert not app(arguments, standalone_mode=False), text

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from mobilize.bundle import Bundle, read_bundle
-from mobilize.config import validate
 from mobilize.device.benchmarking.llama_bench import measure_gguf
 from mobilize.device.benchmarking.measurement import Measurement
 from mobilize.device.benchmarking.recorder import Recorder
@@ -51,6 +50,7 @@ def bench(
     device: Device | str | None = None,
     *,
     out: str | os.PathLike[str] | None = None,
+    config: str | Path | None = None,
     progress: Progress = SILENT,
     **settings: Any,
 ) -> list[Result]:
@@ -60,7 +60,7 @@ def bench(
     backend and thread count. One that broke off has the status "error" and keeps what was measured until then.
     With `out`, the results, traces and report are written there, those that finished before an interruption too.
     """
-    chosen = validate(BenchSettings, settings, "bench")
+    chosen = BenchSettings.read(settings, config)
     paths = [Path(models)] if isinstance(models, str | os.PathLike) else [Path(model) for model in models]
     cases = plan_cases(paths, chosen, progress)
     if out is not None:

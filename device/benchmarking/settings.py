@@ -2,13 +2,14 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, Field
 
 from mobilize.config import AnyCase
 from mobilize.device.transport.android import RECONNECT_S
 from mobilize.errors import BadInputError
+from mobilize.settings import Settings, setting
 from mobilize.units import parse_tokens
 
 DEFAULT_PROMPT = 256
@@ -52,33 +53,33 @@ Listed = BeforeValidator(_listed)
 Seconds = Annotated[float, BeforeValidator(parse_seconds), Field(ge=0, le=86_400, allow_inf_nan=False)]
 Tokens = Annotated[int, BeforeValidator(_tokens), Field(le=MAX_TOKENS)]
 Backend = Annotated[Literal["cpu", "gpu"], AnyCase]
+Prompt = Annotated[int | str, BeforeValidator(_prompt)]
 
 
-class BenchSettings(BaseModel):
-    """docs/devices.md explains each of these."""
+class BenchSettings(Settings, frozen=True):
+    VERB = "bench"
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    backends: Annotated[tuple[Backend, ...], Listed] = ()
-    threads: Annotated[tuple[Annotated[int, Field(ge=1, le=256)], ...], Listed] = ()
-    prompts: Annotated[tuple[Annotated[int | str, BeforeValidator(_prompt)], ...], Listed, Field(max_length=64)] = ()
-    decode: Tokens = 64
-    repeats: int = Field(default=3, ge=1, le=1000)
-    ctx: Tokens | None = None
-    sustain: Seconds = 0
-    think: bool = False
-    think_budget: Annotated[Seconds, Field(gt=0)] = 60
-    check: bool = True
-    cooldown: Seconds = 300
-    timeout: Annotated[Seconds, Field(ge=1)] = 900
-    reconnect: Seconds = RECONNECT_S
-    system_trace: bool = False
-    llama_bench: Path | None = None
-
-    def beside(self, file: Path) -> Self:
-        """These settings as read from a file, whose paths are relative to it."""
-        program = self.llama_bench
-        return self.model_copy(update={"llama_bench": file.parent / program.expanduser()}) if program else self
+    backends: Annotated[tuple[Backend, ...], Listed] = setting(
+        (), "cpu|gpu", "Repeat it for both. Default: those that the bundle declares.", "--backend"
+    )
+    threads: Annotated[tuple[Annotated[int, Field(ge=1, le=256)], ...], Listed] = setting(
+        (), "N", "CPU threads; repeat it. Default: the runtime's."
+    )
+    prompts: Annotated[tuple[Prompt, ...], Listed, Field(max_length=64)] = setting(
+        (), "LENGTH", f"As 4k, 50% or full; repeat it. Default: {DEFAULT_PROMPT}, full.", "--prompt"
+    )
+    decode: Tokens = setting(64, "TOKENS", "Tokens to decode in each run.")
+    repeats: Annotated[int, Field(ge=1, le=1000)] = setting(3, "N", "Runs at each prompt length.")
+    ctx: Tokens | None = setting(None, "TOKENS", "Load with a lower cap, or give one to a model with none.")
+    sustain: Seconds = setting("0s", "TIME", "Also run without rest for this long, as in 5m.")
+    think: bool = setting(False, None, "Also ask real questions with thinking on.")
+    think_budget: Annotated[Seconds, Field(gt=0)] = setting("60s", "TIME", "What each such answer may take.")
+    check: bool = setting(True, None, "Compare answers with this computer's CPU.", "--check/--no-check")
+    cooldown: Seconds = setting("5m", "TIME", "The longest wait for a hot phone.")
+    timeout: Annotated[Seconds, Field(ge=1)] = setting("15m", "TIME", "The silence that counts as a hang.")
+    reconnect: Seconds = setting(f"{RECONNECT_S:g}s", "TIME", "The wait for a dropped link.")
+    system_trace: bool = setting(False, None, "Pull the phone's own trace.")
+    llama_bench: Path | None = setting(None, "FILE", "A llama-bench built for the device, for GGUFs.")
 
     def prompt_lengths(self, context: int | None, name: str) -> list[int]:
         """The prompts in tokens. The default is a short one and a nearly full context, where memory peaks."""

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 
-from mobilize.config import read_toml
 from mobilize.device.benchmarking.run import BenchCase, make_output_folder, plan_cases, run_case
 from mobilize.device.benchmarking.settings import BenchSettings
 from mobilize.device.farms.suite import Suite, matches
@@ -44,7 +43,7 @@ def farm(
     from mobilize.device.results.report.junit import render_junit
 
     path, folder = Path(suite), Path(out)
-    read = read_toml(path, Suite).beside(path)
+    read = Suite.read({}, path)
     baselines = _read_baselines(read, path.parent, folder)
     cases = plan_cases([path.parent / bundle.expanduser() for bundle in read.bundles], read, progress)
     make_output_folder(folder)

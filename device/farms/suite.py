@@ -55,7 +55,7 @@ class Override(Budget):
     device: str = Field(min_length=1)
 
 
-class Suite(BenchSettings):
+class Suite(BenchSettings, frozen=True):
     version: Literal[1] = 1
     bundles: Annotated[tuple[Path, ...], Listed, Field(min_length=1, max_length=256)]
     devices: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], Listed, Field(max_length=256)] = ()

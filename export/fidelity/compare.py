@@ -12,17 +12,16 @@ from typing import Any
 
 import numpy as np
 
+from mobilize.arrays import Floats
 from mobilize.bundle import Bundle
 from mobilize.errors import BadInputError, CheckFailedError
 from mobilize.export.fidelity.scores import Doubles, Fidelity, score_token, summarize
-from mobilize.export.interpreter import Decoder
-from mobilize.export.quantize import Floats
-from mobilize.export.text_files import read_text
+from mobilize.export.litert.interpreter import GraphRunner
 from mobilize.progress import Advance, Progress
 from mobilize.runtime import native_logs_hidden
+from mobilize.text_files import read_text
 
 SAMPLE_TEXT = Path(__file__).with_name("sample.txt")
-CHUNKS, CHUNK_TOKENS = 4, 512
 MAX_LOADED_BYTES = 1_500_000_000  # of bundles that share one pass of the original
 THREADS = min(4, max(1, (os.cpu_count() or 1) // 2))  # they spin between operators, so they get cores to spare
 
@@ -59,7 +58,7 @@ def compare(bundles: Sequence[Bundle], checkpoint: Path, chunks: list[list[int]]
     scored, results = length - 1 - length // 2, []
     with progress.task("score", len(bundles) * len(chunks) * scored) as advance:
         for group in _groups(bundles):
-            decoders = [Decoder(bundle, THREADS) for bundle in group]
+            decoders = [GraphRunner(bundle, THREADS) for bundle in group]
             scores = np.empty((len(group), len(chunks), scored, 4))
             for index, chunk in enumerate(chunks):
                 expected = original.logits(chunk[:-1], scored)
@@ -82,7 +81,7 @@ def _groups(bundles: Sequence[Bundle]) -> Iterator[list[Bundle]]:
     yield group
 
 
-def _score(decoder: Decoder, chunk: list[int], expected: Floats, advance: Advance) -> Doubles:
+def _score(decoder: GraphRunner, chunk: list[int], expected: Floats, advance: Advance) -> Doubles:
     first, rows = len(chunk) // 2, []
     if decoder.slots < len(chunk):
         raise BadInputError(f"{decoder.path} holds {decoder.slots} tokens, less than a chunk. Lower --chunk-size.")

@@ -6,10 +6,11 @@ from typing import Self
 
 from mobilize.bundle import read_bundle
 from mobilize.errors import CheckFailedError
-from mobilize.export.calibration import require_torch
-from mobilize.export.fidelity.compare import CHUNK_TOKENS, CHUNKS, SAMPLE_TEXT, compare, cut_chunks
+from mobilize.export.fidelity.compare import SAMPLE_TEXT, compare, cut_chunks
 from mobilize.export.fidelity.scores import Fidelity
-from mobilize.export.reference import Reference
+from mobilize.export.settings import CHUNK_TOKENS, CHUNKS
+from mobilize.export.template.reference import Reference
+from mobilize.export.weights.calibration import require_torch
 from mobilize.progress import Progress
 
 

@@ -9,10 +9,10 @@ from torch.nn.utils import parametrize
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
+from mobilize.arrays import Floats
 from mobilize.errors import BadInputError
-from mobilize.export.calibration.model import best_device
-from mobilize.export.checkpoint import read_tensors
-from mobilize.export.quantize import Floats
+from mobilize.export.checkpoint.tensors import read_tensors
+from mobilize.export.weights.calibration.model import best_device
 
 _NARROW = {frozenset({"BF16"}): torch.bfloat16, frozenset({"F16"}): torch.float16}
 

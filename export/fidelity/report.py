@@ -8,7 +8,7 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from mobilize.export.fidelity.evaluation import Evaluation, Result
+from mobilize.export.fidelity.evaluation import BundleResult, Evaluation
 from mobilize.export.fidelity.scores import Estimate
 from mobilize.files import replacing
 from mobilize.units import format_bytes
@@ -44,7 +44,7 @@ def caption(evaluation: Evaluation) -> str:
     return "\n".join(lines)
 
 
-def _cells(result: Result) -> Iterator[tuple[str, str]]:
+def _cells(result: BundleResult) -> Iterator[tuple[str, str]]:
     def share(estimate: Estimate, sign: str = "") -> str:
         return f"{100 * estimate.value:{sign}.1f}% ± {100 * estimate.error:.1f}"
 
@@ -92,7 +92,7 @@ def _flat(record: Any) -> Iterator[tuple[str, Any]]:
     for name, value in ((field.name, getattr(record, field.name)) for field in fields(record)):
         if isinstance(value, Estimate):
             yield from ((name, value.value), (f"{name}_error", value.error))
-        elif isinstance(record, Result) and name in ("fidelity", "tasks"):
+        elif isinstance(record, BundleResult) and name in ("fidelity", "tasks"):
             yield from _flat(value) if value else ()
         elif name != "replies":
             yield name, str(value) if isinstance(value, Path) else value

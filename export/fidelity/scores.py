@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mobilize.export.quantize import Floats
+from mobilize.arrays import Floats
 
 Doubles = NDArray[np.float64]
 
@@ -79,6 +79,6 @@ def _exp(estimate: Estimate) -> Estimate:
 
 def _quantile(values: Doubles, share: float) -> Estimate:
     """The error is half the distance between the values whose ranks lie one standard deviation to each side."""
-    spread = math.sqrt(share * (1 - share) / len(values))
-    low, middle, high = np.quantile(values, np.clip([share - spread, share, share + spread], 0, 1))
+    deviation = math.sqrt(share * (1 - share) / len(values))
+    low, middle, high = np.quantile(values, np.clip([share - deviation, share, share + deviation], 0, 1))
     return Estimate(float(middle), float(high - low) / 2)

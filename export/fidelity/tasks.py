@@ -14,9 +14,9 @@ from pydantic import AliasChoices, BeforeValidator, Field, StringConstraints
 from mobilize.bundle import Bundle
 from mobilize.export.fidelity.answers import is_correct
 from mobilize.export.fidelity.scores import Estimate, mean
-from mobilize.export.text_files import Entry, read_rows
 from mobilize.progress import Advance
 from mobilize.runtime import ContextFullError, Engine
+from mobilize.text_files import Entry, read_rows
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 

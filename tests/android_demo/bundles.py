@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from mobilize.bundle import read_bundle
 from mobilize.export import export
-from mobilize.export.chat_format import read_chat_format
+from mobilize.export.template.chat_format import read_chat_format
 from tests.support.checkpoints import tiny_checkpoint, tiny_minicpm5, write_json
 from tests.support.puppet import SLOTS, puppet_bundle
 

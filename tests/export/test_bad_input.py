@@ -87,7 +87,7 @@ DAMAGE = {
     "missing shard": (missing_shard, "model-00002-of-00002.safetensors is missing"),
     "index that leaves the folder": (escaping_index, "a file beside it"),
     "wrong width": (config(intermediate_size=128), r"gate_proj.weight is \[96, 64\], not \[128, 64\]"),
-    "too many layers": (config(num_hidden_layers=3), "model.layers.2.input_layernorm.weight is missing"),
+    "too many layers": (config(num_hidden_layers=3), "model.layers.2.self_attn.q_proj.weight is missing"),
     "too few layers": (config(num_hidden_layers=1), "no place for model.layers.1"),
     "a bias that the config denies": (weights(lambda t: t.update({f"{UP[:-7]}.bias": t[UP][0]})), "no place for"),
     "tied in the config only": (config(tie_word_embeddings=True), "tie_word_embeddings"),

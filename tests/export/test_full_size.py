@@ -10,7 +10,7 @@ import pytest
 
 from mobilize.bundle import read_bundle
 from mobilize.export import export
-from mobilize.export.checkpoint import read_tensors
+from mobilize.export.checkpoint.tensors import read_tensors
 from mobilize.runtime import Engine
 from tests.conftest import SMOL
 from tests.support.checkpoints import minicpm5_checkpoint, tiny_checkpoint
@@ -64,7 +64,7 @@ def test_weights_past_4_gib_are_the_right_ones(tmp_path):
     import torch
     from transformers import AutoModelForCausalLM
 
-    from mobilize.export.interpreter import Decoder
+    from mobilize.export.litert.interpreter import GraphRunner
 
     folder = tiny_checkpoint(tmp_path / "model", vocab_size=530_000, hidden_size=1024, intermediate_size=4096)
     bundle = read_bundle(export(folder, output=tmp_path, quant="fp32", ctx=256, verify=False).path)
@@ -73,7 +73,7 @@ def test_weights_past_4_gib_are_the_right_ones(tmp_path):
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         expected = model(torch.tensor([[529_999]])).logits[0, 0].numpy()
     del model
-    assert np.abs(Decoder(bundle).decode(529_999) - expected).max() < 1e-3
+    assert np.abs(GraphRunner(bundle).decode(529_999) - expected).max() < 1e-3
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from mobilize.bundle import read_bundle
 from mobilize.errors import BadInputError, CheckFailedError
 from mobilize.export import export, plan
-from mobilize.export.interpreter import Decoder
+from mobilize.export.litert.interpreter import GraphRunner
 from tests.conftest import SMOL
 from tests.support.checkpoints import TINY, tiny_checkpoint, write_json
 from tests.support.cli import mobilize
@@ -34,7 +34,7 @@ def test_the_known_figures_of_the_2b(two_b):
 @pytest.mark.parametrize("kv", ["f32", "f16", "int8"])
 def test_the_cache_is_counted_as_the_graph_stores_it(tiny_model, tmp_path, kv):
     done = export(tiny_model, output=tmp_path, ctx=256, kv=kv, verify=False)
-    decoder = Decoder(read_bundle(done.path))
+    decoder = GraphRunner(read_bundle(done.path))
     details = [d for name, d in decoder._inputs["decode"].items() if name.startswith("kv_cache")]
     stored = sum(np.prod(d["shape"]) * np.dtype(d["dtype"]).itemsize for d in details)
     found = plan(tiny_model, kv=kv, ctx=[256], quant=["int8"])

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, Olmo2Config
 from mobilize.bundle import read_bundle
 from mobilize.errors import BadInputError, PlatformError
 from mobilize.export import export
-from mobilize.export.interpreter import Decoder
+from mobilize.export.litert.interpreter import GraphRunner
 from tests.support import tokenizers
 from tests.support import training as known
 from tests.support.checkpoints import TINY, tiny_checkpoint
@@ -37,7 +37,7 @@ def test_another_family_gets_the_same_template_metadata_and_checks(olmo, tiny_bu
     assert bundle.metadata == read_bundle(tiny_bundle).metadata
     assert len(list(tmp_path.iterdir())) == 2
 
-    tokens, decoder = list(range(10, 170)), Decoder(bundle)
+    tokens, decoder = list(range(10, 170)), GraphRunner(bundle)
     decoder.prefill(tokens)
     with torch.no_grad():
         expected = AutoModelForCausalLM.from_pretrained(olmo)(torch.tensor([[*tokens, 5]])).logits[0, -1].numpy()

@@ -20,8 +20,9 @@ from pydantic import BaseModel
 
 from mobilize import device, export
 from mobilize.android_demo import build_app
-from mobilize.cli.main import app
+from mobilize.cli.main import program
 from mobilize.describe import describe
+from mobilize.export.settings import EvalSettings, ExportSettings, PlanSettings
 from mobilize.runtime import Engine
 from tests.support.cli import mobilize
 
@@ -47,6 +48,12 @@ DOCUMENTED = (
     "mobilize.runtime.Engine.close",
 )
 KEYED_BY_DATA = ("weights", "tools", "written")  # their keys are names of files and packages
+# The functions that take the fields of a class as keywords.
+SETTINGS = {
+    "mobilize.export.export": ExportSettings,
+    "mobilize.export.evaluate": EvalSettings,
+    "mobilize.export.plan": PlanSettings,
+}
 
 
 def missing(name, lines):
@@ -58,11 +65,11 @@ def missing(name, lines):
 
 def command_line():
     """Each verb with each number of arguments that its parser accepts, up to three, and each flag."""
-    program = typer.main.get_command(app)
-    context = typer.Context(program)
-    yield from _flags("mobilize", program)
-    for name in program.list_commands(context):
-        verb = program.get_command(context, name)
+    root = typer.main.get_command(program())
+    context = typer.Context(root)
+    yield from _flags("mobilize", root)
+    for name in root.list_commands(context):
+        verb = root.get_command(context, name)
         yield from _flags(f"mobilize {name}", verb)
         for count in range(4):
             with suppress(Exception):  # typer doesn't export its usage errors
@@ -97,6 +104,8 @@ def calls(name, function):
     for parameter in signature.parameters.values():
         if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY) and parameter.name != "self":
             yield f"{name}({parameter.name}=)"
+        if parameter.kind == parameter.VAR_KEYWORD and name in SETTINGS:
+            yield from (f"{name}({key}=)" for key in SETTINGS[name].model_fields)
         if parameter.kind == parameter.VAR_POSITIONAL:
             positions += [parameter.name] * 2
         elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):

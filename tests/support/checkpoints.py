@@ -7,13 +7,14 @@ makes one of MiniCPM5-1B's exact shape, with its real configs and template and a
 
 import json
 import math
+import re
 import sys
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 
-from mobilize.shape import read_shape
+from mobilize.families import read_shape
 from tests.support import tokenizers
 from tests.support.needs import shared_file
 
@@ -43,15 +44,21 @@ def edit_json(path, **changes):
     write_json(path, json.loads(path.read_text("utf-8")) | changes)
 
 
+def by_depth(name):
+    """Orders tensors from the embedding to the head, with each layer's norms first."""
+    layer = re.search(r"\.(\d+)\.", name)
+    return int(layer[1]) if layer else -1 if "embed" in name else math.inf, "norm" not in name
+
+
 def write_weights(folder, config, dtype="BF16", shards=1, spread=0.1, seed=0):
-    shapes, rng = read_shape(config, "the test's config").tensors(), np.random.default_rng(seed)
+    shapes, rng = read_shape(config, "the test's config").tensors, np.random.default_rng(seed)
     pool = rng.standard_normal(POOL, np.float32)
     # Rounded through both 16-bit types, so that every dtype holds the same numbers.
     weights, gains = (
         values.astype(ml_dtypes.bfloat16).astype(np.float16).astype(DTYPES[dtype])
         for values in (np.where(abs(pool) < 0.01, 0, pool * spread), 1 + pool * 0.1)
     )
-    groups = [list(names) for names in np.array_split(list(shapes), shards)]
+    groups = [list(names) for names in np.array_split(sorted(shapes, key=by_depth), shards)]
     files = (
         [f"model-{i + 1:05}-of-{shards:05}.safetensors" for i in range(shards)] if shards > 1 else ["model.safetensors"]
     )

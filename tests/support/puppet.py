@@ -9,9 +9,9 @@ import numpy as np
 from litert_lm_builder.runtime.proto import llm_metadata_pb2
 
 from mobilize.bundle import DECODER
-from mobilize.export.flatbuffer import Model
-from mobilize.export.graph import Graph
-from mobilize.export.pack import pack
+from mobilize.export.bundle.pack import pack
+from mobilize.export.litert.flatbuffer import ModelFile
+from mobilize.export.litert.graph import Graph
 from mobilize.manifest import Manifest, Source
 
 SLOTS = 4096
@@ -21,7 +21,7 @@ def puppet_bundle(path, chat, *scripts):
     """`chat` is a ChatFormat, as export derives it."""
     stop = llm_metadata_pb2.LlmMetadata.FromString(chat.metadata).stop_tokens[0].token_ids.ids[0]
     table = np.array([np.pad(script, (0, SLOTS + 1 - len(script)), constant_values=stop) for script in scripts])
-    model = Model()
+    model = ModelFile()
     for name, count in (("prefill_64", 64), ("decode", 1)):
         g = Graph(model, name)
         tokens, positions = g.input("tokens", (1, count), "int32"), g.input("input_pos", (count,), "int32")

@@ -5,7 +5,7 @@ from mobilize.device.benchmarking import answer_check, measurement
 from mobilize.device.results.result import Answer
 from mobilize.device.targets.phone import Phone
 from mobilize.export import export
-from mobilize.export.graph import Graph
+from mobilize.export.litert.graph import Graph
 from mobilize.files import sha256_file
 from tests.conftest import SMOL
 from tests.device.helpers import QUICK

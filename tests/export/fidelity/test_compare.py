@@ -14,7 +14,7 @@ from mobilize.export import evaluate, export
 from mobilize.export.fidelity import compare
 from mobilize.export.fidelity.compare import SAMPLE_TEXT, cut_chunks
 from tests.conftest import SMOL
-from tests.export.calibration.helpers import Recorded, edited_weights
+from tests.export.weights.calibration.helpers import Recorded, edited_weights
 from tests.support import tokenizers
 from tests.support.checkpoints import tiny_checkpoint, tiny_minicpm5
 from tests.support.needs import shared_file

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from mobilize.errors import BadInputError
 from mobilize.export import evaluate
-from mobilize.export.chat_format import read_chat_format
 from mobilize.export.fidelity.answers import is_correct
 from mobilize.export.fidelity.tasks import judge, read_tasks
-from mobilize.export.reference import Reference, user
+from mobilize.export.template.chat_format import read_chat_format
+from mobilize.export.template.reference import Reference, user
 from tests.support import training as known
 from tests.support.checkpoints import tiny_minicpm5
 from tests.support.puppet import puppet_bundle

@@ -1,0 +1,60 @@
+"""A verb's flags, made from the `Settings` that its Python function takes."""
+
+import inspect
+import pkgutil
+from collections.abc import Callable, Iterator
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any, get_origin
+
+import typer
+
+Verb = Callable[..., None]
+
+ConfigOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A TOML file of these settings. Flags win over it.")
+]
+
+
+def takes(settings: str) -> Callable[[Verb], Verb]:
+    """Marks a verb whose `**settings` are the fields of `module:Class`, which is imported only if the verb runs."""
+
+    def mark(verb: Verb) -> Verb:
+        vars(verb)["settings"] = settings
+        return verb
+
+    return mark
+
+
+def with_flags(verb: Verb, described: bool) -> Verb:
+    """The verb with a signature that typer can read. Unless `described`, its settings are left out."""
+    if "settings" not in vars(verb):
+        return verb
+    own = [p for p in inspect.signature(verb, eval_str=True).parameters.values() if p.kind != p.VAR_KEYWORD]
+    added = list(_parameters(vars(verb)["settings"])) if described else []
+    ordered = [*(p for p in own if p.default is p.empty), *added, *(p for p in own if p.default is not p.empty)]
+
+    @wraps(verb)
+    def run(**values: Any) -> None:
+        verb(**values)
+
+    vars(run)["__signature__"] = inspect.Signature(ordered)
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in ordered}
+    return run
+
+
+def _parameters(settings: str) -> Iterator[inspect.Parameter]:
+    """Values stay text, and None where not given. The settings parse them, and supply the defaults."""
+    from mobilize.settings import ARGUMENT, Flag
+
+    for key, field in pkgutil.resolve_name(settings).model_fields.items():
+        for flag in (item for item in field.metadata if isinstance(item, Flag)):
+            default = {True: "on", False: "off"}[field.default] if isinstance(field.default, bool) else field.default
+            text = flag.help + (f" Default: {default}." if default not in (None, ()) else "")
+            kind = bool if flag.metavar is None else list[str] if get_origin(field.annotation) is tuple else str
+            if ARGUMENT in flag.names:
+                info = typer.Argument(help=text, metavar=f"[{flag.metavar}]")
+            else:
+                info = typer.Option(*flag.names or [f"--{key.replace('_', '-')}"], help=text, metavar=flag.metavar)
+            annotation: Any = Annotated[kind | None, info]
+            yield inspect.Parameter(key, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None, annotation=annotation)

@@ -1,0 +1,1 @@
+"""Packing a bundle, checking it and giving it its name."""

@@ -1,0 +1,208 @@
+"""The checks that a bundle passes before it is delivered, run in the real runtime against transformers."""
+
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from mobilize.bundle import read_bundle
+from mobilize.child import ChildError, in_child
+from mobilize.errors import MobilizeError
+from mobilize.export.template.reference import (
+    ANSWER,
+    SYSTEM,
+    TOOL,
+    TOOL_CALL,
+    TOOL_RESULT,
+    Message,
+    Reference,
+    assistant,
+    user,
+)
+from mobilize.progress import Progress
+from mobilize.runtime import ContextFullError, Engine, library_path
+
+SAMPLE = "Voilà: é ñ 😊 你好 1234567, isn't  it?\n\tx = [1, 2]"
+REPLY_TOKENS = 8  # enough to show that decoding runs, and quick on the largest model
+_THINK_BLOCK = re.compile(r"<think>.*?(</think>\s*|\Z)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class PromptCheck:
+    name: str
+    outcome: Literal["passed", "failed", "skipped"]
+    detail: str = ""
+
+
+class _FailedError(Exception):
+    pass
+
+
+class _SkippedError(Exception):
+    pass
+
+
+def run_checks(bundle: Path, checkpoint: Path | None, template: str | None, progress: Progress) -> list[PromptCheck]:
+    """Check a bundle against its checkpoint or, without one, against the template and tokenizer inside it."""
+    library_path()  # a computer without the runtime is no fault of the bundle
+    checks = []
+    with (
+        progress.task("checks", len(_Suite.NAMES) + 1) as advance,
+        tempfile.TemporaryDirectory(dir=bundle.parent if checkpoint else None) as cache,
+    ):
+        try:
+            for check in in_child("The runtime", _run, bundle, checkpoint, template, Path(cache)):
+                checks.append(check)
+                advance(1)
+        except ChildError as error:
+            checks.append(PromptCheck("runs", "failed", str(error)))
+    return checks
+
+
+def _run(bundle: Path, checkpoint: Path | None, template: str | None, cache: Path) -> Iterator[PromptCheck]:
+    try:
+        engine = Engine(bundle, backend="cpu" if "cpu" in read_bundle(bundle).backends else "gpu", cache=cache)
+    except MobilizeError as error:
+        yield PromptCheck("loads", "failed", str(error))
+        return
+    yield PromptCheck("loads", "passed")
+    with engine:
+        if checkpoint:
+            reference: Reference | None = Reference.of_checkpoint(checkpoint, template)
+        else:
+            start = "" if engine.start_token is None else engine.detokenize([engine.start_token])
+            stop = next((engine.detokenize(tokens) for tokens in engine.stop_tokens if len(tokens) == 1), "")
+            reference = Reference.of_bundle(engine.bundle, start, stop)
+        suite = _Suite(engine, reference)
+        for name in suite.NAMES:
+            yield _outcome(name, getattr(suite, name.replace(" ", "_")))
+
+
+def _outcome(name: str, check: Callable[[], None]) -> PromptCheck:
+    try:
+        check()
+    except _SkippedError as reason:
+        return PromptCheck(name, "skipped", str(reason))
+    except ContextFullError:
+        return PromptCheck(name, "skipped", "the context is too short for this check")
+    except (_FailedError, MobilizeError) as error:
+        return PromptCheck(name, "failed", str(error))
+    return PromptCheck(name, "passed")
+
+
+class _Suite:
+    NAMES = ("tokenizer", "first prompt", "stop token", "history", "tools", "two turns")
+
+    def __init__(self, engine: Engine, reference: Reference | None) -> None:
+        self.engine, self._reference = engine, reference
+        self.start = [] if engine.start_token is None else [engine.start_token]
+        manifest = engine.bundle.manifest
+        self.default = manifest.think if manifest else None
+        self.switches = (None, True, False) if engine.bundle.metadata.supports_thinking else (None,)
+        # A template that was written for the runtime alone may not render in transformers.
+        self.templated = reference is not None and SAMPLE in reference.try_render([user(SAMPLE)])
+        self.completes = reference is not None and not reference.tokenizer.chat_template
+
+    @property
+    def reference(self) -> Reference:
+        if self._reference is None or not self.templated:
+            raise _SkippedError("there is no chat template that transformers can render")
+        return self._reference
+
+    def tokenizer(self) -> None:
+        tokens = self.engine.tokenize(SAMPLE)
+        if self._reference is not None:
+            # After a control token, as text is in a chat. Some tokenizers treat the very start differently.
+            lead = (
+                self.engine.detokenize(self.engine.stop_tokens[0]) if self.templated and self.engine.stop_tokens else ""
+            )
+            self._same("the sample", self.engine.tokenize(lead + SAMPLE), self._reference.encode(lead + SAMPLE))
+        if (back := self.engine.detokenize(tokens)).strip() != SAMPLE:
+            raise _FailedError(f"{SAMPLE!r} comes back from the tokenizer as {back!r}.")
+
+    def first_prompt(self) -> None:
+        with self.engine.chat() as chat:
+            if SAMPLE not in (prompt := chat.render(SAMPLE)):
+                raise _FailedError(f"The user's text doesn't reach the model. The prompt is {prompt!r}.")
+        if self.templated:
+            for history in ([], [SYSTEM]):
+                self._same_prompts([*history, user(SAMPLE)])
+        elif self.completes and self._reference is not None and self.engine.bundle.manifest:
+            expected = self._reference.tokenizer(SAMPLE)["input_ids"]
+            self._same("plain text", self.start + self.engine.tokenize(prompt), expected)
+
+    def stop_token(self) -> None:
+        if not self.engine.stop_tokens:
+            raise _FailedError("The bundle has no stop token, so a reply never ends.")
+        if (token := self.reference.end_of_turn()) is None:
+            raise _SkippedError("the template ends a reply with no control token")
+        if [token] not in self.engine.stop_tokens:
+            raise _FailedError(f"A turn ends with {self.engine.detokenize([token])!r}, and that isn't a stop token.")
+
+    def history(self) -> None:
+        if not self._same_prompts([user("Hi"), assistant("Hello! 😊"), user("再见"), assistant("Bye."), user(SAMPLE)]):
+            raise _SkippedError("transformers can't render earlier turns with this template")
+
+    def tools(self) -> None:
+        if "get_weather" not in self.reference.try_render([user("Hi")], [TOOL]):
+            raise _SkippedError("the template has no tools")
+        self._same_prompts([user(SAMPLE)], [TOOL])
+        self._same_prompts([SYSTEM, user(SAMPLE)], [TOOL])
+        if not self._same_prompts([user("Weather?"), TOOL_CALL, TOOL_RESULT], [TOOL]):
+            raise _SkippedError("transformers can't render a call and its result with this template")
+
+    def two_turns(self) -> None:
+        """What the model has seen by its second reply must be what transformers would show it."""
+        with_system = self.templated and self.reference.second_turn([SYSTEM]) and not self.reference.moves_system()
+        for history in ([], [SYSTEM]) if with_system else ([],):
+            with self.engine.chat(history, temperature=0) as chat:
+                prompts, fed = [], len(self.start)
+                for message in ("Hi", "And you?"):
+                    prompts.append(chat.render(message))
+                    list(chat.send(message, max_tokens=REPLY_TOKENS))
+                    fed += len(self.engine.tokenize(_THINK_BLOCK.sub("", prompts[-1])))
+                    if chat.token_count <= fed:
+                        raise _FailedError(f"After prompts of {fed} tokens and a reply, it counts {chat.token_count}.")
+            if self.templated:
+                self._same_second_turn([*history, user("Hi"), assistant(ANSWER), user("And you?")], *prompts)
+
+    def _same_second_turn(self, messages: Sequence[Message], first: str, second: str) -> None:
+        before, _, after = self.reference.try_render(messages, think=self.default).partition(ANSWER)
+        if not before:
+            raise _SkippedError("transformers can't render a second turn with this template")
+        if not first.endswith(" "):
+            before = before.removesuffix(" ")  # the model writes this space, as part of its first token
+        stop = self.reference.end_of_turn()
+        plain = partial(_THINK_BLOCK.sub, "")
+        seen = self.start + self.engine.tokenize(plain(first))
+        self._same("the first turn, as the second sees it", seen, self.reference.encode(plain(before)))
+        if stop is not None:
+            expected = self.reference.encode(after)
+            self._same("the second turn", [stop, *self.engine.tokenize(second)], expected[expected.index(stop) :])
+
+    def _same_prompts(self, messages: Sequence[Message], tools: Sequence[Any] = ()) -> bool:
+        """Returns False if the template refuses such a chat, so that there was nothing to compare."""
+        compared = False
+        for think in self.switches:
+            if expected := self.reference.try_render(messages, tools, self.default if think is None else think):
+                with self.engine.chat(messages[:-1], tools=tools, think=think) as chat:
+                    actual = self.start + self.engine.tokenize(chat.render(messages[-1]))
+                roles = ", ".join(message["role"] for message in messages)
+                self._same(f"a chat of {roles}", actual, self.reference.encode(expected))
+                compared = True
+        return compared
+
+    def _same(self, what: str, actual: list[int], expected: list[int]) -> None:
+        if actual != expected:
+            assert self._reference is not None
+            at = next(
+                (i for i, (a, b) in enumerate(zip(actual, expected, strict=False)) if a != b),
+                min(len(actual), len(expected)),
+            )
+            ours, theirs = (
+                self._reference.tokenizer.decode(ids[max(at - 3, 0) : at + 12]) for ids in (actual, expected)
+            )
+            raise _FailedError(f"For {what}, token {at} differs: the runtime has {ours!r} and transformers {theirs!r}.")

@@ -1,0 +1,81 @@
+"""Packing graphs, tokenizer, metadata and manifest into one .litertlm file. The same inputs give the same bytes."""
+
+import contextlib
+import hashlib
+import io
+import struct
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import flatbuffers
+import litert_lm_builder as lm
+from litert_lm_builder import litertlm_core as container
+from litert_lm_builder import litertlm_header_schema_py_generated as schema
+
+from mobilize import manifest as manifests
+from mobilize.bundle import DECODER, Bundle, read_bundle
+from mobilize.export.model.forms import FORMS
+from mobilize.export.template import reference
+from mobilize.export.template.chat_format import ChatFormat
+
+EXECUTOR_METADATA = "executor_metadata"
+_NO_TIME = "1970-01-01T00:00:00+00:00"
+
+
+def pack(path: Path, parts: Mapping[str, Path], chat: ChatFormat, manifest: manifests.Manifest) -> None:
+    """Write the bundle. `parts` has each graph by its model type. Small files are left beside `path`."""
+
+    def staged(name: str, content: bytes) -> str:
+        path.with_name(name).write_bytes(content)
+        return str(path.with_name(name))
+
+    builder = lm.LitertLmFileBuilder()
+    builder.add_system_metadata(lm.Metadata("Authors", "mobilize", lm.DType.STRING))
+    builder.add_llm_metadata(staged("metadata.pb", chat.metadata))
+    builder.add_hf_tokenizer(staged("tokenizer.json", chat.tokenizer))
+    for name, content in (
+        (manifests.SECTION_NAME, manifest.model_dump_json(indent=2).encode()),
+        (reference.SECTION_NAME, chat.source_template),
+    ):
+        builder.add_generic_binary_data(staged(name, content), [lm.Metadata("name", name, lm.DType.STRING)])
+    for kind, part in parts.items():
+        if kind == EXECUTOR_METADATA:
+            builder.add_executor_metadata(str(part))
+        elif kind != DECODER:
+            builder.add_tflite_model(str(part), lm.TfLiteModelType(kind))
+        else:
+            backends = FORMS[manifest.backend].runs_on
+            with contextlib.redirect_stdout(io.StringIO()):  # the builder prints the precision
+                precision = manifest.activations if "gpu" in backends else None
+                builder.add_tflite_model(str(part), lm.TfLiteModelType(kind), backends, precision)
+    with path.open("wb") as file:
+        builder.build(file)
+    _replace_stamps(read_bundle(path))
+
+
+def _replace_stamps(bundle: Bundle) -> None:
+    """The builder stamps a random UUID and the time. Put a hash of the contents and the epoch in their place."""
+
+    def pairs(items: Mapping[str, str]) -> list[Any]:
+        return [lm.Metadata(key, value, lm.DType.STRING).to_key_value_pair() for key, value in items.items()]
+
+    with bundle.path.open("r+b") as file:
+        contents = file.seek(bundle.sections[0].offset)
+        digest = hashlib.file_digest(file, "sha256").digest()
+        stamps = {"uuid": str(uuid.UUID(bytes=digest[:16], version=4)), "creation_timestamp": _NO_TIME}
+        sections = [
+            schema.SectionObjectT(
+                pairs(s.items), s.offset, s.offset + s.size, getattr(schema.AnySectionDataType, s.kind)
+            )
+            for s in bundle.sections
+        ]
+        header = schema.LiteRTLMMetaDataT(
+            schema.SystemMetadataT(pairs(bundle.items | stamps)), schema.SectionMetadataT(sections)
+        )
+        builder = flatbuffers.Builder()
+        builder.Finish(header.Pack(builder))
+        start = file.seek(container.HEADER_END_LOCATION_BYTE_OFFSET)
+        end = struct.pack("<Q", container.HEADER_BEGIN_BYTE_OFFSET + len(builder.Output()))
+        file.write((end + builder.Output()).ljust(contents - start, b"\0"))

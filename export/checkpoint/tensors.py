@@ -1,0 +1,137 @@
+"""The tensors in a checkpoint's safetensors files, read a slice at a time.
+
+The safetensors library maps a whole file, so every page that is read stays in the process's resident set. Here it
+only validates a file; the values are read with plain reads, which keeps the memory of an export flat.
+"""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from mobilize.arrays import Floats
+from mobilize.config import read_json
+from mobilize.errors import BadInputError
+from mobilize.shape import Shape
+
+SLICE_VALUES = 1 << 17  # 512 kB of float32, which stays in a core's cache between the passes over it
+INDEX = "model.safetensors.index.json"
+TOKENIZER_FILES = (
+    *("config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+)
+
+_DTYPES: dict[str, Any] = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
+
+
+@dataclass(frozen=True)
+class WeightTensor:
+    """A tensor whose values are read only when they are asked for."""
+
+    shape: tuple[int, ...]
+    dtype: str  # in the file
+    rows: Callable[[int, int], Floats]  # from the first row's index and a count
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in _DTYPES
+
+    def slices(self, values: int = SLICE_VALUES) -> Iterator[Floats]:
+        """Whole rows, about `values` numbers at a time."""
+        step = max(1, values // math.prod(self.shape[1:]))
+        return (self.rows(start, min(step, self.shape[0] - start)) for start in range(0, self.shape[0], step))
+
+    def read(self) -> Floats:
+        return self.rows(0, self.shape[0])
+
+
+def _read_rows(name: str, path: Path, entry: dict[str, Any], start: int, count: int) -> Floats:
+    dtype, width = np.dtype(_DTYPES[entry["dtype"]]), math.prod(entry["shape"][1:])
+    offset = entry["offset"] + start * width * dtype.itemsize
+    rows = np.fromfile(path, dtype, count * width, offset=offset).astype(np.float32, copy=False)
+    if not np.isfinite(rows).all():
+        raise BadInputError(
+            f"{name} in {path} holds NaN or infinity in row {start + int(np.isfinite(rows).argmin()) // width}. The "
+            "checkpoint is damaged or its training diverged: download it again, or export an earlier save."
+        )
+    return rows.reshape(count, *entry["shape"][1:])
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The names of the safetensors files that hold the model. As in transformers, one whole file beats an index."""
+    index = {} if (folder / "model.safetensors").is_file() else read_json(folder / INDEX)
+    if not index:
+        return ["model.safetensors"]
+    names = index.get("weight_map")
+    if not isinstance(names, dict) or not all(isinstance(n, str) and Path(n).name == n for n in names.values()):
+        raise BadInputError(f"{folder / INDEX} must map each tensor to a file beside it. Download it again.")
+    return sorted(set(names.values()))
+
+
+def read_tensors(folder: Path) -> dict[str, WeightTensor]:
+    tensors = {}
+    for path in (folder / name for name in weight_files(folder)):
+        for name, entry in _read_header(path).items():
+            tensors[name] = WeightTensor(tuple(entry["shape"]), entry["dtype"], partial(_read_rows, name, path, entry))
+    return tensors
+
+
+def _read_header(path: Path) -> dict[str, dict[str, Any]]:
+    if not path.is_file():
+        raise BadInputError(f"{path} is missing, and {INDEX} lists it. Download the rest of the checkpoint.")
+    with path.open("rb") as file:
+        start = file.read(8)
+        if start == b"version ":
+            raise BadInputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
+        try:
+            with safe_open(path, "np") as checked:
+                saved_by = (checked.metadata() or {}).get("format")
+        except SafetensorError as error:
+            raise BadInputError(f"{path} is truncated or damaged ({error}). Download it again.") from error
+        length = int.from_bytes(start, "little")
+        entries = json.loads(file.read(length))
+    if saved_by == "mlx":
+        raise BadInputError(f"{path} is an MLX checkpoint. Export the model that it was converted from.")
+    entries.pop("__metadata__", None)
+    return {name: {**entry, "offset": 8 + length + entry["data_offsets"][0]} for name, entry in entries.items()}
+
+
+def check_tensors(tensors: Mapping[str, WeightTensor], shape: Shape, source: str) -> None:
+    """Refuse a checkpoint that doesn't hold exactly what its config describes."""
+    expected = shape.tensors
+    mismatch = f"The weights of {source} don't match its config.json"
+    fix = "Use the config.json that was saved with these weights."
+    for name, size in expected.items():
+        if name not in tensors:
+            raise BadInputError(f"{mismatch}: {name} is missing. {fix}")
+        if not tensors[name].is_float:
+            raise BadInputError(
+                f"{name} of {source} is stored as {tensors[name].dtype}, so the checkpoint is already quantized. "
+                "Export the original bf16, f16 or f32 model."
+            )
+        if tensors[name].shape != size:
+            raise BadInputError(f"{mismatch}: {name} is {list(tensors[name].shape)}, not {list(size)}. {fix}")
+    # Old versions of transformers saved the rotary frequencies, and some tools save a tied head twice.
+    for name in sorted(tensors.keys() - expected.keys()):
+        if name == shape.lm_head.weight and _equal(tensors[name], tensors[shape.embedding.weight]):
+            continue
+        if name == shape.lm_head.weight:
+            raise BadInputError(f'{mismatch}: the head differs from the embedding. Set "tie_word_embeddings": false.')
+        if not name.endswith("rotary_emb.inv_freq"):
+            raise BadInputError(f"{mismatch}: it has no place for {name}. {fix}")
+
+
+def _equal(a: WeightTensor, b: WeightTensor) -> bool:
+    return (a.shape, a.dtype) == (b.shape, b.dtype) and all(map(np.array_equal, a.slices(), b.slices()))

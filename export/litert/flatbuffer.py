@@ -1,0 +1,195 @@
+"""The LiteRT (.tflite) file: a flatbuffer that describes the graphs, followed by the weights.
+
+Weights lie after the flatbuffer, which can't pass 2 GiB, and are addressed by their offset in the file. Every
+subgraph shares them.
+"""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+from numpy.typing import NDArray
+
+from mobilize.export.litert.matrix import BLOCK, Matrix
+from mobilize.progress import Advance
+
+ALIGNMENT = 64
+SCHEMA_VERSION = 3
+
+_TYPES = {
+    "float32": schema.TensorType.FLOAT32,
+    "float16": schema.TensorType.FLOAT16,
+    "int32": schema.TensorType.INT32,
+    "int8": schema.TensorType.INT8,
+    "int4": schema.TensorType.INT4,
+    "bool": schema.TensorType.BOOL,
+}
+STORED_AS = {"fp32": "float32", "fp16": "float16", "int8": "int8", "int4": "int4"}
+_OFFSET_FIELD = 6  # of Buffer.offset, in the table's vtable
+
+
+class _RowScales(schema.QuantizationParametersT):  # type: ignore[misc]
+    """A matrix's int8 scales. They are packed once, as zeros, and filled in while its weights are written."""
+
+    def __init__(self, rows: int, zero_points: dict[int, int]) -> None:
+        super().__init__()
+        self.rows, self.zero_points = rows, zero_points
+        self.table = self.vector = 0  # distances from the end of the flatbuffer
+
+    def Pack(self, builder: Any) -> int:
+        if not self.table:
+            if self.rows not in self.zero_points:
+                self.zero_points[self.rows] = builder.CreateNumpyVector(np.zeros(self.rows, np.int64))
+            self.vector = builder.CreateNumpyVector(np.zeros(self.rows, np.float32))
+            schema.QuantizationParametersStart(builder)
+            schema.QuantizationParametersAddScale(builder, self.vector)
+            schema.QuantizationParametersAddZeroPoint(builder, self.zero_points[self.rows])
+            self.table = schema.QuantizationParametersEnd(builder)
+        return self.table
+
+
+@dataclass
+class _Stored:
+    matrix: Matrix
+    data: int  # buffer indices
+    block_scales: int | None = None
+    row_scales: _RowScales | None = None
+
+
+@dataclass
+class ModelFile:
+    """Collects subgraphs, constants and weights, and writes them as one file."""
+
+    subgraphs: list[Any] = field(default_factory=list)
+    _signatures: list[Any] = field(default_factory=list)
+    _buffers: list[Any] = field(default_factory=lambda: [schema.BufferT()])  # buffer 0 is empty by convention
+    _constants: dict[bytes, int] = field(default_factory=dict)
+    _matrices: dict[str, _Stored] = field(default_factory=dict)
+    _operators: dict[tuple[int, int], int] = field(default_factory=dict)
+    _zero_points: dict[int, int] = field(default_factory=dict)
+
+    def add_subgraph(self, name: str) -> int:
+        self.subgraphs.append(schema.SubGraphT(tensors=[], inputs=[], outputs=[], operators=[], name=name))
+        return len(self.subgraphs) - 1
+
+    def add_tensor(self, subgraph: int, shape: Sequence[int], dtype: str, **fields: Any) -> int:
+        tensors = self.subgraphs[subgraph].tensors
+        tensors.append(schema.TensorT(shape=list(shape), type=_TYPES[dtype], hasRank=True, **fields))
+        return len(tensors) - 1
+
+    def set_unit_scale(self, subgraph: int, tensor: int) -> None:
+        """Declare that an int8 tensor's entries stand for themselves."""
+        unit = schema.QuantizationParametersT(scale=[1.0], zeroPoint=[0])
+        self.subgraphs[subgraph].tensors[tensor].quantization = unit
+
+    def add_constant(self, subgraph: int, value: NDArray[Any]) -> int:
+        content = value.tobytes()
+        if content not in self._constants:
+            self._constants[content] = self._add_buffer(data=np.frombuffer(content, np.uint8))
+        return self.add_tensor(subgraph, value.shape, value.dtype.name, buffer=self._constants[content])
+
+    def add_matrix(self, subgraph: int, matrix: Matrix) -> int:
+        blocks = matrix.columns // BLOCK
+        if matrix.name not in self._matrices:
+            # A field that holds its default is left out of a table, so the offsets start as 1, to be overwritten.
+            stored = self._matrices[matrix.name] = _Stored(matrix, self._add_buffer(offset=1, size=matrix.data_bytes))
+            if matrix.format == "int8":
+                stored.row_scales = _RowScales(matrix.rows, self._zero_points)
+            elif matrix.format == "int4":
+                stored.block_scales = self._add_buffer(offset=1, size=matrix.rows * blocks * 2)
+        stored = self._matrices[matrix.name]
+        quantization = stored.row_scales
+        if stored.block_scales is not None:
+            scales = self.add_tensor(subgraph, (matrix.rows, blocks), "float16", buffer=stored.block_scales)
+            quantization = schema.QuantizationParametersT(
+                detailsType=schema.QuantizationDetails.BlockwiseQuantization,
+                details=schema.BlockwiseQuantizationT(scales=scales, zeroPoints=-1, blockSize=BLOCK),
+            )
+        shape, dtype = (matrix.rows, matrix.columns), STORED_AS[matrix.format]
+        return self.add_tensor(subgraph, shape, dtype, name=matrix.name, buffer=stored.data, quantization=quantization)
+
+    def add_operator(
+        self, subgraph: int, name: str, version: int, inputs: list[int], outputs: list[int], options: Any
+    ) -> None:
+        code = self._operators.setdefault((getattr(schema.BuiltinOperator, name), version), len(self._operators))
+        operator = schema.OperatorT(opcodeIndex=code, inputs=inputs, outputs=outputs)
+        if options is not None:
+            kind = type(options).__name__.removesuffix("T")
+            if hasattr(schema.BuiltinOptions, kind):
+                operator.builtinOptions, operator.builtinOptionsType = options, getattr(schema.BuiltinOptions, kind)
+            else:
+                operator.builtinOptions2, operator.builtinOptions2Type = options, getattr(schema.BuiltinOptions2, kind)
+        self.subgraphs[subgraph].operators.append(operator)
+
+    def add_signature(self, key: str, subgraph: int, inputs: dict[str, int], outputs: dict[str, int]) -> None:
+        ends = [[schema.TensorMapT(name, index) for name, index in end.items()] for end in (inputs, outputs)]
+        self._signatures.append(schema.SignatureDefT(*ends, signatureKey=key, subgraphIndex=subgraph))
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(buffer.size for buffer in self._buffers)
+
+    def write(self, file: BinaryIO, advance: Advance) -> None:
+        """Write the file, holding one slice of one matrix at a time. Reports the bytes of weights written."""
+        header = self._pack()
+        packed = schema.Model.GetRootAs(header, 0)
+        end = len(header)
+
+        def place(buffer: int) -> int:
+            nonlocal end
+            offset = end + -end % ALIGNMENT
+            end = offset + self._buffers[buffer].size
+            table = packed.Buffers(buffer)._tab
+            struct.pack_into("<Q", header, table.Pos + table.Offset(_OFFSET_FIELD), offset)
+            return offset
+
+        def put(values: NDArray[Any], offset: int) -> int:
+            file.seek(offset)
+            file.write(np.ascontiguousarray(values).data)
+            advance(values.nbytes)
+            return offset + values.nbytes
+
+        for stored in self._matrices.values():
+            data_at = place(stored.data)
+            if stored.block_scales is not None:
+                scales_at = place(stored.block_scales)
+            elif stored.row_scales is not None:
+                scales_at = len(header) - stored.row_scales.vector + 4  # past the vector's length
+            for piece in stored.matrix.slices():
+                data_at = put(piece.data, data_at)
+                if piece.scales is not None and stored.block_scales is not None:
+                    scales_at = put(piece.scales, scales_at)
+                elif piece.scales is not None:
+                    header[scales_at : scales_at + piece.scales.nbytes] = piece.scales.tobytes()
+                    scales_at += piece.scales.nbytes
+        # XNNPACK's kernels may read a little past the end of a tensor.
+        file.seek(end)
+        file.write(bytes(ALIGNMENT))
+        file.seek(0)
+        file.write(header)
+
+    def _add_buffer(self, **fields: Any) -> int:
+        self._buffers.append(schema.BufferT(**fields))
+        return len(self._buffers) - 1
+
+    def _pack(self) -> bytearray:
+        greater = schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES
+        codes = [
+            schema.OperatorCodeT(deprecatedBuiltinCode=min(code, greater), builtinCode=code, version=version)
+            for code, version in self._operators
+        ]
+        model = schema.ModelT(
+            version=SCHEMA_VERSION,
+            description="mobilize",
+            operatorCodes=codes,
+            subgraphs=self.subgraphs,
+            buffers=self._buffers,
+            signatureDefs=self._signatures,
+        )
+        builder = flatbuffers.Builder(1 << 22)
+        builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+        return bytearray(builder.Output())

@@ -1,0 +1,228 @@
+"""Building one LiteRT subgraph from operators. Every shape is static."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+from flatbuffers import flexbuffers
+from numpy.typing import ArrayLike
+
+from mobilize.arrays import Floats
+from mobilize.export.litert.flatbuffer import STORED_AS, ModelFile
+from mobilize.export.litert.matrix import Matrix
+
+Dims = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    graph: Graph
+    index: int
+    shape: Dims
+    dtype: str
+
+    def __add__(self, other: Tensor | ArrayLike) -> Tensor:
+        return self.graph.binary("ADD", self, other, schema.AddOptionsT())
+
+    def __sub__(self, other: Tensor | ArrayLike) -> Tensor:
+        return self.graph.binary("SUB", self, other, schema.SubOptionsT())
+
+    def __mul__(self, other: Tensor | ArrayLike) -> Tensor:
+        return self.graph.binary("MUL", self, other, schema.MulOptionsT())
+
+    def __truediv__(self, other: Tensor | ArrayLike) -> Tensor:
+        return self.graph.binary("DIV", self, other, schema.DivOptionsT())
+
+    def __lt__(self, other: Tensor | ArrayLike) -> Tensor:
+        return self.graph.binary("LESS", self, other, dtype="bool")
+
+    def reshape(self, *shape: int) -> Tensor:
+        """One size may be -1."""
+        shape = tuple(math.prod(self.shape) // -math.prod(shape) if size == -1 else size for size in shape)
+        if shape == self.shape:
+            return self
+        return self.graph.op("RESHAPE", [self, self.graph.constant(shape, "int32")], shape)
+
+    def transpose(self, *axes: int) -> Tensor:
+        shape = tuple(self.shape[axis] for axis in axes)
+        moved = [axis for axis in axes if self.shape[axis] > 1]
+        if moved == sorted(moved):
+            return self.reshape(*shape)
+        return self.graph.op("TRANSPOSE", [self, self.graph.constant(axes, "int32")], shape)
+
+    def narrow(self, axis: int, start: Tensor | int, size: int) -> Tensor:
+        """`size` entries along one axis. `start` may be an int32 tensor of shape [1]."""
+        return self.window({axis: (start, size)})
+
+    def window(self, spans: Mapping[int, tuple[Tensor | int, int]]) -> Tensor:
+        """Narrow several axes, each to its start and size, in one copy."""
+        shape = tuple(spans[axis][1] if axis in spans else size for axis, size in enumerate(self.shape))
+        if shape == self.shape:
+            return self
+        corner = self.graph.corner(len(shape), {axis: start for axis, (start, _) in spans.items()})
+        return self.graph.op("SLICE", [self, corner, self.graph.constant(shape, "int32")], shape)
+
+    def rotate_groups(self, rotation: Floats) -> Tensor:
+        """Multiply each group of channels along the last axis by a square matrix."""
+        return self.graph.fully_connected(self.reshape(1, -1, len(rotation)), rotation).reshape(*self.shape)
+
+    def cast(self, dtype: str) -> Tensor:
+        return self if dtype == self.dtype else self.graph.op("CAST", [self], self.shape, dtype=dtype)
+
+    def widen(self) -> Tensor:
+        """As float32. XNNPACK takes over the widening of int8 only if it is called dequantizing."""
+        if self.dtype != "int8":
+            return self.cast("float32")
+        self.graph.model.set_unit_scale(self.graph.index, self.index)
+        return self.graph.op("DEQUANTIZE", [self], self.shape, dtype="float32", version=2)
+
+
+def _replace(shape: Dims, axis: int, size: int) -> Dims:
+    sizes = list(shape)
+    sizes[axis] = size
+    return tuple(sizes)
+
+
+class Graph:
+    def __init__(self, model: ModelFile, name: str) -> None:
+        self.model, self.name = model, name
+        self.index = model.add_subgraph(name)
+        self._inputs: dict[str, int] = {}
+        self._known: dict[object, Tensor] = {}
+
+    def input(self, name: str, shape: Dims, dtype: str = "float32") -> Tensor:
+        index = self._inputs[name] = self.model.add_tensor(self.index, shape, dtype, name=f"{self.name}_{name}")
+        self.model.subgraphs[self.index].inputs.append(index)
+        return Tensor(self, index, shape, dtype)
+
+    def returns(self, *outputs: Tensor) -> Graph:
+        self.model.subgraphs[self.index].outputs = [tensor.index for tensor in outputs]
+        return self
+
+    def publish(self, outputs: dict[str, Tensor]) -> None:
+        """End the graph, and make it a signature of the model."""
+        self.returns(*outputs.values())
+        for name, tensor in outputs.items():
+            self.model.subgraphs[self.index].tensors[tensor.index].name = f"{self.name}_{name}_output"
+        self.model.add_signature(self.name, self.index, self._inputs, {k: v.index for k, v in outputs.items()})
+
+    def constant(self, value: ArrayLike, dtype: str = "float32") -> Tensor:
+        array = np.asarray(value, dtype)
+        key = (array.tobytes(), array.shape, dtype)
+        if key not in self._known:
+            self._known[key] = Tensor(self, self.model.add_constant(self.index, array), array.shape, dtype)
+        return self._known[key]
+
+    def matrix(self, matrix: Matrix) -> Tensor:
+        if matrix.name not in self._known:
+            index = self.model.add_matrix(self.index, matrix)
+            self._known[matrix.name] = Tensor(self, index, (matrix.rows, matrix.columns), STORED_AS[matrix.format])
+        return self._known[matrix.name]
+
+    def op(
+        self,
+        name: str,
+        inputs: Sequence[Tensor | None],
+        shape: Dims,
+        options: Any = None,
+        dtype: str | None = None,
+        version: int = 1,
+    ) -> Tensor:
+        """Add an operator with one output, by default of its first input's type."""
+        dtype = dtype or next(tensor.dtype for tensor in inputs if tensor is not None)
+        return self._op(name, inputs, [(shape, dtype)], options, version)[0]
+
+    def _op(
+        self,
+        name: str,
+        inputs: Sequence[Tensor | None],
+        outputs: Sequence[tuple[Dims, str]],
+        options: Any,
+        version: int = 1,
+    ) -> list[Tensor]:
+        results = [Tensor(self, self.model.add_tensor(self.index, *output), *output) for output in outputs]
+        indices = [-1 if tensor is None else tensor.index for tensor in inputs]
+        self.model.add_operator(self.index, name, version, indices, [tensor.index for tensor in results], options)
+        return results
+
+    def unary(self, name: str, x: Tensor) -> Tensor:
+        return self.op(name, [x], x.shape)
+
+    def binary(
+        self, name: str, a: Tensor, b: Tensor | ArrayLike, options: Any = None, dtype: str | None = None
+    ) -> Tensor:
+        other = b if isinstance(b, Tensor) else self.constant(b, a.dtype)
+        return self.op(name, [a, other], np.broadcast_shapes(a.shape, other.shape), options, dtype)
+
+    def reduce(self, name: str, x: Tensor, axis: int = -1) -> Tensor:
+        """MEAN, SUM or REDUCE_MAX over one axis, which is kept."""
+        axes = self.constant([axis % len(x.shape)], "int32")
+        return self.op(name, [x, axes], _replace(x.shape, axis, 1), schema.ReducerOptionsT(keepDims=True))
+
+    def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
+        if len(parts) == 1:
+            return parts[0]
+        shape = _replace(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
+        return self.op("CONCATENATION", parts, shape, schema.ConcatenationOptionsT(axis=axis % len(shape)))
+
+    def corner(self, rank: int, starts: Mapping[int, Tensor | int]) -> Tensor:
+        """The index that has `starts` along their axes and 0 along the others."""
+        key = tuple(starts.get(axis, 0) for axis in range(rank))
+        if len(fixed := [start for start in key if isinstance(start, int)]) == rank:
+            return self.constant(fixed, "int32")
+        if key not in self._known:
+            parts = [self.constant(start, "int32") if isinstance(start, int) else start.reshape() for start in key]
+            self._known[key] = self.op("PACK", parts, (rank,), schema.PackOptionsT(valuesCount=rank))
+        return self._known[key]
+
+    def update(self, x: Tensor, values: Tensor, starts: Mapping[int, Tensor]) -> Tensor:
+        """`x` with `values` written at `starts` along their axes."""
+        return self.op("DYNAMIC_UPDATE_SLICE", [x, values, self.corner(len(x.shape), starts)], x.shape)
+
+    def matmul(self, a: Tensor, b: Tensor, transposed: bool = False) -> Tensor:
+        """a @ b, or a @ b.T, over the last two axes. Both are floats: XNNPACK takes an int8 b, and gives zeros."""
+        shape = (*a.shape[:-1], b.shape[-2 if transposed else -1])
+        return self.op("BATCH_MATMUL", [a, b], shape, schema.BatchMatMulOptionsT(adjY=transposed))
+
+    def softmax(self, x: Tensor) -> Tensor:
+        return self.op("SOFTMAX", [x], x.shape, schema.SoftmaxOptionsT(beta=1.0))
+
+    def silu(self, x: Tensor) -> Tensor:
+        return x * self.unary("LOGISTIC", x)
+
+    def fully_connected(self, x: Tensor, matrix: Matrix | Floats) -> Tensor:
+        """x @ matrix.T. With integer weights, the CPU rounds each row of x to int8 first."""
+        weights = self.matrix(matrix) if isinstance(matrix, Matrix) else self.constant(matrix)
+        if weights.dtype == "float16":
+            weights = self.op("DEQUANTIZE", [weights], weights.shape, dtype="float32", version=3)
+        options = schema.FullyConnectedOptionsT(keepNumDims=True)
+        return self.op("FULLY_CONNECTED", [x, weights, None], (*x.shape[:-1], weights.shape[0]), options, version=5)
+
+    def gather(self, table: Tensor, ids: Tensor) -> Tensor:
+        return self.op("GATHER", [table, ids], (*ids.shape, *table.shape[1:]), schema.GatherOptionsT())
+
+    def lookup(self, ids: Tensor, matrix: Matrix) -> Tensor:
+        """The rows of a matrix, as float32."""
+        table = self.matrix(matrix)
+        if table.dtype.startswith("float"):  # the GPU backend aborts on an EMBEDDING_LOOKUP of floats
+            return self.gather(table, ids).cast("float32")
+        return self.op("EMBEDDING_LOOKUP", [ids, table], (*ids.shape, matrix.columns), dtype="float32")
+
+    def composite(self, name: str, attributes: dict[str, Any], body: Graph, *inputs: Tensor) -> Tensor:
+        """A named operator that a backend may know. The others run `body`. The result is shaped as the first input."""
+        options = schema.StableHLOCompositeOptionsT(
+            name=name,
+            decompositionSubgraphIndex=body.index,
+            compositeAttributes=np.frombuffer(flexbuffers.Dumps(attributes), np.uint8),
+        )
+        return self.op("STABLEHLO_COMPOSITE", inputs, inputs[0].shape, options)
+
+    def loop(self, condition: Graph, body: Graph, state: Sequence[Tensor]) -> list[Tensor]:
+        """Replace `state` by body(state) for as long as condition(state) holds."""
+        options = schema.WhileOptionsT(condSubgraphIndex=condition.index, bodySubgraphIndex=body.index)
+        return self._op("WHILE", state, [(tensor.shape, tensor.dtype) for tensor in state], options)

@@ -1,0 +1,142 @@
+"""Logits from a bundle's own graph, run in LiteRT on the CPU."""
+
+import atexit
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from ai_edge_litert.compiled_model import CompiledModel
+from ai_edge_litert.cpu_options import CpuOptions
+from ai_edge_litert.options import Options
+
+from mobilize.arrays import Floats
+from mobilize.bundle import Bundle, Section
+from mobilize.errors import BadInputError
+from mobilize.runtime import native_logs_hidden
+
+EMBEDDER = "tf_lite_embedder"
+MASKED = -0.7  # times the largest number of its type is what LiteRT-LM puts in a mask
+_FED = {"tokens", "embeddings", "input_pos", "mask", "param_tensor"}
+
+
+@atexit.register
+def _hide_last_logs() -> None:
+    """LiteRT keeps one environment until Python has ended, and then reports each part that it frees."""
+    if GraphRunner.used:
+        sys.stderr.flush()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
+class GraphRunner:
+    """Feeds a graph as LiteRT-LM does: prefills padded with zeros, and one cache that is updated in place.
+
+    Setting `position` to 0 starts a new text.
+    """
+
+    used = False
+
+    def __init__(self, bundle: Bundle, threads: int = 1) -> None:
+        GraphRunner.used = True
+        self.path, self.position = bundle.path, 0
+        self._graphs: list[bytes] = []  # LiteRT reads these for as long as it runs
+        with self._native():
+            self._model = self._load(bundle, bundle.decoder, threads)
+            names = [name for name in self._model.get_signature_list() if name.startswith(("prefill", "decode"))]
+            self._inputs = {name: self._model.get_input_tensor_details(name) for name in names}
+            decode = self._check(self._inputs.get("decode", {}))
+            self._prefills = {self._inputs[n]["input_pos"]["shape"][0]: n for n in names if n.startswith("prefill")}
+            self.slots = int(decode["mask"]["shape"][-1])
+            self._cache = {name: self._filled("decode", name, 0) for name in decode if name.startswith("kv_cache")}
+            self._logits = self._model.create_output_buffer_by_name("decode", "logits")
+            self._vocabulary = self._model.get_output_tensor_details("decode")["logits"]["shape"][-1]
+            if "embeddings" in decode:
+                tables = [s for s in bundle.sections if s.items.get("model_type", "").lower() == EMBEDDER]
+                if not tables:
+                    raise self._unsupported("it takes embeddings, and the bundle has no embedder")
+                self._embedder = self._load(bundle, tables[0], 1)
+
+    def __del__(self) -> None:
+        with native_logs_hidden():  # LiteRT reports each thing that it frees
+            for name in ("_cache", "_logits", "_embedder", "_model"):
+                vars(self).pop(name, None)
+
+    def prefill(self, tokens: Sequence[int]) -> None:
+        while len(tokens):
+            # Padding that ran past the cache would be moved back, over real tokens.
+            room = [length for length in self._prefills if self.position + length <= self.slots]
+            length = max((n for n in room if n <= len(tokens)), default=min(room, default=0))
+            if length:
+                self._run(self._prefills[length], tokens[:length], {})
+            else:
+                self.decode(tokens[0])
+            tokens = tokens[length or 1 :]
+
+    def decode(self, token: int) -> Floats:
+        """The logits of the token that follows."""
+        self._run("decode", [token], {"logits": self._logits})
+        return np.asarray(self._logits.read(self._vocabulary, np.float32))
+
+    def _run(self, signature: str, tokens: Sequence[int], outputs: dict[str, Any]) -> None:
+        details, end = self._inputs[signature], self.position + len(tokens)
+        ids, positions = np.zeros((2, details["input_pos"]["shape"][0]), np.int32)
+        ids[: len(tokens)], positions[: len(tokens)] = tokens, np.arange(self.position, end)
+        visible = np.arange(self.slots) <= positions[:, None]
+        visible[len(tokens) :] = False
+        kind = np.dtype(details["mask"]["dtype"])
+        mask = visible if kind == np.bool_ else np.where(visible, 0, MASKED * np.finfo(kind).max)
+        values: dict[str, Any] = {"tokens": ids, "input_pos": positions, "mask": mask}
+        with self._native():
+            if "embeddings" in details:
+                values["embeddings"] = [self._embed(token) for token in ids]
+            if "param_tensor" in details:  # tells fused GPU operators which slots are written and read
+                values["param_tensor"] = np.pad(
+                    [self.position, end, end], (0, details["param_tensor"]["shape"][-1] - 3)
+                )
+            inputs = {name: self._filled(signature, name, value) for name, value in values.items() if name in details}
+            self._model.run_by_name(signature, self._cache | inputs, self._cache | outputs)
+        self.position = end
+
+    def _embed(self, token: int) -> Any:
+        model = self._embedder
+        signatures = model.get_signature_list()
+        name = "decode_embedder" if "decode_embedder" in signatures else next(iter(signatures))
+        (source,), (result,) = signatures[name]["inputs"], signatures[name]["outputs"]
+        given, taken = model.create_input_buffer_by_name(name, source), model.create_output_buffer_by_name(name, result)
+        given.write(np.array([token], np.int32))
+        model.run_by_name(name, {source: given}, {result: taken})
+        return taken.read(self._inputs["decode"]["embeddings"]["shape"][-1], np.float32)
+
+    def _filled(self, signature: str, name: str, value: Any) -> Any:
+        details, buffer = self._inputs[signature][name], self._model.create_input_buffer_by_name(signature, name)
+        buffer.write(np.full(details["shape"], value, details["dtype"]))
+        return buffer
+
+    def _load(self, bundle: Bundle, section: Section, threads: int) -> Any:
+        self._graphs.append(bundle.read(section))
+        return CompiledModel.from_buffer(self._graphs[-1], options=Options(cpu_options=CpuOptions(num_threads=threads)))
+
+    def _check(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        if unknown := sorted(name for name in inputs if name not in _FED and not name.startswith("kv_cache")):
+            raise self._unsupported(f"it takes {', '.join(unknown[:3])}")
+        if not {"input_pos", "mask"} <= inputs.keys():
+            raise self._unsupported("it has no `decode` signature with a position and a mask")
+        if inputs["mask"]["shape"][-1] <= 1:
+            raise self._unsupported("its shapes are dynamic")
+        return inputs
+
+    def _unsupported(self, why: str) -> BadInputError:
+        return BadInputError(
+            f"mobilize can't take logits from the graph of {self.path}: {why}. `mobilize eval --tasks` measures any "
+            "bundle that the runtime can run."
+        )
+
+    @contextmanager
+    def _native(self) -> Iterator[None]:
+        try:
+            with native_logs_hidden():
+                yield
+        except RuntimeError as error:
+            raise self._unsupported(f"LiteRT says “{str(error).strip()[:300]}”") from error

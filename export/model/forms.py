@@ -1,0 +1,144 @@
+"""The forms that a graph takes. Each holds all that is particular to one of the runtime's backends."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
+
+import numpy as np
+
+from mobilize.export.litert.graph import Dims, Graph, Tensor
+from mobilize.export.model.attention import AttentionWriter, TiledAttention, WholeAttention
+from mobilize.export.model.cache import TILE, NewTokens
+from mobilize.memory import Precision
+from mobilize.shape import Attention, Norm, Shape
+
+# The runtime cuts a prompt into these lengths, longest first, and pads what is left to the shortest.
+PREFILL_LENGTHS = (128, 32)
+LOOKED_UP_BYTES = 20_000_000  # the pages of the embedding that a chat touches
+
+
+@dataclass(frozen=True)
+class Form(ABC):
+    context: int
+    kv: Precision
+    sizes: Collection[Dims]  # of the model's tensors
+
+    runs_on: ClassVar[str]  # the backends that the bundle declares
+    reads_whole_cache: ClassVar[bool]
+    widens_fp16: ClassVar[bool]  # whether 16-bit weights are copied to float32 at load
+
+    @classmethod
+    @abstractmethod
+    def precision(cls, shape: Shape, rounded: bool, activations: str | None) -> Precision:
+        """The cache's default precision. `rounded` says whether any weights are integers."""
+
+    @property
+    def prefill_lengths(self) -> list[int]:
+        return [length for length in PREFILL_LENGTHS if length <= self.context]
+
+    @cached_property
+    @abstractmethod
+    def slots(self) -> int:
+        """The length of the cache."""
+
+    @abstractmethod
+    def attention(self, spec: Attention, new: NewTokens) -> AttentionWriter: ...
+
+    @abstractmethod
+    def working_bytes(self, shape: Shape, stored: dict[str, int], read_bytes: int) -> int:
+        """The RAM that the weights, the cache and a prefill take. `stored` has the bytes of each matrix."""
+
+    def rms_norm(self, x: Tensor, gain: Tensor, norm: Norm) -> Tensor:
+        return x * x.graph.unary("RSQRT", x.graph.reduce("MEAN", x * x) + norm.eps) * gain
+
+    def rope_cos_sin(self, positions: Tensor, spec: Attention) -> list[Tensor]:
+        """The cosine and the sine of each token's angles, as [1, T, 1, D / 2]."""
+        angles = positions.reshape(1, -1, 1, 1).cast("float32") * spec.rope.frequencies(spec.head_dim)
+        return [positions.graph.unary(name, angles) * spec.rope.magnitude for name in ("COS", "SIN")]
+
+    def table_bytes(self, shape: Shape) -> int:
+        """What the form adds to the file."""
+        return 0
+
+    def token_bytes(self, shape: Shape) -> int:
+        """What one token takes in the cache."""
+        size, scale = {"f32": (4, 0), "f16": (2, 0), "int8": (1, 1)}[self.kv]
+        return sum(2 * spec.kv_heads * (size * spec.head_dim + scale) for spec in shape.attentions)
+
+    @property
+    def mask_bytes(self) -> int:
+        return 4 * max(PREFILL_LENGTHS) * self.slots
+
+
+class CpuForm(Form):
+    runs_on, reads_whole_cache, widens_fp16 = "cpu", False, True
+
+    @classmethod
+    def precision(cls, shape: Shape, rounded: bool, activations: str | None) -> Precision:
+        # A bias can make every key many times larger than what tells keys apart, and int8 would round that away.
+        biased_keys = any(b.inputs.linears[1].biased for b in shape.blocks if isinstance(b.mixer, Attention))
+        return "f32" if not rounded else "f16" if biased_keys else "int8"
+
+    @cached_property
+    def slots(self) -> int:
+        """Whole tiles, with room for the padding of a prefill that ends at the cap."""
+        return -(-(self.context + min(PREFILL_LENGTHS)) // TILE) * TILE
+
+    def attention(self, spec: Attention, new: NewTokens) -> AttentionWriter:
+        return TiledAttention(spec, new, self.kv)
+
+    def working_bytes(self, shape: Shape, stored: dict[str, int], read_bytes: int) -> int:
+        multiplied = [linear for projection in shape.projections for linear in projection.linears]
+        kept_fp16 = sum(size for m in multiplied if (size := stored[m.weight]) == 2 * m.rows * m.columns)
+        looked_up = min(stored[shape.embedding.weight], LOOKED_UP_BYTES)
+        return read_bytes + kept_fp16 + looked_up + self.token_bytes(shape) * self.slots + self.mask_bytes
+
+
+class GpuForm(Form):
+    """The graph declares a float32 cache. With fp16 activations, the runtime narrows that too, and `kv` is f16."""
+
+    runs_on, reads_whole_cache, widens_fp16 = "gpu,cpu", True, False
+
+    @classmethod
+    def precision(cls, shape: Shape, rounded: bool, activations: str | None) -> Precision:
+        return "f16" if activations == "fp16" else "f32"
+
+    @cached_property
+    def slots(self) -> int:
+        """At load, the runtime replaces a prime length, and its multiples, with the cap that the app asks for."""
+        sizes = {size for dims in self.sizes for size in dims}
+        primes = (n for n in itertools.count(self.context + 1) if all(n % d for d in range(2, n)))
+        return next(n for n in primes if all(size % n for size in sizes))
+
+    def attention(self, spec: Attention, new: NewTokens) -> AttentionWriter:
+        return WholeAttention(spec, new)
+
+    def rms_norm(self, x: Tensor, gain: Tensor, norm: Norm) -> Tensor:
+        """Spelled out in operators, the squares overflow float16 without an error. The GPU's own kernel is safe."""
+        body = Graph(x.graph.model, f"{x.graph.name}_{norm.name}")
+        body.returns(super().rms_norm(body.input("x", x.shape), body.input("gain", gain.shape), norm))
+        return x.graph.composite("odml.rms_norm", {"epsilon": norm.eps}, body, x, gain)
+
+    def rope_cos_sin(self, positions: Tensor, spec: Attention) -> list[Tensor]:
+        if self.kv != "f16":
+            return super().rope_cos_sin(positions, spec)
+        # float16 can't hold an angle, nor even a position past 2048, so they are looked up. The extra row keeps the
+        # tables' length from being the prime that the runtime replaces.
+        g, frequencies = positions.graph, spec.rope.frequencies(spec.head_dim)
+        angles = np.arange(self.slots + 1, dtype=np.float32)[:, None] * frequencies
+        tables = (g.constant(function(angles) * spec.rope.magnitude) for function in (np.cos, np.sin))
+        return [g.gather(table, positions).reshape(1, -1, 1, len(frequencies)) for table in tables]
+
+    def table_bytes(self, shape: Shape) -> int:
+        return sum(4 * (self.slots + 1) * spec.head_dim for spec in set(shape.attentions)) * (self.kv == "f16")
+
+    def working_bytes(self, shape: Shape, stored: dict[str, int], read_bytes: int) -> int:
+        """It holds every weight, a second cache to write to, and a prefill's scores before and after the softmax."""
+        scores = 2 * max(spec.heads for spec in shape.attentions) * self.mask_bytes
+        return sum(stored.values()) + 2 * self.token_bytes(shape) * self.slots + self.mask_bytes + scores
+
+
+FORMS: dict[str, type[Form]] = {"cpu": CpuForm, "gpu": GpuForm}

@@ -1,0 +1,1 @@
+"""The tokenizer, chat template and sampler, translated for the runtime."""

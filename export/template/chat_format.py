@@ -1,0 +1,108 @@
+"""How a model is spoken to: its tokenizer, template, control tokens and sampler, in the runtime's terms."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from litert_lm_builder.runtime.proto import llm_metadata_pb2, sampler_params_pb2
+from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt
+
+from mobilize.config import read_json, validate
+from mobilize.errors import BadInputError
+from mobilize.export.template.adapter import completion_template, first_prompts, set_template
+from mobilize.export.template.reference import Reference
+from mobilize.export.template.tokenizer import for_runtime
+
+OLDEST_RUNTIME = "0.18.0"  # earlier ones load the bundle, and build other prompts after a thought
+DEFAULT_TOP_K = 50  # transformers' own. The runtime's is 1, which would make every reply greedy.
+MAX_TOP_K = 1024  # stands in for "no limit": the runtime sorts this many candidates at every token
+
+# Options of generation_config.json that a bundle has no place for, and the value that turns each off.
+_UNCARRIED = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_p": 0, "typical_p": 1, "num_beams": 1}
+
+
+class _Generation(BaseModel):
+    eos_token_id: NonNegativeInt | list[NonNegativeInt] | None = None
+    do_sample: bool | None = None
+    temperature: NonNegativeFloat | None = None
+    top_k: int | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    suppress_tokens: list[NonNegativeInt] | None = None
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    tokenizer: bytes  # tokenizer.json
+    metadata: bytes  # an LlmMetadata message
+    source_template: bytes
+    think: bool | None
+    tokens: int  # the ids that the model must have: the tokenizer's words, and the control tokens of a chat
+    notes: tuple[str, ...]
+
+
+def read_chat_format(folder: Path, template: str | None, think: bool, context: int) -> Iterator[ChatFormat]:
+    """Yields once; this runs in a child process."""
+    reference = Reference.of_checkpoint(folder, template)
+    tokenizer, notes = reference.tokenizer, list[str]()
+    metadata = llm_metadata_pb2.LlmMetadata(max_num_tokens=context, min_runtime_version=OLDEST_RUNTIME)
+    metadata.supports_thinking = metadata.supports_function_calling = False
+    metadata.llm_model_type.generic_model.SetInParent()
+    generation = _read_generation(folder, notes)
+    _set_sampler(metadata, generation)
+
+    stops = [*_ids(generation.eos_token_id), *_ids(tokenizer.eos_token_id)]
+    starts = tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
+    used = [tokenizer.vocab_size - 1]
+    if tokenizer.chat_template:
+        prompts = first_prompts(reference)
+        printed = starts or "bos_token" in str(tokenizer.chat_template)
+        starts = printed and all(reference.encode(prompt)[:1] == [tokenizer.bos_token_id] for prompt in prompts)
+        stops += _ids(reference.end_of_turn())
+        used += reference.encode("".join(prompts))
+        set_template(metadata, reference, starts, think, notes)
+    else:
+        metadata.jinja_prompt_template = completion_template()
+        notes.append("The checkpoint has no chat template, so the bundle completes plain text.")
+    if think and not metadata.supports_thinking:
+        raise BadInputError("--think on needs a model whose template has a thinking switch, and this one has none.")
+    if not stops:
+        raise BadInputError(f"{folder} names no token that ends a reply. Set eos_token_id in generation_config.json.")
+    if starts:
+        metadata.start_token.token_ids.ids.append(tokenizer.bos_token_id)
+    for token in sorted(set(stops)):
+        metadata.stop_tokens.add().token_ids.ids.append(token)
+    yield ChatFormat(
+        tokenizer=for_runtime(tokenizer.backend_tokenizer.to_str(), bool(tokenizer.chat_template)),
+        metadata=metadata.SerializeToString(deterministic=True),
+        source_template=reference.save(),
+        think=think if metadata.supports_thinking else None,
+        tokens=max(*used, *stops) + 1,
+        notes=tuple(notes),
+    )
+
+
+def _ids(value: int | list[int] | None) -> list[int]:
+    return [value] if isinstance(value, int) else value or []
+
+
+def _read_generation(folder: Path, notes: list[str]) -> _Generation:
+    """As in transformers, config.json holds these settings where there is no generation_config.json."""
+    name = "generation_config.json" if (folder / "generation_config.json").is_file() else "config.json"
+    settings = read_json(folder / name)
+    for option, off in _UNCARRIED.items():
+        if settings.get(option) not in (None, off):
+            notes.append(f"{name} sets {option} = {settings[option]}, which a bundle can't carry. Set it in the app.")
+    return validate(_Generation, settings, str(folder / name))
+
+
+def _set_sampler(metadata: Any, generation: _Generation) -> None:
+    sampler = metadata.sampler_params
+    sampler.type, sampler.k, sampler.p, sampler.temperature = sampler_params_pb2.SamplerParameters.TOP_P, 1, 1, 1
+    if generation.do_sample and generation.temperature != 0:
+        top_k = DEFAULT_TOP_K if generation.top_k is None else generation.top_k
+        sampler.k = min(top_k, MAX_TOP_K) if top_k > 0 else MAX_TOP_K
+        sampler.p = 1 if generation.top_p is None else generation.top_p
+        sampler.temperature = generation.temperature or 1
+    if generation.suppress_tokens:
+        metadata.suppress_tokens.ids.extend(generation.suppress_tokens)

@@ -1,0 +1,151 @@
+"""What transformers makes of a chat: the reference that a bundle's prompts are derived from and checked against.
+
+Use this in a child process. transformers renders templates in Jinja2's sandbox, and no checkpoint's code is run.
+"""
+
+import codecs
+import json
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mobilize.bundle import Bundle
+from mobilize.config import read_json
+from mobilize.errors import BadInputError
+from mobilize.export.checkpoint.tensors import TOKENIZER_FILES
+
+SECTION_NAME = "mobilize.source_template"
+
+Message = dict[str, Any]
+
+# Stand-ins for the text of a message. Templates leave them alone, and no real chat holds them.
+QUESTION, ANSWER, FOLLOW_UP, THOUGHT = (f"mobilize{name}7c1e" for name in ("question", "answer", "followup", "thought"))
+
+TOOL: dict[str, Any] = {
+    "type": "function",
+    "function": {
+        "name": "get_weather",
+        "description": "Today's weather <anywhere> & in 北京 ☀",
+        "parameters": {
+            "type": "object",
+            "properties": {"city": {"type": "string", "description": "Such as Zürich"}},
+            "required": ["city"],
+        },
+    },
+}
+CALL_ID = "call00001"  # some templates insist on nine letters and digits
+TOOL_CALL: Message = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [
+        {"id": CALL_ID, "type": "function", "function": {"name": "get_weather", "arguments": {"city": "Zürich"}}}
+    ],
+}
+TOOL_RESULT: Message = {"role": "tool", "name": "get_weather", "tool_call_id": CALL_ID, "content": '{"sky": "晴"}'}
+SYSTEM: Message = {"role": "system", "content": "Answer briefly. 请简短回答。"}
+
+
+def user(text: str) -> Message:
+    return {"role": "user", "content": text}
+
+
+def assistant(text: str, **fields: Any) -> Message:
+    return {"role": "assistant", "content": text, **fields}
+
+
+@dataclass(frozen=True)
+class Reference:
+    tokenizer: Any
+
+    @classmethod
+    def of_checkpoint(cls, folder: Path, template: str | None = None) -> "Reference":
+        from transformers import AutoTokenizer
+
+        if template is not None and not template.strip():
+            raise BadInputError("The file given with --chat-template is empty. Give a template, or leave the flag out.")
+        if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+            raise BadInputError(f"{folder} has no tokenizer.json. Copy the tokenizer's files from the base model.")
+        with tempfile.TemporaryDirectory() as copy:
+            for path in (path for pattern in TOKENIZER_FILES for path in folder.glob(pattern)):
+                if path.suffix == ".json":
+                    read_json(path)  # for an error that names the file
+                # transformers can't read JSON that has a byte order mark, and would put a template's in the prompt.
+                (target := Path(copy, path.relative_to(folder))).parent.mkdir(exist_ok=True)
+                target.write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+            try:
+                tokenizer = AutoTokenizer.from_pretrained(copy, trust_remote_code=False, local_files_only=True)
+                tokenizer.backend_tokenizer  # noqa: B018
+            except Exception as error:
+                reason = str(error).strip().partition("\n")[0].replace(copy, str(folder))
+                raise BadInputError(
+                    f"The tokenizer in {folder} is damaged, or needs the checkpoint's own code, which mobilize never "
+                    f"runs: {reason} Save it with save_pretrained, as a tokenizer.json that transformers reads alone."
+                ) from error
+        tokenizer.chat_template = template or tokenizer.chat_template
+        return cls(tokenizer)
+
+    @classmethod
+    def of_bundle(cls, bundle: Bundle, start: str, stop: str) -> "Reference | None":
+        """From the bundle's own tokenizer and the template that it was made from. None for a SentencePiece bundle."""
+        from tokenizers import Tokenizer
+        from transformers import PreTrainedTokenizerFast
+
+        if (text := bundle.tokenizer()) is None:
+            return None
+        template, tokens = bundle.metadata.jinja_prompt_template or None, {"bos_token": start, "eos_token": stop}
+        if original := bundle.find("GenericBinaryData", SECTION_NAME):
+            saved = json.loads(bundle.read(original))
+            template, tokens = saved["template"], saved["tokens"]
+        tokens = {name: token for name, token in tokens.items() if token}
+        return cls(PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(text), chat_template=template, **tokens))
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        """The tokens that a template can print by name, such as `bos_token`."""
+        return {
+            name: token for name, token in sorted(self.tokenizer.special_tokens_map.items()) if isinstance(token, str)
+        }
+
+    def save(self) -> bytes:
+        """What `of_bundle` needs besides the tokenizer."""
+        return json.dumps(
+            {"schema": 1, "template": self.tokenizer.chat_template, "tokens": self.special_tokens}
+        ).encode()
+
+    def render(self, messages: Sequence[Message], tools: Sequence[Any] = (), think: bool | None = None) -> str:
+        """The prompt for the reply to `messages`."""
+        switch = {} if think is None else {"enable_thinking": think}
+        return str(
+            self.tokenizer.apply_chat_template(
+                list(messages), tools=list(tools) or None, add_generation_prompt=True, tokenize=False, **switch
+            )
+        )
+
+    def try_render(self, messages: Sequence[Message], tools: Sequence[Any] = (), think: bool | None = None) -> str:
+        """As `render`, but empty where the template refuses such a chat, as some do a system message."""
+        try:
+            return self.render(messages, tools, think)
+        except Exception:
+            return ""
+
+    def encode(self, text: str) -> list[int]:
+        return list(self.tokenizer(text, add_special_tokens=False)["input_ids"])
+
+    def second_turn(self, history: Sequence[Message], tools: Sequence[Any] = ()) -> str:
+        """What follows the first reply in the prompt for a second."""
+        return self.try_render([*history, user(QUESTION), assistant(ANSWER), user(FOLLOW_UP)], tools).partition(ANSWER)[
+            2
+        ]
+
+    def moves_system(self) -> bool:
+        """Whether the template puts the system message in the last user turn, as Mistral's do."""
+        return SYSTEM["content"] in self.second_turn([SYSTEM])
+
+    def end_of_turn(self) -> int | None:
+        """The control token that the template ends a reply with."""
+        after = self.second_turn([]).lstrip()
+        tokens = {index: token.content for index, token in self.tokenizer.added_tokens_decoder.items()}
+        matches = [index for index, text in tokens.items() if text.strip() and after.startswith(text)]
+        return max(matches, key=lambda index: len(tokens[index]), default=None)

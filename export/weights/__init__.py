@@ -1,0 +1,1 @@
+"""From a checkpoint's tensors to stored matrices: a change of basis, then rounding."""

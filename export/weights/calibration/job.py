@@ -1,0 +1,133 @@
+"""One calibration from end to end: text, choice of formats, weights. Each is made only if the cache lacks it."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from filelock import FileLock, Timeout
+from litert_lm_builder.runtime.proto import llm_metadata_pb2
+from numpy.typing import NDArray
+
+from mobilize.child import in_child
+from mobilize.export.checkpoint.tensors import WeightTensor
+from mobilize.export.litert.matrix import Format
+from mobilize.export.template.chat_format import ChatFormat
+from mobilize.export.weights.calibration import budget, own_text, script
+from mobilize.export.weights.calibration.store import VERSION, Store, calibrated_weights, digest, parts
+from mobilize.export.weights.recipe import Recipe, weight_bytes
+from mobilize.export.weights.stream import Weights
+from mobilize.files import require_space, sha256_file
+from mobilize.manifest import Calibration
+from mobilize.progress import Progress
+from mobilize.shape import Shape
+
+if TYPE_CHECKING:
+    from mobilize.export.weights.calibration.worker import Worker
+
+ROW_TOKENS = 384
+
+
+@dataclass(frozen=True)
+class CalibrationJob:
+    shape: Shape
+    recipe: Recipe
+    chat: ChatFormat
+    folder: Path  # the checkpoint's
+    template: str | None
+    text: Path | None
+    spare_bytes: int  # for moving matrices from int4 to int8
+    progress: Progress
+
+    @property
+    def row_tokens(self) -> int:
+        return min(ROW_TOKENS, self.shape.max_context, self.shape.window or ROW_TOKENS)
+
+    @property
+    def rows(self) -> int:
+        return -(-self.recipe.calibration_tokens // self.row_tokens)
+
+    @property
+    def stops(self) -> frozenset[int]:
+        metadata = llm_metadata_pb2.LlmMetadata.FromString(self.chat.metadata)
+        return frozenset(stop.token_ids.ids[0] for stop in metadata.stop_tokens)
+
+
+def calibrate(
+    job: CalibrationJob, tensors: Mapping[str, WeightTensor], identity: object
+) -> tuple[Weights, Calibration]:
+    """`identity` stands for the checkpoint: whatever changes its logits changes it."""
+    recipe, formats = job.recipe, job.recipe.plan(job.shape)
+    written = sha256_file(job.text) + job.text.suffix.lower() if job.text else script.prompts_file()
+    tokenization = hashlib.sha256(job.chat.tokenizer + job.chat.source_template).hexdigest(), sorted(job.stops)
+    key = digest(identity, tokenization, written, job.rows, job.row_tokens, recipe.seed)
+    with _locked(Store.named(key), job.progress) as texts:
+        tokens, upgraded = _tokens(job, tensors, texts), []
+        if recipe.upgrade:
+            if not texts.has("sensitivity"):
+                texts.save("sensitivity", _worker(job, tensors).sensitivity(tokens))
+            costs = {name: float(cost[0]) for name, cost in texts.load("sensitivity").items()}
+            upgraded = budget.upgrades(job.shape, formats, costs, job.spare_bytes)
+    formats |= dict.fromkeys(upgraded, "int8")
+    tokens_sha256 = hashlib.sha256(tokens.astype("<i4").tobytes()).hexdigest()
+    with _locked(Store.named(digest(identity, tokens_sha256, tokens.shape, formats)), job.progress) as store:
+        if not all(map(store.has, parts(job.shape))):
+            _require_space(job, store, formats, tokens.size)
+            _worker(job, tensors).quantize(tokens, formats, store)
+    record = Calibration(
+        method=VERSION,
+        text=job.text.name if job.text else None,
+        tokens=tokens.size,
+        tokens_sha256=tokens_sha256,
+        upgraded=upgraded,
+    )
+    return calibrated_weights(store, job.shape, Weights(tensors, formats)), record
+
+
+def _tokens(job: CalibrationJob, tensors: Mapping[str, WeightTensor], store: Store) -> NDArray[np.int64]:
+    if not store.has("text"):
+        if job.text:
+            arguments = (job.text, job.folder, job.template, job.rows, job.row_tokens, job.recipe.seed)
+            tokens = np.array(list(in_child("Reading the calibration text", own_text.cut_rows, *arguments)), np.int64)
+        else:
+            (prompts,) = in_child("Reading the prompts", script.write_script, job.folder, job.template, job.stops)
+            tokens = _worker(job, tensors).write_text(prompts, job.rows, job.row_tokens, store)
+        store.save("text", {"tokens": tokens})
+    tokens = store.load("text")["tokens"]
+    if len(tokens) < job.rows:
+        job.progress.note(
+            f"{job.text} gives {tokens.size} tokens of the {job.recipe.calibration_tokens} that calibration would use. "
+            "More text brings the bundle closer to the original."
+        )
+    return tokens
+
+
+def _worker(job: CalibrationJob, tensors: Mapping[str, WeightTensor]) -> "Worker":
+    from mobilize.export.weights.calibration.worker import Worker
+
+    return Worker(job.shape, tensors, job.recipe.seed, job.progress)
+
+
+def _require_space(job: CalibrationJob, store: Store, formats: Mapping[str, Format], tokens: int) -> None:
+    """Two copies of both models' states lie beside the weights while one replaces the other."""
+    done = sum(path.stat().st_size for path in store.folder.glob("*.safetensors"))
+    needed = weight_bytes(job.shape, formats) + 16 * tokens * job.shape.hidden - done
+    require_space(store.folder, needed, "calibration", "or set MOBILIZE_CACHE to a folder on another disk")
+
+
+@contextmanager
+def _locked(store: Store, progress: Progress) -> Iterator[Store]:
+    lock = FileLock(store.folder / "lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        progress.note("Another export is calibrating this model. Waiting to use its result.")
+        lock.acquire()
+    try:
+        store.remove_scraps()
+        yield store
+    finally:
+        lock.release()

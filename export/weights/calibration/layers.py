@@ -1,0 +1,111 @@
+"""Quantizing the model from first layer to last, with the original's and the quantized model's states side by side."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mobilize.export import decoder
+from mobilize.export.litert.matrix import Format
+from mobilize.export.weights.calibration.balancing import FittedBasis, round_inputs
+from mobilize.export.weights.calibration.correction import Moments, correction
+from mobilize.export.weights.calibration.gptq import Feedback, Rounded
+from mobilize.export.weights.calibration.model import Original, Stacked
+from mobilize.shape import Block
+
+Formats = Mapping[str, Format]  # by the name of the weights
+
+BATCH_ROWS = 2
+DAMPING = 0.3
+INPUT_SHARE = 0.3
+FIRST_TOKEN_WEIGHT = 4  # every later token attends to it, and its state is like no other
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A projection as the runtime computes it."""
+
+    basis: FittedBasis
+    matrices: dict[str, Rounded]
+    bias: Tensor | None
+
+    @cached_property
+    def weight(self) -> Tensor:
+        return torch.cat([matrix.values() for matrix in self.matrices.values()])
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x, integer = self.basis.inputs(x), any(m.codes.dtype == torch.int8 for m in self.matrices.values())
+        return functional.linear(round_inputs(x) if integer else x, self.weight, self.bias)
+
+
+@dataclass(frozen=True)
+class States:
+    """The residual stream, [rows, T, hidden], of both models."""
+
+    original: Tensor
+    quantized: Tensor
+
+    def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return zip(torch.split(self.original, BATCH_ROWS), torch.split(self.quantized, BATCH_ROWS), strict=True)
+
+    @cached_property
+    def token_weights(self) -> Tensor:
+        weights = torch.ones_like(self.original[0, :, :1])
+        weights[0] = FIRST_TOKEN_WEIGHT
+        return weights
+
+
+def quantize_block(model: Original, spec: Block, states: States, formats: Formats) -> tuple[Quantized, Quantized]:
+    """Quantize the two projections of a block, and move `states` past it."""
+    first, second = model.stacked(spec)
+    block, hidden = model.block(spec, first, second), model.shape.hidden
+
+    moments = Moments.zeros(hidden, hidden, model.device)
+    for x, ours in states.batches():
+        seen = block.normed(ours)
+        moments.add(seen, block.normed(x) - seen, states.token_weights)
+    new_first = _quantize(first, moments, first.weight @ moments.errors.mT, formats)
+
+    moments, mixed = Moments.zeros(second.weight.shape[1], hidden, model.device), []
+    for x, ours in states.batches():
+        after = block(x)
+        mixed.append(block.mixed(new_first(block.normed(ours))))
+        # The next norm divides an error by the size of the state, which for a few tokens is a thousand times the rest.
+        size = torch.maximum(x.norm(dim=-1, keepdim=True), after.norm(dim=-1, keepdim=True)).clamp_min(1e-6)
+        moments.add(mixed[-1], (after - ours) / spec.multiplier - second(mixed[-1]), states.token_weights / size)
+        x.copy_(after)
+    new_second = _quantize(second, moments, moments.errors.mT, formats)
+
+    for (_, ours), seen in zip(states.batches(), mixed, strict=True):
+        ours.copy_(decoder.add_output(ours, new_second(seen), spec))
+    return new_first, new_second
+
+
+def quantize_head(model: Original, states: States, format: Format) -> Quantized:
+    moments, (head,) = Moments.zeros(model.shape.hidden, 0, model.device), model.shape.head.linears
+    for _, ours in states.batches():
+        moments.add(model.final_norm(ours), ours[..., :0], torch.ones_like(states.token_weights))
+    basis = choose_basis(moments, model.slices(head))
+    feedback = Feedback.of(torch.add(*moments.hessians(basis)), DAMPING)
+    parts = [feedback.round(basis.weights(rows), format) for rows in model.slices(head)]
+    whole = Rounded(format, torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts]))
+    return Quantized(basis, {head.weight: whole}, None)
+
+
+def _quantize(stacked: Stacked, moments: Moments, errors: Tensor, formats: Formats) -> Quantized:
+    basis = choose_basis(moments, stacked.split(stacked.weight).values())
+    hessians = moments.hessians(basis)
+    weight = basis.weights(stacked.weight) + correction(hessians, basis.inputs(errors))
+    feedback = Feedback.of(torch.add(*hessians), DAMPING)
+    matrices = {name: feedback.round(rows, formats[name]) for name, rows in stacked.split(weight).items()}
+    return Quantized(basis, matrices, stacked.bias)
+
+
+def choose_basis(moments: Moments, weights: Iterable[Tensor]) -> FittedBasis:
+    """Each part of the weights counts as much as any other, since a matrix of small weights matters no less."""
+    energies = torch.stack([part.square().mean(0) for part in weights])
+    shares = energies / energies.mean(1, keepdim=True).clamp_min(1e-30)
+    return FittedBasis.balancing(moments.energy, shares.mean(0), INPUT_SHARE)

@@ -1,0 +1,128 @@
+"""The decoder's operations in torch, on a checkpoint that is read one block at a time."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mobilize.export import decoder
+from mobilize.export.checkpoint.tensors import WeightTensor
+from mobilize.shape import Attention, Block, Linear, Norm, Projection, Shape
+
+Multiply = Callable[[Tensor], Tensor]  # by all the matrices of a projection, stacked
+HEAD_SLICE_VALUES = 1 << 23
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu")
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """The matrices of a projection as one."""
+
+    projection: Projection
+    weight: Tensor
+    bias: Tensor | None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.weight, self.bias)
+
+    def split(self, stacked: Tensor) -> dict[str, Tensor]:
+        linears = self.projection.linears
+        return dict(zip((m.weight for m in linears), torch.split(stacked, [m.rows for m in linears]), strict=True))
+
+
+@dataclass(frozen=True)
+class TorchBlock:
+    """Runs whole rows or, given `state`, the one token at `position`."""
+
+    spec: Block
+    gains: Mapping[Norm, Tensor]
+    first: Multiply
+    second: Multiply
+    state: Tensor | None = None  # keys and values: [2, rows, kv_heads, slots, D]
+    position: int = 0
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.as_tensor(decoder.run_block(self, x, self.spec))
+
+    def normed(self, x: Tensor) -> Tensor:
+        return self.norm(x, self.spec.inputs.norm) if self.spec.inputs.norm else x
+
+    def mixed(self, y: Tensor) -> Tensor:
+        """From the first product to the input of the second."""
+        return torch.as_tensor(decoder.mix(self, self._split(y), self.spec))
+
+    def _split(self, y: Tensor) -> Sequence[Tensor]:
+        return torch.split(y, [linear.rows for linear in self.spec.inputs.linears], -1)
+
+    def project(self, x: Tensor, projection: Projection) -> Sequence[Tensor]:
+        return [self.second(x)] if projection is self.spec.output else self._split(self.first(self.normed(x)))
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return rms_norm(x, self.gains[norm], norm)
+
+    def activate(self, x: Tensor, activation: str) -> Tensor:
+        return {"silu": functional.silu}[activation](x)
+
+    def rope(self, x: Tensor, attention: Attention) -> Tensor:
+        rope, positions = attention.rope, torch.arange(self.position, self.position + x.shape[1], dtype=torch.float32)
+        angles = (positions[:, None, None] * torch.from_numpy(rope.frequencies(attention.head_dim))).to(x.device)
+        cos, sin = angles.cos() * rope.magnitude, angles.sin() * rope.magnitude
+        a, b = x.chunk(2, -1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+    def store(self, k: Tensor, v: Tensor, block: Block) -> Sequence[Tensor]:
+        if self.state is None:
+            return k.transpose(1, 2), v.transpose(1, 2)
+        self.state[:, :, :, self.position] = torch.stack([k, v])[:, :, 0]
+        return self.state[:, :, :, : self.position + 1].unbind()
+
+    def attend(self, q: Tensor, cache: Sequence[Tensor], attention: Attention) -> Tensor:
+        attend, (k, v), scale = functional.scaled_dot_product_attention, cache, attention.scale
+        if self.state is not None:  # the heads that share a key head stand in for tokens
+            return attend(q.reshape(*k.shape[:2], -1, attention.head_dim), k, v, scale=scale).reshape(len(q), 1, -1)
+        return attend(q.transpose(1, 2), k, v, is_causal=True, scale=scale, enable_gqa=True).transpose(1, 2).flatten(2)
+
+
+def rms_norm(x: Tensor, gain: Tensor, norm: Norm) -> Tensor:
+    return x * (x.square().mean(-1, keepdim=True) + norm.eps).rsqrt() * gain
+
+
+@dataclass(frozen=True)
+class Original:
+    """The checkpoint. Nothing that is read is kept."""
+
+    shape: Shape
+    tensors: Mapping[str, WeightTensor]
+    device: torch.device
+
+    def read(self, name: str) -> Tensor:
+        return torch.from_numpy(self.tensors[name].read()).to(self.device)
+
+    def slices(self, linear: Linear) -> Iterator[Tensor]:
+        for rows in self.tensors[linear.weight].slices(HEAD_SLICE_VALUES):
+            yield torch.from_numpy(rows).to(self.device)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        table = self.tensors[self.shape.embedding.weight]
+        rows = np.concatenate([table.rows(token, 1) for token in tokens.flatten().tolist()])
+        return torch.from_numpy(rows).reshape(*tokens.shape, -1).to(self.device)
+
+    def final_norm(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.read(self.shape.norm.weight), self.shape.norm)
+
+    def stacked(self, block: Block) -> tuple[Stacked, Stacked]:
+        return self._stack(block.inputs), self._stack(block.output)
+
+    def block(self, block: Block, first: Multiply, second: Multiply) -> TorchBlock:
+        return TorchBlock(block, {norm: self.read(norm.weight) for norm in block.norms}, first, second)
+
+    def _stack(self, projection: Projection) -> Stacked:
+        linears = projection.linears
+        bias = torch.cat([self.read(linear.bias) for linear in linears]) if linears[0].biased else None
+        return Stacked(projection, torch.cat([self.read(linear.weight) for linear in linears]), bias)

@@ -1,0 +1,91 @@
+"""A user's calibration file, as rows of tokens: plain text, or JSON Lines with a chat or a text on each line."""
+
+import random
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from mobilize.config import AnyCase
+from mobilize.errors import BadInputError
+from mobilize.export.template.reference import Reference
+from mobilize.text_files import Entry, read_rows, read_text
+
+MIN_TOKENS = 1024
+PIECE_CHARACTERS = 6000  # a long text is drawn from in pieces, so that all of it has a chance
+
+
+class _Message(Entry, extra="allow"):
+    role: Annotated[str, AnyCase]
+    content: Any = ""
+
+    @model_validator(mode="after")
+    def _flatten(self) -> Self:
+        """OpenAI's format has no content beside a tool call, and may have a list of parts."""
+        if not self.model_fields_set & {"content", "tool_calls"}:
+            raise ValueError("A message needs its `content`")
+        if isinstance(self.content, list) and all(isinstance(p, dict) and "text" in p for p in self.content):
+            self.content = "".join(str(part["text"]) for part in self.content)
+        return self
+
+
+class Document(Entry):
+    version: Literal[1] = 1
+    messages: list[_Message] = Field(default_factory=list)
+    tools: list[dict[str, Any]] | None = None
+    text: str = ""
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if not (self.messages or self.text):
+            raise ValueError('Write {"messages": [{"role": "user", "content": "..."}, ...]} or {"text": "..."}')
+        return self
+
+
+def read_documents(path: Path) -> list[tuple[int, Document]]:
+    """Each with its line, which is 0 in plain text."""
+    if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
+        return list(read_rows(path, Document))
+    pieces = re.findall(rf"(?s).{{1,{PIECE_CHARACTERS}}}\S{{0,100}}", read_text(path).strip())
+    return [(0, Document(text=piece)) for piece in pieces]
+
+
+def cut_rows(path: Path, folder: Path, template: str | None, rows: int, length: int, seed: int) -> Iterator[list[int]]:
+    """Up to `rows` rows, from documents in a seeded order. Runs in a child process."""
+    reference, documents = Reference.of_checkpoint(folder, template), read_documents(path)
+    random.Random(seed).shuffle(documents)
+    row, done = list[int](), 0
+    for line, document in documents:
+        tokens = _encode(reference, document, f"{path}, line {line}")
+        # A model leans on its first token, so a row that begins inside a document still gets the usual one.
+        start = tokens[:1] if document.messages or tokens[:1] == [reference.tokenizer.bos_token_id] else []
+        for index, token in enumerate(tokens):
+            row += [token] if row or not index else [*start, token]
+            if len(row) >= length:
+                yield row[:length]
+                row, done = [], done + 1
+                if done == rows:
+                    return
+    if done * length + len(row) < MIN_TOKENS:
+        raise BadInputError(
+            f"{path} has about {done * length + len(row)} tokens, and calibration needs at least {MIN_TOKENS}. Give "
+            "more text, or leave out --calibration, and the model writes its own."
+        )
+
+
+def _encode(reference: Reference, document: Document, where: str) -> list[int]:
+    if not document.messages:
+        return list(reference.tokenizer(document.text, verbose=False)["input_ids"])
+    messages = [message.model_dump() for message in document.messages]
+    try:
+        text = reference.tokenizer.apply_chat_template(
+            messages,
+            tools=document.tools or None,
+            add_generation_prompt=messages[-1]["role"] != "assistant",
+            tokenize=False,
+        )
+    except Exception as error:
+        raise BadInputError(f"{where}: the model's template refuses this chat: {error}. Fix or remove it.") from error
+    return reference.encode(text)

@@ -1,0 +1,109 @@
+"""Calibration text that the model writes itself (Liu et al., LLM-QAT, arXiv 2305.17888).
+
+All rows advance together, a token a step, so each weight is read once for all of them. The weights are held as int8.
+"""
+
+import math
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+
+import torch
+from torch import Tensor
+
+from mobilize.export.weights.calibration.model import Original, rms_norm
+from mobilize.export.weights.calibration.script import Script
+from mobilize.progress import Advance
+from mobilize.shape import Attention, Block, Shape
+
+TEMPERATURE = 0.9
+MAX_ROWS, MAX_CACHE_BYTES = 32, 2_400_000_000  # for the rows that advance together
+PIECE_VALUES = 1 << 21  # widened to float32 at a time, so that they stay in the processor's cache
+
+
+@dataclass(frozen=True)
+class _Int8Matrix:
+    """A matrix as int8, with a scale for each row."""
+
+    codes: Tensor
+    scales: Tensor
+    bias: Tensor | None
+
+    @classmethod
+    def of(cls, slices: Iterable[Tensor], bias: Tensor | None = None) -> "_Int8Matrix":
+        codes, scales = [], []
+        for rows in slices:
+            scales.append(rows.abs().amax(1).clamp_min(1e-20) / 127)
+            codes.append((rows / scales[-1][:, None]).round().to(torch.int8))
+        return cls(torch.cat(codes), torch.cat(scales), bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        pieces = torch.split(self.codes, max(1, PIECE_VALUES // self.codes.shape[1]))
+        columns = x.flatten(0, -2).T
+        y = torch.cat([piece.float() @ columns for piece in pieces]).T.reshape(*x.shape[:-1], -1).contiguous()
+        return y * self.scales if self.bias is None else y * self.scales + self.bias
+
+
+@dataclass(frozen=True)
+class Draft:
+    """Rows that are being written."""
+
+    drawn: list[list[int]]  # at each step, a token for each row
+    states: dict[str, Tensor]  # of each block that has one, by its index
+
+    @classmethod
+    def blank(cls, model: Original, rows: int, length: int) -> "Draft":
+        sizes = {str(index): _state_size(block, rows, length) for index, block in enumerate(model.shape.blocks)}
+        return cls([], {index: torch.zeros(size, device=model.device) for index, size in sizes.items() if size})
+
+
+def _state_size(block: Block, rows: int, length: int) -> tuple[int, ...]:
+    mixer = block.mixer
+    return (2, rows, mixer.kv_heads, length, mixer.head_dim) if isinstance(mixer, Attention) else ()
+
+
+class Writer:
+    def __init__(self, model: Original) -> None:
+        shape = model.shape
+        self.model, self.gain = model, model.read(shape.norm.weight)
+        self.table = _Int8Matrix.of(model.slices(shape.embedding))
+        self.head = self.table if shape.tied else _Int8Matrix.of(model.slices(shape.lm_head))
+        self.blocks = [
+            model.block(spec, *(_Int8Matrix.of([stacked.weight], stacked.bias) for stacked in model.stacked(spec)))
+            for spec in shape.blocks
+        ]
+
+    def _step(self, tokens: list[int], draft: Draft, chances: Tensor) -> list[int]:
+        ids = torch.tensor(tokens, device=self.model.device)[:, None]
+        x = self.table.codes[ids] * self.table.scales[ids][..., None]
+        for index, block in enumerate(self.blocks):
+            x = replace(block, state=draft.states.get(str(index)), position=len(draft.drawn))(x)
+        logits = self.head(rms_norm(x, self.gain, self.model.shape.norm))[:, 0]
+        below = (logits / TEMPERATURE).softmax(-1).cpu().cumsum(-1)
+        return torch.searchsorted(below, chances[:, None] * below[:, -1:])[:, 0].tolist()
+
+    def write(self, script: Script, rows: range, length: int, draft: Draft, seed: int, advance: Advance) -> Tensor:
+        """[rows, length] tokens. Each row has an opening, and whenever the model stops, a follow-up is put in.
+
+        `draft` is up to date whenever `advance` is called. The steps that it already holds aren't computed again.
+        """
+        chances = torch.rand(rows.stop, length, generator=torch.Generator().manual_seed(seed))[rows.start :]
+        follow_ups = islice(cycle(script.follow_ups), rows.start // 2, None)
+        waiting = [deque(script.openings[row % len(script.openings)]) for row in rows]
+        texts = [[queue.popleft()] for queue in waiting]
+        for position in range(1, length):
+            if position > len(draft.drawn):
+                draft.drawn.append(self._step([text[-1] for text in texts], draft, chances[:, position]))
+                advance(len(rows))
+            for text, queue, token in zip(texts, waiting, draft.drawn[position - 1], strict=True):
+                if not queue:
+                    queue.extend(next(follow_ups) if token in script.stops else [token])
+                text.append(queue.popleft())
+        return torch.tensor(texts)
+
+
+def batches(shape: Shape, rows: int, length: int) -> list[range]:
+    row_bytes = 4 * sum(math.prod(_state_size(block, 1, length)) for block in shape.blocks)
+    step = max(1, min(MAX_ROWS, MAX_CACHE_BYTES // row_bytes))
+    return [range(start, min(start + step, rows)) for start in range(0, rows, step)]

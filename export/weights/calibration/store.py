@@ -1,0 +1,90 @@
+"""Calibrated weights in the cache folder, and the graph's view of them. None of this needs torch.
+
+A calibration is a folder named after a hash of all that decides its weights. It has one safetensors file for each
+block and one for the head. Every file is written whole or not at all, so a run can stop anywhere.
+"""
+
+import hashlib
+import json
+import shutil
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import load_file, save_file
+
+from mobilize.errors import PlatformError
+from mobilize.export.litert.matrix import BLOCK, Packed
+from mobilize.export.weights.basis import Basis
+from mobilize.export.weights.stream import Weights
+from mobilize.files import cache_dir, replacing
+from mobilize.shape import Shape
+
+# Raise one of these when the method or the files change, so that no stale weights are used.
+VERSION, FILES_VERSION = 1, 2
+
+Arrays = dict[str, NDArray[Any]]
+
+
+def digest(*inputs: object) -> str:
+    return hashlib.sha256(json.dumps([VERSION, FILES_VERSION, *inputs], sort_keys=True).encode()).hexdigest()[:24]
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path
+
+    @classmethod
+    def named(cls, key: str) -> "Store":
+        return cls(cache_dir(f"calibration/{key}"))
+
+    def path(self, part: str) -> Path:
+        return self.folder / f"{part}.safetensors"
+
+    def has(self, part: str) -> bool:
+        """False for a file that was cut short, too, so it is made again."""
+        try:
+            with safe_open(self.path(part), "np"):
+                return True
+        except (FileNotFoundError, SafetensorError):
+            return False
+
+    def remove_scraps(self) -> None:
+        """Delete what a killed run was in the middle of writing."""
+        for scrap in self.folder.glob(".*"):
+            shutil.rmtree(scrap, ignore_errors=True)
+
+    def load(self, part: str) -> Arrays:
+        return load_file(self.path(part))
+
+    def save(self, part: str, arrays: Arrays) -> None:
+        try:
+            with replacing(self.path(part)) as partial:
+                save_file(arrays, partial)
+        except (OSError, SafetensorError) as error:
+            raise PlatformError(
+                f"Can't write in {self.folder}: {error}. Free some space, or set MOBILIZE_CACHE to another folder."
+            ) from error
+
+
+def parts(shape: Shape) -> list[str]:
+    return [*(f"block-{index}" for index in range(len(shape.blocks))), "head"]
+
+
+def calibrated_weights(store: Store, shape: Shape, weights: Weights) -> Weights:
+    """`weights`, with what calibration made in place of the matrices that it covered."""
+    bases, matrices = {}, {}
+    for path in map(store.path, parts(shape)):
+        with safe_open(path, "np") as file:
+            for name in shape.matrices.keys() & file.keys():
+                bases[name] = Basis(file.get_tensor(f"{name}.basis"), BLOCK)
+                matrices[name] = partial(_read_matrix, path, name)
+    return replace(weights, bases=bases, calibrated=matrices)
+
+
+def _read_matrix(path: Path, name: str) -> Packed:
+    with safe_open(path, "np") as file:
+        return Packed(*(file.get_tensor(key) for key in (name, f"{name}.scales") if key in file.keys()))  # noqa: SIM118

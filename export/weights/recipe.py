@@ -1,0 +1,106 @@
+"""Recipes, which say what format each weight matrix is stored in."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, model_validator
+
+from mobilize.config import AnyCase, presets, read_toml, suggestion
+from mobilize.errors import BadInputError
+from mobilize.export.litert.matrix import BLOCK, INTEGER_FORMATS, Format, stored_bytes
+from mobilize.shape import Shape
+from mobilize.text_files import lower_keys
+
+MAX_RULES = 4096
+
+
+class _Table(BaseModel, frozen=True, extra="forbid"):
+    @model_validator(mode="before")
+    @classmethod
+    def _keys_in_any_case(cls, value: Any) -> Any:
+        return lower_keys(value)
+
+
+class Rule(_Table, frozen=True):
+    tensors: Annotated[str, Field(max_length=200), AnyCase]  # a pattern such as "*.down_proj"
+    format: Annotated[Format, AnyCase]
+
+    def matches(self, tensor: str) -> bool:
+        return fnmatchcase(tensor, self.tensors) or fnmatchcase(tensor.removesuffix(".weight"), self.tensors)
+
+
+class Recipe(_Table, frozen=True):
+    version: Literal[1] = 1
+    name: str = ""  # the file's, unless set
+    format: Annotated[Format, AnyCase]
+    rules: Annotated[tuple[Rule, ...], Field(max_length=MAX_RULES)] = ()
+    # How much the weights may grow, as a share of their size, by moving sensitive matrices from int4 to int8.
+    upgrade: Annotated[float, Field(ge=0, le=1)] = 0
+    calibrate: bool | None = None  # unless set, whenever something is in int4
+    calibration_tokens: Annotated[int, Field(ge=1024, le=1 << 20)] = 12288
+    seed: Annotated[int, Field(ge=0, lt=1 << 32)] = 0
+
+    @property
+    def formats(self) -> set[Format]:
+        return {self.format, *(rule.format for rule in self.rules)}
+
+    def format_of(self, tensor: str) -> Format:
+        """The format of the first rule that matches, or else the recipe's own."""
+        return next((rule.format for rule in self.rules if rule.matches(tensor)), self.format)
+
+    def plan(self, shape: Shape) -> dict[str, Format]:
+        """The format of each matrix of a model. Refuses what would do something other than it says."""
+        matrices, table, head = shape.matrices, shape.embedding, shape.lm_head
+        for rule in self.rules:
+            if not any(map(rule.matches, [*matrices, head.weight])):
+                near = suggestion(rule.tensors, {f"*.{name.split('.')[-2]}" for name in matrices})
+                raise BadInputError(
+                    f"The rule for `{rule.tensors}` in the recipe {self.name} matches no matrix.{near} Matrices have "
+                    f"names such as {shape.blocks[1].output.linears[0].name}, {table.name} and {head.name}."
+                )
+        formats = {name: self.format_of(name) for name in matrices}
+        names_head = any(rule.matches(head.weight) for rule in self.rules)
+        if shape.tied and names_head and self.format_of(head.weight) != formats[table.weight]:
+            raise BadInputError(
+                f"The recipe {self.name} gives {head.name} and {table.name} different formats, and in this model they "
+                "are one matrix. Give both the same format."
+            )
+        for name, matrix in matrices.items():
+            if formats[name] == "int4" and matrix.columns % BLOCK:
+                raise BadInputError(
+                    f"{name} has {matrix.columns} columns; int4 needs a multiple of {BLOCK}. Use --quant int8."
+                )
+        return formats
+
+    def choose_calibration(self, asked: bool | None) -> "Recipe":
+        """The recipe with `calibrate` decided. What the user `asked` for wins."""
+        calibrate = next(wish for wish in (asked, self.calibrate, "int4" in self.formats) if wish is not None)
+        if self.upgrade and "int4" not in self.formats:
+            raise BadInputError(f"The recipe {self.name} sets `upgrade`, and has nothing in int4. Leave that out.")
+        if self.upgrade and not calibrate:
+            raise BadInputError(
+                f"{self.name} chooses its int8 matrices by measurement, which is part of calibration. Calibrate, or "
+                "use --quant int4 --no-calibrate."
+            )
+        if calibrate and not self.formats & INTEGER_FORMATS:
+            raise BadInputError(f"{self.name} rounds nothing to integers, and can't be calibrated. Use --no-calibrate.")
+        return self.model_copy(update={"calibrate": calibrate})
+
+
+def weight_bytes(shape: Shape, formats: Mapping[str, Format]) -> int:
+    return sum(stored_bytes(m.rows, m.columns, formats[name]) for name, m in shape.matrices.items())
+
+
+def load_recipe(name: str | Path) -> Recipe:
+    """A preset by its name, or a TOML file."""
+    shipped = presets("recipes")
+    path = shipped.get(str(name).strip().lower(), Path(name).expanduser())
+    if path.suffix.lower() != ".toml":
+        raise BadInputError(
+            f"{str(name)!r} is not a recipe.{suggestion(str(name), shipped)} "
+            f"Choose from {', '.join(shipped)}, or give a .toml file."
+        )
+    recipe = read_toml(path, Recipe)
+    return recipe if recipe.name else recipe.model_copy(update={"name": path.stem})

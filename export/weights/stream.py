@@ -1,0 +1,35 @@
+"""The weights that the graph is written from. Each step handles one slice of rows at a time."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from mobilize.arrays import Floats
+from mobilize.export.checkpoint.tensors import WeightTensor
+from mobilize.export.litert.matrix import Format, Matrix, Packed
+from mobilize.export.weights.basis import Basis
+from mobilize.export.weights.rounding import round_rows
+from mobilize.shape import Linear
+
+
+@dataclass(frozen=True)
+class Weights:
+    """All mappings are by the name of a tensor."""
+
+    tensors: Mapping[str, WeightTensor]
+    formats: Mapping[str, Format]
+    bases: Mapping[str, Basis] = field(default_factory=dict)  # the matrices of a projection share theirs
+    calibrated: Mapping[str, Callable[[], Packed]] = field(default_factory=dict)  # these are rounded already
+
+    def matrix(self, linear: Linear) -> Matrix:
+        name = linear.weight
+
+        def slices() -> Iterator[Packed]:
+            if name in self.calibrated:
+                yield self.calibrated[name]()
+            else:
+                yield from (round_rows(rows, self.formats[name], name) for rows in self.tensors[name].slices())
+
+        return Matrix(name, linear.rows, linear.columns, self.formats[name], slices)
+
+    def vector(self, name: str) -> Floats:
+        return self.tensors[name].read()

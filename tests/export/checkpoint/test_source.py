@@ -1,0 +1,134 @@
+"""Finding a model. The hub here is a small server on loopback that speaks the real one's protocol."""
+
+import hashlib
+import json
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from mobilize.bundle import read_bundle
+from mobilize.errors import BadInputError
+from mobilize.export.checkpoint.source import open_checkpoint
+from mobilize.progress import SILENT
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.cli import mobilize
+
+COMMIT = "c0ffee" + "0" * 34
+PINNED = "f97400052a43d642bbc6e9975e2397e3ae6a6b52"
+
+
+@pytest.fixture
+def hub(tmp_path):
+    """Serves one checkpoint as me/tiny and as the default preset. `hub.sent` lists the files that it gave out."""
+    folder = tiny_checkpoint(tmp_path / "served", shards=2)
+    (folder / "pytorch_model.bin").write_text("not needed")
+
+    class Handler(BaseHTTPRequestHandler):
+        def answer(self, status, body=b"", **headers):
+            self.send_response(status)
+            for name, value in {"Content-Length": len(body), **headers}.items():
+                self.send_header(name.replace("_", "-"), str(value))
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body)
+
+        def do_GET(self):
+            api = self.path.startswith("/api/models/")
+            owner, name, *rest = self.path.removeprefix("/api/models").partition("?")[0].strip("/").split("/")
+            commit = {"me/tiny": COMMIT, "me/gated": COMMIT, "openbmb/MiniCPM5-2B": PINNED}.get(f"{owner}/{name}")
+            if commit is None:
+                self.answer(401, X_Error_Code="RepoNotFound")
+            elif rest and rest[1] not in (commit, *(["main", "v2"] if owner == "me" else [])):
+                self.answer(404, X_Error_Code="RevisionNotFound")
+            elif api:
+                files = [{"rfilename": path.name} for path in folder.iterdir()]
+                self.answer(200, json.dumps({"id": f"{owner}/{name}", "sha": commit, "siblings": files}).encode())
+            elif name == "gated":
+                self.answer(401, X_Error_Code="GatedRepo")
+            else:
+                body = (folder / rest[2]).read_bytes()
+                server.sent += [rest[2]] * (self.command == "GET")
+                self.answer(200, body, X_Repo_Commit=commit, ETag=hashlib.sha256(body).hexdigest())
+
+        do_HEAD = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.sent = []
+        server.env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "hf")}
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def closed_port():
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{held.getsockname()[1]}"
+
+
+def test_a_hub_model_is_fetched_once_and_then_exports_offline(hub, closed_port, tmp_path):
+    command = ("export", "me/tiny", "--revision", "v2", "--no-verify", "-o", tmp_path)
+    online = mobilize(*command, env=hub.env)
+    assert online.returncode == 0, online.stderr
+    assert "download" in online.stderr
+    assert len(hub.sent) == len(set(hub.sent))
+    assert "pytorch_model.bin" not in hub.sent
+    bundle = tmp_path / "tiny-int8-8k-cpu.litertlm"
+    source, content = read_bundle(bundle).manifest.source, bundle.read_bytes()
+    assert (source.model, source.revision, len(source.weights)) == ("me/tiny", COMMIT, 2)
+
+    bundle.unlink()
+    assert mobilize(*command, env=hub.env | {"HF_ENDPOINT": closed_port}).returncode == 0
+    assert bundle.read_bytes() == content
+
+
+def test_no_model_means_the_2b_preset_at_its_pinned_revision(hub, tmp_path):
+    result = mobilize("export", "--ctx", "8k", env=hub.env, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    source = read_bundle(tmp_path / "minicpm5-2b-int8-8k-cpu.litertlm").manifest.source
+    assert (source.model, source.revision) == ("openbmb/MiniCPM5-2B", PINNED)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["me/absent"], "no model me/absent on the hub"),
+        (["me/gated"], "is gated. Accept its terms"),
+        (["me/tiny", "--revision", "v9"], "no revision v9"),
+        (["me/tiny", "--ctx", "16k"], "at most 8192 tokens"),
+    ],
+)
+def test_refusals_come_before_any_weights_are_fetched(hub, tmp_path, arguments, cause):
+    result = mobilize("export", *arguments, env=hub.env, cwd=tmp_path)
+    assert result.returncode == 2
+    assert cause in result.stderr
+    assert not [name for name in hub.sent if name.endswith(".safetensors")]
+
+
+def test_a_hub_that_is_out_of_reach_is_the_hosts_fault(closed_port, tmp_path):
+    result = mobilize("export", "me/tiny", env={"HF_ENDPOINT": closed_port, "HF_HOME": str(tmp_path)}, cwd=tmp_path)
+    assert result.returncode == 3
+    assert "Can't fetch me/tiny" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        ("./no/such/folder", "There is no folder ./no/such/folder"),
+        ("minicpm5-3b", "Did you mean `minicpm5-"),
+        ("model.gguf", "GGUF"),
+        ("config.json", "Give the checkpoint's folder"),
+    ],
+)
+def test_what_is_no_model_at_all(tmp_path, monkeypatch, model, cause):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model.gguf").touch()
+    (tmp_path / "config.json").touch()
+    with pytest.raises(BadInputError, match=cause):
+        open_checkpoint(model, None, SILENT)

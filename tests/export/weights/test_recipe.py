@@ -1,0 +1,126 @@
+"""Recipes, and how flags decide whether an export calibrates."""
+
+import pytest
+
+from mobilize.config import presets
+from mobilize.errors import BadInputError
+from mobilize.export.settings import ExportSettings
+from mobilize.export.weights.recipe import load_recipe
+from mobilize.families import read_shape
+from tests.support.checkpoints import TINY
+
+OWN = """format = "int4"
+
+[[rules]]
+tensors = "model.layers.0.*"
+format = "fp16"
+
+[[rules]]
+tensors = "*.down_proj"
+format = "int8"
+"""
+
+
+def recipe(tmp_path, text):
+    (tmp_path / "own.toml").write_bytes(text.encode())
+    return load_recipe(tmp_path / "own.toml")
+
+
+def chosen(recipe, **flags):
+    settings = ExportSettings.read(flags)
+    return recipe.choose_calibration(settings.wants_calibration)
+
+
+def shape(**changes):
+    return read_shape(TINY | changes, "tiny")
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_every_preset_fits_tied_and_untied_models(tied):
+    plans = {name: load_recipe(name.upper()).plan(shape(tie_word_embeddings=tied)) for name in presets("recipes")}
+    embeddings = {name: plan["model.embed_tokens.weight"] for name, plan in plans.items()}
+    assert embeddings == {
+        "fp16": "fp16",
+        "fp32": "fp32",
+        "int4": "int8",
+        "int4-mix": "int8",
+        "int8": "int8",
+        "int8-xl": "fp16",
+    }
+    assert all(plan.get("lm_head.weight") == (None if tied else embeddings[name]) for name, plan in plans.items())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [OWN, "\ufeff" + OWN.replace("\n", "\r\n"), OWN.upper(), OWN.replace("_proj", "_proj.weight ")],
+    ids=["clean", "Windows", "capitals", "full names"],
+)
+def test_the_first_rule_that_matches_wins(tmp_path, text):
+    plan = recipe(tmp_path, text).plan(shape())
+    names = ("0.mlp.down_proj", "1.mlp.down_proj", "1.mlp.up_proj")
+    assert [plan[f"model.layers.{name}.weight"] for name in names] == ["fp16", "int8", "int4"]
+
+
+@pytest.mark.parametrize(
+    ("text", "changes", "message"),
+    [
+        (OWN.replace("down_proj", "donw_proj"), {}, r"matches no matrix. Did you mean `\*.down_proj`"),
+        (OWN.replace("*.down_proj", "lm_head"), {"tie_word_embeddings": True}, "they are one matrix"),
+        (OWN, {"hidden_size": 80}, "has 80 columns; int4 needs a multiple of 32"),
+        (OWN.replace("fp16", "int3"), {}, "`rules.0.format` is 'int3'"),
+        ("formatt = 'int4'", {}, "Did you mean `format`"),
+        ("version = 2\n" + OWN, {}, "`version` is 2"),
+        ("calibration_tokens = 5\n" + OWN, {}, "greater than or equal to 1024"),
+    ],
+)
+def test_a_recipe_that_would_not_do_what_it_says_is_refused(tmp_path, text, changes, message):
+    with pytest.raises(BadInputError, match=message):
+        recipe(tmp_path, text).plan(shape(**changes))
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "calibrates"),
+    [
+        ("int4", {}, True),
+        ("int4-mix", {}, True),
+        ("int4", {"calibrate": False}, False),
+        ("int8", {}, False),
+        ("int8-xl", {}, False),
+        ("int8-xl", {"calibrate": True}, True),
+        ("int8", {"calibration": "own.txt"}, True),
+        ("fp16", {}, False),
+    ],
+)
+def test_int4_calibrates_unless_told_not_to(name, flags, calibrates):
+    assert chosen(load_recipe(name), **flags).calibrate is calibrates
+
+
+def test_flags_win_over_the_recipe_and_the_config(tmp_path):
+    never = recipe(tmp_path, "calibrate = false\n" + OWN)
+    assert [chosen(never, calibrate=flag).calibrate for flag in (None, True)] == [False, True]
+    (config := tmp_path / "export.toml").write_text('calibration = "own.txt"')
+    assert ExportSettings.read({}, config).calibration == tmp_path / "own.txt"
+    assert ExportSettings.read({"calibrate": False}, config).calibration is None
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "message"),
+    [
+        ("int4-mix", {"calibrate": False}, "by measurement"),
+        ("fp16", {"calibrate": True}, "rounds nothing to integers"),
+        ("int4", {"calibrate": False, "calibration": "own.txt"}, "Leave one out"),
+        ("int4", {"kld_text": "own.txt"}, "the text for --max-kld"),
+        ("int4", {"max_kld": float("nan")}, "finite"),
+        *(("int4", {"max_size": size}, "a size with its unit") for size in ("105", "big", "-1GB", "1,5GB", "9Gbit")),
+    ],
+)
+def test_flags_that_cannot_be_followed_are_refused(name, flags, message):
+    with pytest.raises(BadInputError, match=message):
+        chosen(load_recipe(name), **flags)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("105MB", 105e6), (" 1.5 gb", 1.5e9), ("2GiB", 2**31), ("900M", 9e8), (93_000_000, 93e6)]
+)
+def test_sizes(text, size):
+    assert ExportSettings.read({"max_size": text}).max_size == size
