@@ -1,6 +1,8 @@
 """Compiles the runner and the app's JNI library before the package is put together. The rest is in pyproject.toml."""
 
 import runpy
+import sys
+from types import SimpleNamespace
 
 from setuptools import setup
 from setuptools.command.build_py import build_py
@@ -11,6 +13,7 @@ class BuildWithBinaries(build_py):
         build = runpy.run_path("device/runner/build.py")
         for target in build["TARGETS"]:
             build["runner_binary"](target)
+        sys.modules["mobilize.device.runner.build"] = SimpleNamespace(**build)  # jni.py imports it by this name
         jni = runpy.run_path("android_demo/jni.py")
         for abi in jni["ABIS"]:
             jni["jni_library"](abi)

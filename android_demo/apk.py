@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
-from mobilize.android_demo.jni import ABIS, HERE, PAGE_BYTES, jni_library
+from mobilize.android_demo.jni import ABIS, HERE, jni_library
 from mobilize.android_demo.toolchain import QUICK_START, Toolchain, run
+from mobilize.device.runner.build import PAGE_BYTES
 from mobilize.device.targets.phone import MIN_API_LEVEL, MODELS
 from mobilize.errors import BadInputError
 from mobilize.progress import Progress
@@ -63,7 +64,8 @@ def assemble(app: App, tools: Toolchain, runtimes: Mapping[str, Path], work: Pat
         advance(1)
         _compile_java(tools, work)
         advance(1)
-        _make_dex(tools, work)
+        shutil.make_archive(str(work / "classes"), "zip", work / "classes")
+        run("make the dex", *tools.dex, "classes.zip", cwd=work)
         advance(1)
         # Stored, not compressed: Android maps the libraries straight from the APK, and weights don't shrink.
         files = {"classes.dex": work / "classes.dex"} | ({"assets/model.litertlm": app.bundle} if app.embed else {})
@@ -104,15 +106,6 @@ def _link_resources(app: App, tools: Toolchain, work: Path) -> None:
 def _compile_java(tools: Toolchain, work: Path) -> None:
     (work / "classes").mkdir()
     sources = sorted(source.relative_to(work) for source in (work / "java").rglob("*.java"))
-    # Without -parameters, a JDK from 21 on writes nameless ones, on which an older d8 crashes.
+    # Without -parameters, JDK 21 and later write parameters with no names, which crash an older d8.
     options = ["--release", "8", "-encoding", "UTF-8", "-parameters", "-nowarn", "-cp", str(tools.android_jar)]
     run("compile the app", tools.javac, f"-J{QUICK_START}", *options, "-d", "classes", *sources, cwd=work)
-
-
-def _make_dex(tools: Toolchain, work: Path) -> None:
-    shutil.make_archive(str(work / "classes"), "zip", work / "classes")
-    if tools.is_d8:
-        options = ["--release", "--min-api", str(MIN_API_LEVEL), "--lib", str(tools.android_jar), "--output", "."]
-    else:
-        options = [f"--min-sdk-version={MIN_API_LEVEL}", "--output=classes.dex"]
-    run("make the dex", *tools.dex, *options, "classes.zip", cwd=work)

@@ -1,46 +1,22 @@
-"""Cross-compiles the app's JNI library with `ziglang`. setup.py runs this file, so it imports nothing of ours."""
+"""Builds the app's JNI library. setup.py runs this file, so of mobilize it may import only the builder."""
 
-import hashlib
 import re
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
+from mobilize.device.runner.build import PAGE_BYTES, SOURCE, WARNINGS, Compiler, built
+
 HERE = Path(__file__).resolve().parent  # through the links of a strict editable install
-SOURCE = HERE / "app/src/main/cpp"
-ABIS = {"arm64-v8a": "aarch64-linux-android", "x86_64": "x86_64-linux-android"}
-PAGE_BYTES = 16384  # the largest pages that Android uses
+JNI_SOURCE, HEADER = HERE / "app/src/main/cpp/chat_jni.c", SOURCE / "litert_lm.h"
+ABIS = ("arm64-v8a", "x86_64")
 
 
 def jni_library(abi: str) -> Path:
-    """libchat_jni.so for one of ABIS. A wheel holds them all; in a checkout, a changed source is compiled again."""
-    sources = [*sorted(SOURCE.glob("*.[ch]")), HERE / "no_ndk/jni.h", HERE / "jni.py"]
-    digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
-    library = HERE / "bin" / f"{abi}.{digest[:12]}"
-    if not library.exists():
-        library.parent.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=library.parent, prefix=".") as scratch:
-            _compile(abi, Path(scratch)).replace(library)
-        for stale in set(library.parent.glob(f"{abi}.*")) - {library}:
-            stale.unlink(missing_ok=True)
-    return library
+    return built(HERE / "bin", f"android-{abi}", [JNI_SOURCE, HEADER, HERE / "no_ndk/jni.h", HERE / "jni.py"], _build)
 
 
-def _compile(abi: str, scratch: Path) -> Path:
-    def link(name: str, *arguments: str | Path) -> None:
-        command: list[str | Path] = [sys.executable, "-m", "ziglang", "cc", "-target", ABIS[abi], "-O2", "-s"]
-        command += ["-shared", "-fPIC", "-ffreestanding", "-nostdlib", "-fno-stack-protector", *arguments]
-        command += [f"-Wl,-z,{kind}-page-size={PAGE_BYTES}" for kind in ("max", "common")]
-        command += [f"-Wl,-soname,{name}", "-Wl,-z,defs", "-o", name]
-        done = subprocess.run(command, cwd=scratch, capture_output=True, text=True, errors="replace")
-        if done.returncode:
-            raise OSError(f"Could not compile the app's JNI library for {abi}. Install mobilize again.\n{done.stderr}")
-
-    # An empty library with the runtime's name and functions is enough to link against.
-    functions = re.findall(r"\b(litert_lm_\w+)\(", (SOURCE / "litert_lm.h").read_text(encoding="utf-8"))
-    (scratch / "stub.c").write_text("".join(f"void {function}(void) {{}}\n" for function in functions))
-    link("liblitert-lm.so", "stub.c")
-    warnings = ["-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror"]
-    link("libchat_jni.so", *warnings, "-I", HERE / "no_ndk", SOURCE / "chat_jni.c", "liblitert-lm.so")
-    return scratch / "libchat_jni.so"
+def _build(zig: Compiler) -> Path:
+    functions = re.findall(r"^ +F\([^,]+, (\w+)", HEADER.read_text(encoding="utf-8"), re.MULTILINE)
+    runtime = zig.stub("liblitert-lm.so", [f"litert_lm_{function}" for function in functions])
+    flags = [*WARNINGS, "-Wno-unused-parameter", "-Wl,-z,defs"]
+    flags += [f"-Wl,-z,{kind}-page-size={PAGE_BYTES}" for kind in ("max", "common")]
+    return zig.library("libchat_jni.so", *flags, "-I", HERE / "no_ndk", "-I", SOURCE, JNI_SOURCE, runtime)

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from mobilize.device.targets.phone import MIN_API_LEVEL
 from mobilize.errors import PlatformError
 from mobilize.files import cache_dir, replacing, sha256_file
 from mobilize.progress import SILENT, Progress
@@ -32,7 +33,7 @@ SHA256 = {
 }
 MAVEN_PLUGIN = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1"
 
-QUICK_START = "-XX:TieredStopAtLevel=1"  # a JVM that lives for seconds never gains from its slower compiler
+QUICK_START = "-XX:TieredStopAtLevel=1"  # the optimizing compiler only slows a JVM that runs for seconds
 
 Command = tuple[str | Path, ...]
 log = logging.getLogger(__name__)
@@ -50,8 +51,7 @@ class Toolchain:
     aapt2: str
     zipalign: str
     apksigner: Command
-    dex: Command
-    is_d8: bool
+    dex: Command  # turns the classes in the archive that follows into classes.dex
     android_jar: Path
 
 
@@ -75,7 +75,7 @@ def run(what: str, *command: str | Path, cwd: Path | None = None, env: Mapping[s
 
 
 def find_toolchain(progress: Progress = SILENT) -> Toolchain:
-    """Names at once all that is missing."""
+    """The error for a missing program names every one that is missing."""
     home = os.environ.get("JAVA_HOME")
     jdk = {name: (home and shutil.which(name, path=Path(home, "bin"))) or shutil.which(name) for name in JDK_PROGRAMS}
     sdk = _sdk_folder()
@@ -92,11 +92,13 @@ def find_toolchain(progress: Progress = SILENT) -> Toolchain:
         # The jars, because their launchers on Windows are batch files, whose arguments a shell would read.
         signer: Command = (java, "-jar", tools / "lib/apksigner.jar")
         d8: Command = (java, QUICK_START, "-cp", tools / "lib/d8.jar", "com.android.tools.r8.D8")
-        return Toolchain(f"Android SDK {tools.name}", javac, keytool, aapt2, zipalign, signer, d8, True, android_jar)
+        d8 += ("--release", "--min-api", str(MIN_API_LEVEL), "--lib", android_jar, "--output", ".")
+        return Toolchain(f"Android SDK {tools.name}", javac, keytool, aapt2, zipalign, signer, d8, android_jar)
     dx, android_jar = _from_maven(found["mvn"], progress)
     dex: Command = (java, QUICK_START, "-cp", dx, "com.android.dx.command.Main", "--dex")
-    signer = (found["apksigner"],)
-    return Toolchain("Debian", javac, keytool, found["aapt2"], found["zipalign"], signer, dex, False, android_jar)
+    dex += (f"--min-sdk-version={MIN_API_LEVEL}", "--output=classes.dex")
+    aapt2, zipalign, signer = found["aapt2"], found["zipalign"], (found["apksigner"],)
+    return Toolchain("Debian", javac, keytool, aapt2, zipalign, signer, dex, android_jar)
 
 
 def _sdk_folder() -> Path:
@@ -127,7 +129,7 @@ def _missing(programs: list[str], sdk: Path) -> PlatformError:
         lines.append("Elsewhere, install a JDK, 17 or later, and set JAVA_HOME. Android Studio has one in `jbr`.")
     if set(programs) & set(DEBIAN_PACKAGES):
         state = f"lacks build-tools and a platform of level {COMPILE_API} or later" if sdk.is_dir() else "isn't there"
-        lines.append(f"Or use the Android SDK. That in {sdk} (ANDROID_HOME) {state}:")
+        lines.append(f"Or use the Android SDK. The one in {sdk} (ANDROID_HOME) {state}:")
         lines.append('  sdkmanager "build-tools;36.0.0" "platforms;android-36"')
     return PlatformError("\n".join(lines))
 
@@ -160,7 +162,7 @@ def _fetched(mvn: str, artifact: str) -> Iterator[Path]:
 
 
 def _keep_api(framework: Path, android_jar: Path) -> None:
-    """The whole has so many files that it is a ZIP64, which Debian's aapt2 can't open."""
+    """Keep only the API. The full jar has so many files that it is a ZIP64, which Debian's aapt2 can't open."""
     with zipfile.ZipFile(framework) as source, zipfile.ZipFile(android_jar, "w") as target:
         for name in source.namelist():
             if re.fullmatch(

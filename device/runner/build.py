@@ -1,10 +1,14 @@
-"""Cross-compiles the runner with the `ziglang` package. setup.py runs this file, so it imports nothing of ours."""
+"""Cross-compiles C with the `ziglang` package: the runner here, and the app's JNI library for android_demo.
+
+setup.py runs this file before mobilize is installed, so it imports no other module of mobilize.
+"""
 
 import hashlib
 import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 SOURCE = Path(__file__).resolve().parent  # through the links of a strict editable install
@@ -19,54 +23,62 @@ TARGETS = {
     "windows-amd64": "x86_64-windows-gnu",
 }
 
-_FREESTANDING = ["-ffreestanding", "-nostdlib", "-fno-stack-protector"]
+PAGE_BYTES = 16384  # the largest page size that Android uses
+FREESTANDING = ["-ffreestanding", "-nostdlib", "-fno-stack-protector"]
+WARNINGS = ["-Wall", "-Wextra", "-Werror"]
 
 
-def runner_binary(target: str) -> Path:
-    """The runner for one of TARGETS. A wheel holds them all; in a checkout, a changed source is compiled again."""
-    sources = sorted([*SOURCE.glob("*.[ch]"), SOURCE / "build.py"])
-    digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
-    binary = SOURCE / "bin" / f"{target}.{digest[:12]}"
+class Compiler:
+    """zig's C compiler for one of TARGETS, working in a temporary folder."""
+
+    def __init__(self, target: str, folder: Path) -> None:
+        self.target, self.folder = target, folder
+
+    def link(self, name: str, *arguments: str | Path) -> Path:
+        command = [sys.executable, "-m", "ziglang", "cc", "-target", TARGETS[self.target], "-O2", "-s", *arguments]
+        done = subprocess.run([*command, "-o", name], cwd=self.folder, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            raise OSError(f"Could not compile {name} for {self.target}. Install mobilize again.\n{done.stderr}")
+        return self.folder / name
+
+    def library(self, name: str, *arguments: str | Path) -> Path:
+        return self.link(name, *FREESTANDING, "-shared", "-fPIC", f"-Wl,-soname,{name}", *arguments)
+
+    def stub(self, name: str, functions: Sequence[str], version: str = "") -> str:
+        """A library of empty functions to link against, in place of one that exists only on the phone."""
+        (self.folder / "stub.c").write_text("".join(f"void {function}(void) {{}}\n" for function in functions))
+        (self.folder / "stub.map").write_text(f"{version} {{ global: {'; '.join(functions)}; local: *; }};\n")
+        return self.library(name, "-w", "-Wl,--version-script=stub.map", "stub.c").name
+
+
+def built(folder: Path, target: str, sources: Iterable[Path], build: Callable[[Compiler], Path]) -> Path:
+    """A binary in `folder`, named by a hash of its sources. A wheel holds them all; a checkout builds what changed."""
+    digest = hashlib.sha256(b"".join(source.read_bytes() for source in sorted([*sources, SOURCE / "build.py"])))
+    binary = folder / f"{target}.{digest.hexdigest()[:12]}"
     if not binary.exists():
-        binary.parent.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=binary.parent, prefix=".") as scratch:
-            _compile(target, Path(scratch)).replace(binary)
-        for stale in set(binary.parent.glob(f"{target}.*")) - {binary}:
+        folder.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".") as scratch:
+            build(Compiler(target, Path(scratch))).replace(binary)
+        for stale in set(folder.glob(f"{target}.*")) - {binary}:
             stale.unlink(missing_ok=True)
     return binary
 
 
-def _compile(target: str, scratch: Path) -> Path:
-    def cc(*arguments: str | Path) -> None:
-        command = [sys.executable, "-m", "ziglang", "cc", "-target", TARGETS[target], "-O2", "-s", *arguments]
-        done = subprocess.run(command, cwd=scratch, capture_output=True, text=True, errors="replace")
-        if done.returncode:
-            raise OSError(f"Could not compile the runner for {target}. Install mobilize again.\n{done.stderr}")
+def runner_binary(target: str) -> Path:
+    return built(SOURCE / "bin", target, SOURCE.glob("*.[ch]"), _build_runner)
 
-    flags: list[str | Path]
-    if target.startswith("android"):
-        stubs = _android_stubs(scratch)
-        for name in stubs:
-            link = [f"-Wl,-soname,{name}.so", f"-Wl,--version-script={name}.map"]
-            cc(*_FREESTANDING, "-shared", "-fPIC", "-w", *link, f"{name}.c", "-o", f"{name}-stub.so")
-        flags = [*_FREESTANDING, "-fPIE", "-pie", "-Wl,--dynamic-linker=/system/bin/linker64"]
-        flags += ["-Wl,-z,max-page-size=16384", SOURCE / "posix.c", *(f"{name}-stub.so" for name in stubs)]
-    elif target.startswith("windows"):
-        flags = [*_FREESTANDING, "-Wl,--entry=mainCRTStartup", "-Wl,--subsystem,console", SOURCE / "windows.c"]
+
+def _build_runner(zig: Compiler) -> Path:
+    flags: list[str | Path] = [SOURCE / "posix.c"]
+    if zig.target.startswith("android"):
+        flags += [*FREESTANDING, "-fPIE", "-pie", "-Wl,--dynamic-linker=/system/bin/linker64"]
+        flags += [f"-Wl,-z,max-page-size={PAGE_BYTES}"]
+        header = (SOURCE / "bionic.h").read_text(encoding="utf-8")
+        for name in ("libc", "libdl"):
+            functions = re.findall(rf"^{name.upper()} [^(]*?(\w+)\(", header, re.MULTILINE)
+            flags.append(zig.stub(f"{name}.so", functions, version="LIBC"))
+    elif zig.target.startswith("windows"):
+        flags = [SOURCE / "windows.c", *FREESTANDING, "-Wl,--entry=mainCRTStartup", "-Wl,--subsystem,console"]
         flags += ["-lkernel32"]
-    else:
-        flags = [SOURCE / "posix.c"]
     common = [SOURCE / name for name in ("main.c", "text.c", "watch.c", "work.c")]
-    cc("-Wall", "-Wextra", "-Werror", *common, *flags, "-o", "runner.exe")
-    return scratch / "runner.exe"
-
-
-def _android_stubs(scratch: Path) -> list[str]:
-    """Write the sources of empty libraries with the names and symbol versions of Android's own."""
-    header = (SOURCE / "bionic.h").read_text(encoding="utf-8")
-    names = ["libc", "libdl"]
-    for name in names:
-        functions = re.findall(rf"^{name.upper()} [^(]*?(\w+)\(", header, re.MULTILINE)
-        (scratch / f"{name}.c").write_text("".join(f"void {function}(void) {{}}\n" for function in functions))
-        (scratch / f"{name}.map").write_text(f"LIBC {{ global: {'; '.join(functions)}; local: *; }};\n")
-    return names
+    return zig.link("runner.exe", *WARNINGS, *common, *flags)

@@ -104,7 +104,7 @@ int64_t start_child(char **argv) {
     if ((child = fork())) return child;
 #ifndef __APPLE__
     prctl(PR_SET_PDEATHSIG, SIGKILL);
-    /* adbd's children are all but exempt from the out-of-memory killer, which would end the phone's apps instead. */
+    /* adbd's children are nearly exempt from the out-of-memory killer, which would kill the phone's apps instead. */
     int score = open("/proc/self/oom_score_adj", O_WRONLY);
     (void)!write(score, "1000", 4);
     close(score);

@@ -232,12 +232,13 @@ def test_the_dex_is_whole_and_every_native_method_has_its_symbol(built, tmp_path
 
 def test_the_cmake_project_links_the_runtime_by_name_with_a_real_jni_header(from_sdk, tmp_path):
     """As far as Android Studio's build can be followed here: the host's compiler, and the JDK's jni.h."""
-    shutil.copytree(ROOT / "android_demo/app/src/main/cpp", tmp_path / "app/src/main/cpp")
+    for part in ("android_demo/app/src/main/cpp", "device/runner"):
+        shutil.copytree(ROOT / part, tmp_path / part)
     with zipfile.ZipFile(next(from_sdk.glob("*.apk"))) as archive:
-        archive.extract("lib/x86_64/liblitert-lm.so", tmp_path / "app")
+        archive.extract("lib/x86_64/liblitert-lm.so", tmp_path / "android_demo/app")
     include = Path(shutil.which("javac")).resolve().parents[1] / "include"
     flags = f"-DCMAKE_C_FLAGS=-Wall -Werror -I{include} -I{include}/linux"
-    tool("cmake", "-S", "app/src/main/cpp", "-B", "build", "-DANDROID_ABI=x86_64", flags, cwd=tmp_path)
+    tool("cmake", "-S", "android_demo/app/src/main/cpp", "-B", "build", "-DANDROID_ABI=x86_64", flags, cwd=tmp_path)
     tool("cmake", "--build", "build", cwd=tmp_path)
     assert "Shared library: [liblitert-lm.so]" in tool("readelf", "-d", tmp_path / "build/libchat_jni.so")
 
@@ -253,7 +254,7 @@ def test_gradle_and_the_sources_state_what_the_builder_does():
     values = (apk.SOURCES / "res/values/app.xml").read_text()
     assert f">{MODELS}<" in values
     assert f">{apk.DEFAULT_NAME}<" in values
-    assert jni.ABIS.keys() == SHA256.keys()
+    assert set(jni.ABIS) == set(SHA256)
 
 
 def test_building_again_replaces_only_its_own_files_and_keeps_the_key(from_debian, tiny_bundle, tmp_path):

@@ -11,5 +11,6 @@ add_library(litert-lm SHARED IMPORTED)
 set_target_properties(litert-lm PROPERTIES IMPORTED_LOCATION "${RUNTIME}" IMPORTED_NO_SONAME TRUE)
 
 add_library(chat_jni SHARED chat_jni.c)
+target_include_directories(chat_jni PRIVATE ../../../../../device/runner)  # for litert_lm.h
 target_link_libraries(chat_jni litert-lm)
 target_link_options(chat_jni PRIVATE -Wl,-z,max-page-size=16384 -Wl,-z,common-page-size=16384)

@@ -3,7 +3,6 @@
    Text crosses as byte arrays of UTF-8, because JNI's own strings are in a modified UTF-8 that breaks emoji. Arrays
    from Java end in a NUL. Nothing here calls the C library. */
 #include <jni.h>
-#include <stddef.h>
 
 #include "litert_lm.h"
 
@@ -93,25 +92,10 @@ NATIVE(void, deleteEngine, jlong engine) { litert_lm_engine_delete((Handle)engin
 
 NATIVE(jlong, createConversation, jlong engine, jbyteArray history, jbyteArray tools, jint top_k, jfloat top_p,
        jfloat temperature, jint seed) {
-    Handle sampler = litert_lm_sampler_params_create(SAMPLER_TOP_P);
-    litert_lm_sampler_params_set_top_k(sampler, top_k);
-    litert_lm_sampler_params_set_top_p(sampler, top_p);
-    litert_lm_sampler_params_set_temperature(sampler, temperature);
-    litert_lm_sampler_params_set_seed(sampler, seed);
-    Handle session = litert_lm_session_config_create(), config = litert_lm_conversation_config_create();
-    litert_lm_session_config_set_sampler_params(session, sampler);
-    litert_lm_conversation_config_set_session_config(config, session);
-
     const char *messages = borrow(env, history), *offered = borrow(env, tools);
-    if (*messages) litert_lm_conversation_config_set_messages(config, messages);
-    if (*offered) litert_lm_conversation_config_set_tools(config, offered);
-    Handle conversation = litert_lm_conversation_create((Handle)engine, config);
+    Handle conversation = create_conversation((Handle)engine, messages, offered, top_k, top_p, temperature, seed);
     give_back(env, history, messages);
     give_back(env, tools, offered);
-
-    litert_lm_conversation_config_delete(config);
-    litert_lm_session_config_delete(session);
-    litert_lm_sampler_params_delete(sampler);
     return (jlong)conversation;
 }
 
@@ -135,17 +119,10 @@ static void on_chunk(void *stream, Handle chunk) {
 }
 
 NATIVE(jboolean, send, jlong conversation, jbyteArray message, jboolean think, jint max_tokens, jlong stream) {
-    Handle options = litert_lm_conversation_optional_args_create(), thinking = litert_lm_thinking_config_create();
-    litert_lm_thinking_config_set_enable_thinking(thinking, think);
-    litert_lm_conversation_optional_args_set_thinking_config(options, thinking);
-    if (max_tokens) litert_lm_conversation_optional_args_set_max_output_tokens(options, max_tokens);
     const char *json = borrow(env, message);
-    int failed =
-        litert_lm_conversation_send_message_stream((Handle)conversation, json, "{}", options, on_chunk, (void *)stream);
+    bool started = start_reply((Handle)conversation, json, think, 0, max_tokens, on_chunk, (void *)stream);
     give_back(env, message, json);
-    litert_lm_thinking_config_delete(thinking);
-    litert_lm_conversation_optional_args_delete(options);
-    return !failed;
+    return started;
 }
 
 NATIVE(void, cancel, jlong conversation) { litert_lm_conversation_cancel_process((Handle)conversation); }
