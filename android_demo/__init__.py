@@ -1,4 +1,4 @@
-"""Bundle to app: a chat app for Android, and what builds and installs it. docs/app.md is the manual."""
+"""A chat app for Android, and the code that builds and installs it. docs/app.md is the manual."""
 
 from mobilize.android_demo.delivery import build_app
 

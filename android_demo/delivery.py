@@ -32,7 +32,7 @@ README = "README.txt"
 class BuiltApp:
     apk: Path
     bundle: Path | None  # beside the APK; None if it is inside
-    manifest: dict[str, Any]  # as in manifest.json, less `written`
+    manifest: dict[str, Any]  # as in manifest.json, without `written`
     serial: str | None = None  # the phone that it was installed on
     bundle_on_phone: str | None = None
 
@@ -54,7 +54,7 @@ def build_app(
 ) -> BuiltApp:
     """Write a signed APK of the chat app to the folder `out`, with the bundle and a manifest.
 
-    `abis` is arm64-v8a by default, and always has that of the phone that it is installed on. The keystore's
+    `abis` is arm64-v8a by default, and with `install` it includes the phone's own. The keystore's
     `password` is MOBILIZE_KEYSTORE_PASSWORD by default. Without a keystore, the user's debug key signs.
     """
     read, out = read_bundle(Path(bundle)), Path(out)

@@ -1,4 +1,4 @@
-"""The folder that goes to a tester. Its manifest records what was written there, and only that is ever replaced."""
+"""The folder that goes to a tester. Only the files that its manifest lists are ever replaced."""
 
 import json
 import tempfile
@@ -16,7 +16,7 @@ MAX_MANIFEST_BYTES = 16 << 20
 
 
 def require_replaceable(folder: Path, names: Mapping[str, str | None]) -> set[str]:
-    """Refuse a folder in which writing these files, each with its SHA-256 if that is known, would lose another.
+    """Refuse a folder in which writing these files would overwrite one of the user's. `names` has any known SHA-256.
 
     Returns the names that are there already, with the right content.
     """

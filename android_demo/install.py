@@ -36,13 +36,13 @@ def install(phone: Phone, app: App, apk: Path, apk_sha256: str, bundle_sha256: s
     with progress.task("install"):
         answer = link.shell(f"pm install -r {quote(staged)}", INSTALL_TIMEOUT_S).text.strip()
     link.remove(posixpath.dirname(staged))
-    if not re.search(r"^(Success|Completed with warning)", answer, re.MULTILINE):  # its exit code says less
+    if not re.search(r"^(Success|Completed with warning)", answer, re.MULTILINE):  # its exit code is unreliable
         advice = next((text for code, text in ADVICE.items() if code in answer), "Try the APK with `adb install`.")
         raise PlatformError(f"{phone.serial} refused {apk.name}: {answer}\n{advice.format(package=app.package)}")
 
     path = None
     if not app.embed:
-        # Where `push` and `bench` keep it too. Android lets an app read there, if the file's mode does.
+        # `push` and `bench` use the same folder. An app can read there if the file's permissions allow it.
         path = phone.place(app.bundle, bundle_sha256, progress).path
         link.check(f"chmod a+x {phone.home} {MODELS} && chmod a+r {quote(path)}")
 

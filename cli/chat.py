@@ -18,7 +18,7 @@ from mobilize.errors import BadInputError
 from mobilize.units import parse_tokens
 
 if TYPE_CHECKING:
-    from mobilize.runtime import Chunk
+    from mobilize.chat import ChatEngine, Chunk
 
 COMMANDS = "/think switches thinking, /new starts over, /exit or Ctrl-D ends. Ctrl-C stops a reply."
 
@@ -42,7 +42,8 @@ def chat(
 ) -> None:
     """Talk to a bundle, on this computer or on a phone."""
     from mobilize.bundle import read_bundle
-    from mobilize.runtime import ContextFullError, Engine
+    from mobilize.chat import ContextFullError
+    from mobilize.runtime import Engine
 
     found = read_bundle(bundle)
     no_switch = f"{bundle} has no thinking switch."
@@ -55,12 +56,12 @@ def chat(
     options: dict[str, Any] = {"backend": backend.lower(), "context": parse_tokens(ctx) if ctx else None}
     with ExitStack() as stack:
         if device is None:
-            engine: Any = stack.enter_context(Engine(found, **options))
+            engine: ChatEngine = stack.enter_context(Engine(found, **options))
         else:
             from mobilize.device import load
 
             stop_cleanly_on_termination()
-            engine = stack.enter_context(load(bundle, device, progress=TerminalProgress(), **options))
+            engine = stack.enter_context(load(found, device, progress=TerminalProgress(), **options))
         current = engine.chat(history, temperature=temperature, seed=seed)
         if prompt is not None:
             _show(current.send(prompt, think=think, budget=think_budget, max_tokens=max_tokens))
@@ -115,5 +116,5 @@ def _show(reply: Generator[Chunk, None, None]) -> None:
         (err if last == "thought" else out).print()
     if last == "thought":
         err.print(
-            "The reply ended inside its thought, with no answer. --think-budget ends a thought in time.", style="yellow"
+            "The reply ended inside its thought, with no answer. Limit the thought with --think-budget.", style="yellow"
         )

@@ -14,6 +14,4 @@ def clean(device: DeviceOption = None, as_json: JsonFlag = False) -> None:
     if as_json:
         print_json({"schema": 1, "serial": held.serial, "freed_bytes": freed})
     else:
-        out.print(
-            f"Freed {format_bytes(freed)} on {held.serial}." if freed else f"{held.serial} has none of our files."
-        )
+        out.print(f"Freed {format_bytes(freed)} on {held.serial}." if freed else f"Nothing to remove on {held.serial}.")

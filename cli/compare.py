@@ -13,8 +13,8 @@ from mobilize.text import printable
 
 def compare(
     old: Annotated[Path, typer.Argument(help="A folder that bench or farm wrote, or its result.json.")],
-    new: Annotated[Path, typer.Argument(help="The same, for the run to judge.")],
-    tolerance: Annotated[float, typer.Option(metavar="PERCENT", help="A smaller change never counts.")] = 5.0,
+    new: Annotated[Path, typer.Argument(help="The same, for the newer run.")],
+    tolerance: Annotated[float, typer.Option(metavar="PERCENT", help="Ignore changes smaller than this.")] = 5.0,
     as_json: JsonFlag = False,
 ) -> None:
     """Tell whether a run is worse than an earlier one, beyond noise. Exits 1 if it is."""

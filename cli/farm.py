@@ -14,10 +14,10 @@ def farm(
     suite: Annotated[Path, typer.Argument(help="A TOML file of bundles, settings and budgets.")],
     device: DevicesOption = None,
     out: Annotated[Path, typer.Option("--out", "-o", help="The folder for results and reports.")] = Path("results"),
-    resume: Annotated[bool, typer.Option("--resume", help="Measure only what --out doesn't hold yet.")] = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Measure only the results that --out lacks.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Run a suite on many devices at once, and hold the results to its budgets."""
+    """Run a suite on many devices at once, and check the results against its budgets."""
     from mobilize.device import farm
     from mobilize.device.results.report import tables
     from mobilize.device.results.result import document, exit_code

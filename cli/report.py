@@ -29,7 +29,7 @@ def report(
         out = results[0] if results[0].is_dir() else results[0].parent
     names = [result.name for result in merged]
     if twice := next((name for name in names if names.count(name) > 1), None):
-        raise BadInputError(f"These results hold {twice} twice. To set two runs side by side, use `mobilize compare`.")
+        raise BadInputError(f"These results hold {twice} twice. To compare two runs, use `mobilize compare`.")
     make_output_folder(out)
     page = write_report(merged, out)
     if as_json:

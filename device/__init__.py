@@ -1,7 +1,6 @@
-"""Bundle to phone: push it, measure it, talk to it, and report on it. docs/devices.md is the manual."""
+"""Runs a bundle on a phone: push, benchmark, chat and report. docs/devices.md is the manual."""
 
 from mobilize.device.benchmarking.run import bench
-from mobilize.device.chat import load
 from mobilize.device.farms.run import farm
 from mobilize.device.results.comparison import compare
 from mobilize.device.results.report import write_report
@@ -9,7 +8,7 @@ from mobilize.device.results.result import Result, read_results
 from mobilize.device.targets.base import Device
 from mobilize.device.targets.discovery import connect, list_devices
 from mobilize.device.targets.doctor import doctor
-from mobilize.device.targets.storage import clean, push
+from mobilize.device.targets.models import clean, load, push
 
 __all__ = [
     "Device",

@@ -1,7 +1,7 @@
 """The `device` and `bench` fixtures. A test that uses either runs once for each device.
 
 With pytest-xdist, `-n N --dist loadgroup` gives each device a worker. Each test holds its device's lock, so any
-other way of spreading them is right too, only slower.
+other distribution is correct too, but slower.
 """
 
 from __future__ import annotations
@@ -36,11 +36,10 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def _serials(config: pytest.Config) -> list[str]:
     if _SERIALS not in config.stash:
-        from mobilize.device.targets.discovery import distinct_devices
+        from mobilize.device.targets.discovery import default_serials
 
-        named = config.getoption("--mobilize-device") or list(filter(None, [os.environ.get("ANDROID_SERIAL")]))
         # Sorted, because every xdist worker has to collect the same tests.
-        config.stash[_SERIALS] = sorted(set(named or (device.serial for device in distinct_devices())))
+        config.stash[_SERIALS] = sorted(set(config.getoption("--mobilize-device") or default_serials()))
     return config.stash[_SERIALS]
 
 

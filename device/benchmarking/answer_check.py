@@ -1,32 +1,31 @@
 """Whether a device and backend answer as this computer's CPU does.
 
-A right GPU graph rounds differently, so its wording drifts, and equal text is too much to ask. Each question
-therefore has one expected fact, and counts where the host or the device states it, or both give the same text.
-Drift can take a small model around a fact that it only recalls, so such a miss is borne while most probes pass.
-Wrong digits, an empty reply and an error are never drift.
+A correct GPU graph rounds differently from the CPU, so its wording can differ and the texts can't be compared whole.
+Each question has one expected fact. Rounding can make a small model lose a fact that it has to recall, so that is
+tolerated as long as more probes pass than miss. Wrong digits, an empty reply and an error always fail.
 """
 
 import hashlib
 import re
 import tempfile
-from collections.abc import Callable
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from filelock import FileLock
 from pydantic import TypeAdapter
 
+from mobilize.chat import Chunk, ContextFullError, RefusedError, joined
 from mobilize.device.benchmarking.recorder import Recorder
-from mobilize.device.results.result import Answer, AnswerCheck, Probe, ProbeVerdict
-from mobilize.device.runner.dialogue import LoadSpec, ask
+from mobilize.device.results.result import Answer, AnswerCheck, Probe, ProbeVerdict, write_file
+from mobilize.device.runner.engine import DeviceEngine
 from mobilize.device.runner.job import RunnerJob
 from mobilize.device.targets.computer import Computer
-from mobilize.files import cache_dir, replacing
+from mobilize.files import cache_dir
+from mobilize.progress import Advance
 
 REPLY_TOKENS = 32
-LONG_TEXT_CHARACTERS = 2400  # some 500 tokens, which is several prefill chunks
+LONG_TEXT_CHARACTERS = 2400  # about 500 tokens, which is several prefill chunks
 CODE = "48271"
 _NOTES = (
     "The harbour office opens at dawn and closes when the last ferry has left. ",
@@ -55,35 +54,52 @@ def questions(context: int | None) -> list[Question]:
     ]
 
 
-def answer_all(job: RunnerJob, model: LoadSpec, advance: Callable[[int], None]) -> list[Answer]:
+def ask(engine: DeviceEngine, prompt: str, think: bool, max_tokens: int | None = None) -> Answer:
+    """One question in a chat of its own. Thinking samples with a fixed seed, because greedy thoughts tend to loop."""
+    answer = Answer(prompt=prompt)
+    chunks: list[Chunk] = []
+    try:
+        with engine.chat(think=think, temperature=None if think else 0, seed=0) as chat:
+            chunks += chat.send(prompt, max_tokens=max_tokens)
+    except ContextFullError as error:
+        answer.ending, answer.error = "context full", str(error)
+    except RefusedError as error:
+        answer.ending, answer.error = "error", error.reason
+    answer.thought, answer.text, answer.seconds = joined(chunks, "thought"), joined(chunks, "text"), engine.reply_s
+    if 0 < engine.limit_s < answer.seconds:
+        answer.ending, answer.error = "out of time", None
+    # A bundle that declares no channel for thoughts leaves them in the text.
+    if think and not answer.thought and "<think>" in answer.text:
+        answer.thought, _, answer.text = answer.text.partition("<think>")[2].partition("</think>")
+    return answer
+
+
+def answer_all(engine: DeviceEngine, advance: Advance) -> list[Answer]:
     answers = []
-    for question in questions(model.context):
-        answers.append(ask(job, model, question.prompt, think=False, max_tokens=REPLY_TOKENS))
+    for question in questions(engine.context):
+        answers.append(ask(engine, question.prompt, think=False, max_tokens=REPLY_TOKENS))
         advance(1)
     return answers
 
 
-def host_answers(bundle: Path, model: LoadSpec, timeout_s: float, recorder: Recorder) -> list[Answer]:
-    """The answers of this computer's CPU. They are kept, since a farm asks for them once for each phone."""
-    asked, sha256, progress = questions(model.context), recorder.result.model.sha256, recorder.progress
+def host_answers(on_device: DeviceEngine, timeout_s: float, recorder: Recorder) -> list[Answer]:
+    """The answers of this computer's CPU. They are cached, because a farm needs them for every phone."""
+    bundle, context, sha256 = on_device.bundle, on_device.context, recorder.result.model.sha256
+    asked, progress = questions(context), recorder.progress
     with tempfile.TemporaryDirectory(dir=cache_dir("reference")) as home:
         host = Computer(Path(home))
         host.transport.interrupted = recorder.device.transport.interrupted
         runner = host.install(progress)
-        key = hashlib.sha256(repr((sha256, runner.runtime.sha256, model.context, asked)).encode()).hexdigest()
-        kept = cache_dir("reference") / f"{key[:32]}.json"
-        with FileLock(f"{kept}.lock"), closing(host.transport):
-            if not kept.exists():
-                on_host = replace(model, path=str(bundle.resolve()), cache=f"{home}/cache", backend="cpu", threads=None)
-                with (
-                    progress.task("reference", len(asked)) as advance,
-                    RunnerJob(runner, runner.worker(), timeout_s) as job,
-                ):
-                    on_host.load(job)
-                    answers = answer_all(job, on_host, advance)
-                with replacing(kept) as partial:
-                    partial.write_bytes(_ANSWERS.dump_json(answers))
-            return _ANSWERS.validate_json(kept.read_bytes())
+        key = hashlib.sha256(repr((sha256, runner.runtime.sha256, context, asked)).encode()).hexdigest()
+        cached = cache_dir("reference") / f"{key[:32]}.json"
+        with FileLock(f"{cached}.lock"), closing(host.transport):
+            if not cached.exists():
+                engine = DeviceEngine(bundle, str(bundle.path.resolve()), f"{home}/cache", "cpu", None, context)
+                job = RunnerJob(runner, runner.worker(), timeout_s)
+                with progress.task("reference", len(asked)) as advance, job:
+                    engine.load(job)
+                    write_file(cached, _ANSWERS.dump_json(answer_all(engine, advance)))
+            return _ANSWERS.validate_json(cached.read_bytes())
 
 
 def judge(asked: list[Question], host: list[Answer], device: list[Answer]) -> AnswerCheck:
@@ -98,8 +114,8 @@ def judge(asked: list[Question], host: list[Answer], device: list[Answer]) -> An
         )
         return AnswerCheck(verdict="failed", reason=reason, probes=probes)
     if passed:
-        drift = f"; the answer about “{wrong[0].expected}” drifted" if wrong else ""
-        reason = f"{passed} of {len(probes)} probes agree with this computer's CPU{drift}."
+        missed = f"; the device left out “{wrong[0].expected}”" if wrong else ""
+        reason = f"{passed} of {len(probes)} probes agree with this computer's CPU{missed}."
         return AnswerCheck(verdict="passed", reason=reason, probes=probes)
     error = next((answer.error for answer in host if answer.error), None)
     why = f"its chat fails there too: {error}" if error else "it gets none of the probes right there either"

@@ -24,7 +24,7 @@ def measure_gguf(recorder: Recorder, program: Path, model_path: str, settings: B
         nonlocal peak_rss
         recorder.cool_down(None, settings.cooldown)
         start_s, lengths = recorder.now_s, ["-p", str(prompt), "-n", str(decode), "-d", str(depth)]
-        # It writes no events, so the limit on silence has to cover all its repeats.
+        # It writes no events, so the timeout has to cover all its repeats.
         timeout_s = settings.timeout * (settings.repeats + 1)
         with recorder.watching_heat(None) as statuses, recorder.job([*command, *lengths], timeout_s) as job:
             try:

@@ -6,19 +6,18 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
-from mobilize.bundle import Bundle
 from mobilize.device.benchmarking import answer_check
 from mobilize.device.benchmarking.recorder import Recorder
 from mobilize.device.benchmarking.settings import BenchSettings
 from mobilize.device.benchmarking.system_trace import system_trace
 from mobilize.device.results.result import AnswerCheck, Run, Sustained, Thinking
-from mobilize.device.runner.dialogue import LoadSpec, ask
+from mobilize.device.runner.engine import DeviceEngine
 from mobilize.device.runner.job import IDLE_S, Event, RunnerJob, clean_reason
 from mobilize.errors import PlatformError
 
 WARM_UP_TOKENS = 16
 
-# The runner repeats or cuts this to each prompt's length. Plain prose makes a model go on with a word a token.
+# The runner repeats or cuts this to each prompt's length. A model continues plain prose with ordinary tokens.
 PASSAGE = (
     "The river left the hills in early spring and ran through the town where the old mill still turned. People came "
     "down to the bridge in the evening to watch the boats, and the children counted the lamps as they were lit one "
@@ -34,7 +33,7 @@ THINKING_PROMPTS = (
     "Write a two-sentence message that tells my neighbour that her parcel is with me.",
 )
 
-# What LiteRT-LM 0.18 logs, and nowhere else reports, when it gives GPU work to the CPU.
+# LiteRT-LM 0.18 reports only in its log that it has moved GPU work to the CPU. These are the lines.
 _FALLBACK = re.compile(
     r"falling back to CPU|\b[1-9]\d* operations will run on the CPU|adapterType=CPU"
     r"|with delegate \(TfLiteXNNPackDelegate\).*\((prefill|decode)",
@@ -48,7 +47,7 @@ def find_fallbacks(log: str) -> list[str]:
 
 
 def read_run(events: list[Event], recorder: Recorder, prompt: int, decode_tokens: int) -> Run:
-    """The figures of a `generate` step. One that decoded too little is an error, never a slow run."""
+    """The figures of a `generate` step. A run that decoded too few tokens is an error."""
     by_kind = {event["kind"]: event for event in events}
     start, decode, end = (recorder.seconds(by_kind[kind]) for kind in ("prefill", "decode", "decoded"))
     times = [recorder.seconds(event) for event in events if event["kind"] == "chunk"]
@@ -73,23 +72,23 @@ def read_run(events: list[Event], recorder: Recorder, prompt: int, decode_tokens
 
 
 def _sustained(runs: list[Run], seconds: float) -> Sustained:
-    """Sets the last quarter of the runs against the first."""
+    """Compares the last quarter of the runs with the first."""
     quarter = max(1, len(runs) // 4)
     first, last = (statistics.median(run.decode_tps for run in part) for part in (runs[:quarter], runs[-quarter:]))
     return Sustained(seconds=seconds, first_decode_tps=first, last_decode_tps=last, runs=runs)
 
 
 class Measurement:
-    """Fills in the recorder's result as it goes, so that a failure keeps what came before it."""
+    """Fills in the recorder's result as it goes, so that a failure doesn't lose earlier measurements."""
 
-    def __init__(self, recorder: Recorder, bundle: Bundle, model: LoadSpec, settings: BenchSettings) -> None:
-        self.recorder, self.bundle, self.model, self.settings = recorder, bundle, model, settings
+    def __init__(self, recorder: Recorder, engine: DeviceEngine, settings: BenchSettings) -> None:
+        self.recorder, self.engine, self.settings = recorder, engine, settings
         self.result, self.progress, self.device = recorder.result, recorder.progress, recorder.device
         self._added_tokens = 0  # what the runtime puts in front of a prompt: a start token, or nothing
 
     def run(self) -> None:
         try:
-            self.device.transport.remove(self.model.cache)
+            self.device.transport.remove(self.engine.cache)
             self.recorder.cool_down(None, self.settings.cooldown)
             with self.progress.task("cold load"), self._loaded(cold=True) as job:
                 pass
@@ -106,14 +105,14 @@ class Measurement:
                         with self._loaded():
                             advance(1)
         finally:
-            if self.model.backend == "gpu":
+            if self.engine.backend == "gpu":
                 self.result.fallbacks = find_fallbacks(self.result.log)
 
     @contextmanager
     def _loaded(self, cold: bool = False, decode_tokens: int = 0) -> Iterator[RunnerJob]:
         recorder = self.recorder
         with recorder.job(recorder.runner.worker(IDLE_S + self.settings.cooldown), self.settings.timeout) as job:
-            first, *_, last = self.model.load(job, decode_tokens)
+            first, *_, last = self.engine.load(job, decode_tokens)
             took = recorder.phase("cold load" if cold else "warm load", recorder.seconds(first), recorder.seconds(last))
             if cold:
                 self.result.load.cold_s = took
@@ -124,16 +123,16 @@ class Measurement:
             job.wait()
 
     def _check(self) -> AnswerCheck | None:
-        if self.result.device.kind == "host" and self.model.backend == "cpu":
-            return None  # this is the reference
+        if self.result.device.kind == "host" and self.engine.backend == "cpu":
+            return None  # this computer's CPU is what the others are compared with
         try:
-            host = answer_check.host_answers(self.bundle.path, self.model, self.settings.timeout, self.recorder)
+            host = answer_check.host_answers(self.engine, self.settings.timeout, self.recorder)
         except PlatformError as error:
             return AnswerCheck(verdict="undecided", reason=f"This computer gave no answers to compare with. {error}")
-        asked = answer_check.questions(self.model.context)
-        with self.progress.task("check", len(asked)) as advance, self._loaded() as job:
+        asked = answer_check.questions(self.engine.context)
+        with self.progress.task("check", len(asked)) as advance, self._loaded():
             start_s = self.recorder.now_s
-            answers = answer_check.answer_all(job, self.model, advance)
+            answers = answer_check.answer_all(self.engine, advance)
             self.recorder.phase("check", start_s, self.recorder.now_s)
         return answer_check.judge(asked, host, answers)
 
@@ -172,7 +171,7 @@ class Measurement:
         return run
 
     def _sustain(self, job: RunnerJob, prompt: int) -> None:
-        """Runs back to back."""
+        """Repeats the run with no pause, to show how the speed changes as the phone heats up."""
         self.recorder.cool_down(job, self.settings.cooldown)
         runs: list[Run] = []
         seconds, total = 0.0, max(1, round(self.settings.sustain))
@@ -190,11 +189,12 @@ class Measurement:
 
     def _think(self) -> None:
         thinking = self.result.thinking = Thinking(budget_s=self.settings.think_budget, answers=[])
+        self.engine.limit_s = thinking.budget_s
         with self.progress.task("think", len(THINKING_PROMPTS)) as advance, self._loaded() as job:
             for prompt in THINKING_PROMPTS:
                 self.recorder.cool_down(job, self.settings.cooldown)
                 start_s = self.recorder.now_s
-                thinking.answers.append(ask(job, self.model, prompt, think=True, limit_s=thinking.budget_s))
+                thinking.answers.append(answer_check.ask(self.engine, prompt, think=True))
                 self.recorder.phase("think", start_s, self.recorder.now_s)
                 advance(1)
         if error := next((answer.error for answer in thinking.answers if answer.ending == "error"), None):

@@ -1,4 +1,4 @@
-"""Builds a result's timeline from the jobs that measure it, and keeps watch on the phone's heat."""
+"""Builds a result's timeline from the jobs that measure it, and monitors the phone's temperature."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,7 @@ class Recorder:
         self.timeline = result.timeline
         self.sensors = device.sensors()
         self.now_s = 0.0  # the device's time, as of its latest event
-        self._asked = time.monotonic()
+        self._last_reading = time.monotonic()
         self._stays_hot = False
 
     def seconds(self, event: Event) -> float:
@@ -31,7 +31,7 @@ class Recorder:
 
     @contextmanager
     def job(self, command: Sequence[str], timeout_s: float) -> Iterator[RunnerJob]:
-        job = RunnerJob(self.runner, command, timeout_s, [sensor.path for sensor in self.sensors], self._take)
+        job = RunnerJob(self.runner, command, timeout_s, [sensor.path for sensor in self.sensors], self._record)
         try:
             with job:
                 yield job
@@ -43,8 +43,8 @@ class Recorder:
         return round(end_s - start_s, 6)
 
     def note_conditions(self, job: RunnerJob | None) -> int | None:
-        """Record what Android's services say now, and give the thermal status."""
-        self._asked = time.monotonic()
+        """Record the thermal status, temperatures and GPU memory. Returns the thermal status."""
+        self._last_reading = time.monotonic()
         conditions = self.device.conditions(job.pid if job else None)
         self._add("thermal.status", "level", self.now_s, conditions.thermal_status)
         self._add("memory.gpu", "bytes", self.now_s, conditions.gpu_bytes)
@@ -62,7 +62,7 @@ class Recorder:
             while status and (left := deadline - time.monotonic()) > 0:
                 self.device.transport.pause(min(COOLDOWN_POLL_S, left))
                 if job:
-                    job.catch_up()
+                    job.read_events()
                 status = self.note_conditions(job)
         if status:
             self._stays_hot = True
@@ -93,7 +93,7 @@ class Recorder:
             gpu_bytes=peak("memory.gpu"),
         )
 
-    def _take(self, job: RunnerJob, events: list[Event]) -> None:
+    def _record(self, job: RunnerJob, events: list[Event]) -> None:
         for event in events:
             at = self.seconds(event)
             self.now_s = max(self.now_s, at)
@@ -104,7 +104,7 @@ class Recorder:
                 sensor = self.sensors[event["index"]]
                 with suppress(ValueError):  # a core that is offline reads "<unknown>"
                     self._add(sensor.name, sensor.unit, at, round(int(event["text"]) * sensor.scale, 3))
-        if time.monotonic() - self._asked > CONDITIONS_PERIOD_S:
+        if time.monotonic() - self._last_reading > CONDITIONS_PERIOD_S:
             self.note_conditions(job)
 
     def _values(self, name: str) -> list[float]:

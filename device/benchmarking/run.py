@@ -1,4 +1,4 @@
-"""`mobilize bench`: plans which model runs with which backend and threads, and runs each such case."""
+"""`mobilize bench`: lists the cases (a model with a backend and a thread count), and runs each."""
 
 import os
 from collections.abc import Sequence
@@ -13,17 +13,16 @@ from mobilize.device.benchmarking.llama_bench import measure_gguf
 from mobilize.device.benchmarking.measurement import Measurement
 from mobilize.device.benchmarking.recorder import Recorder
 from mobilize.device.benchmarking.settings import BenchSettings
-from mobilize.device.results.report import write_report
+from mobilize.device.results.report import tables, write_report
 from mobilize.device.results.result import DeviceInfo, ModelInfo, Result, Setup
-from mobilize.device.runner.dialogue import LoadSpec
+from mobilize.device.runner.engine import DeviceEngine
 from mobilize.device.targets.base import Device
 from mobilize.device.targets.discovery import using
-from mobilize.device.targets.storage import is_gguf
+from mobilize.device.targets.models import is_gguf
 from mobilize.errors import BadInputError, PlatformError
 from mobilize.files import sha256_file
 from mobilize.memory import APP_RAM_SHARE
 from mobilize.progress import SILENT, Progress
-from mobilize.units import format_bytes
 
 
 @dataclass(frozen=True)
@@ -57,8 +56,8 @@ def bench(
     """Push and measure bundles, and GGUFs beside them, on one device. With no phone attached, on this computer.
 
     `settings` are the flags of `mobilize bench`, such as `prompts=[256, "full"]`. There is a result for each model,
-    backend and thread count. One that broke off has the status "error" and keeps what was measured until then.
-    With `out`, the results, traces and report are written there, those that finished before an interruption too.
+    backend and thread count. A run that can't finish has the status "error", and keeps what it had measured.
+    With `out`, the results, traces and report are written there, even after an interruption.
     """
     chosen = BenchSettings.read(settings, config)
     paths = [Path(models)] if isinstance(models, str | os.PathLike) else [Path(model) for model in models]
@@ -87,7 +86,7 @@ def make_output_folder(out: Path) -> None:
 
 
 def plan_cases(paths: Sequence[Path], settings: BenchSettings, progress: Progress) -> list[BenchCase]:
-    """Every case to run. All that can be wrong with the input shows here, before a device is touched."""
+    """Every case to run. Bad input is refused here, before a device is used."""
     bundles = {path: None if is_gguf(path) else read_bundle(path) for path in paths}
     if not bundles:
         raise BadInputError("There is no model to measure. Give a .litertlm file.")
@@ -101,7 +100,7 @@ def plan_cases(paths: Sequence[Path], settings: BenchSettings, progress: Progres
     for path, bundle in bundles.items():
         with progress.task("hash"):
             sha256 = sha256_file(path)
-        # A prediction is for the cap that the bundle was exported with.
+        # The predicted peak holds only for the cap that the bundle was exported with.
         manifest = bundle.manifest if bundle and settings.ctx in (None, bundle.context) else None
         model = ModelInfo(
             name=os.fsencode(_name(path, paths)).decode(errors="replace"),
@@ -117,7 +116,7 @@ def plan_cases(paths: Sequence[Path], settings: BenchSettings, progress: Progres
 
 
 def _name(path: Path, paths: Sequence[Path]) -> str:
-    """The file's name, after as many folders as it takes to tell it from the others."""
+    """The file's name, with as many parent folders as it takes to make it unique."""
     own, others = path.absolute().parts, [other.absolute().parts for other in paths if other != path]
     for depth in range(1, len(own) + 1):
         if all(other[-depth:] != own[-depth:] for other in others):
@@ -149,13 +148,13 @@ def _setups(
 
 
 def run_case(case: BenchCase, device: Device, info: DeviceInfo, settings: BenchSettings, progress: Progress) -> Result:
-    """Run one case. Whatever the device does, this gives a result."""
+    """Run one case. A failure of the device is recorded in the result, and is not raised."""
     result = case.blank_result(info)
     if case.skipped:
         return result
     cache = device.cache_folder(case.path.name, case.model.sha256)
     try:
-        result.device = device.describe()  # the battery has moved on since the last case
+        result.device = device.describe()  # the battery level has changed since the last case
         runner = device.install(progress)
         spare = case.model.size_bytes if case.bundle else 0
         pushed = device.place(case.path, case.model.sha256, progress, spare)
@@ -163,15 +162,15 @@ def run_case(case: BenchCase, device: Device, info: DeviceInfo, settings: BenchS
         if case.bundle:
             result.runtime = runner.runtime
             setup = case.setup
-            model = LoadSpec(pushed.path, cache, setup.backend, setup.threads, setup.context, case.bundle.sampler())
-            Measurement(recorder, case.bundle, model, settings).run()
+            engine = DeviceEngine(case.bundle, pushed.path, cache, setup.backend, setup.threads, setup.context)
+            Measurement(recorder, engine, settings).run()
         elif settings.llama_bench:
             measure_gguf(recorder, settings.llama_bench, pushed.path, settings)
     except PlatformError as error:
         result.error = str(error)
     finally:
         with suppress(PlatformError):
-            device.transport.remove(cache)  # as large as the bundle, and the next run starts cold anyway
+            device.transport.remove(cache)  # it is as large as the bundle, and every run starts without one
     result.warnings += _warnings(result)
     return result
 
@@ -184,11 +183,10 @@ def _warnings(result: Result) -> list[str]:
         warnings.append(f"{throttled} of {len(result.runs)} runs were throttled, so their speeds are low.")
     if result.check and result.check.verdict == "undecided":
         warnings.append(f"The answers were not checked. {result.check.reason}")
-    peak, ram = result.memory.total_bytes, result.device.ram_bytes
-    if peak and ram and result.device.kind == "android" and peak > ram * APP_RAM_SHARE:
+    if (share := tables.ram_share(result) or 0) > APP_RAM_SHARE:
         warnings.append(
-            f"The peak of {format_bytes(peak)} is {peak / ram:.0%} of this phone's RAM. An app can count on about "
-            f"{APP_RAM_SHARE:.0%}, so Android may end one that runs this model."
+            f"The peak of {tables.size(result.memory.total_bytes)} is {share:.0%} of this phone's RAM. An app can "
+            f"count on about {APP_RAM_SHARE:.0%}, so Android may end one that runs this model."
         )
     if result.setup.context is None and not result.error:
         warnings.append("The model states no cap, so memory was not measured with a full context. Give --ctx.")

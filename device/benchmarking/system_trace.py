@@ -1,4 +1,4 @@
-"""The phone's own Perfetto trace of scheduling, frequencies and memory, on the same clock as ours."""
+"""The phone's own Perfetto trace of scheduling, frequencies and memory, on the same clock as the timeline."""
 
 import re
 from collections.abc import Iterator
@@ -28,23 +28,22 @@ duration_ms: 7200000
 @contextmanager
 def system_trace(device: Device, result: Result) -> Iterator[None]:
     """Trace the block into `result.system_trace`. A device that can't trace gets a warning."""
-    pid = None
-    if isinstance(device, Phone):
-        started = device.transport.shell(f"echo {quote(CONFIG)} | perfetto --background --txt -c - -o {TRACE}")
-        pid = re.search(r"^(\d+)\s*$", started.text, re.MULTILINE) if started.code == 0 else None
-    if not pid or not isinstance(device, Phone):
-        said = f" It said: {started.text.strip()[-200:]}" if isinstance(device, Phone) else ""
-        result.warnings.append(f"No system trace: that takes Perfetto, which is on from Android 11.{said}")
+    phone = device.transport if isinstance(device, Phone) else None
+    started = phone and phone.shell(f"echo {quote(CONFIG)} | perfetto --background --txt -c - -o {TRACE}")
+    pid = started and started.code == 0 and re.search(r"^(\d+)\s*$", started.text, re.MULTILINE)
+    if not (phone and pid):
+        said = f" The phone said: {started.text.strip()[-200:]}" if started else ""
+        result.warnings.append(f"No system trace: it needs Perfetto, which Android has from version 11.{said}")
         yield
         return
     try:
         yield
     finally:
         with suppress(PlatformError):
-            # It finishes the file as it ends.
+            # Perfetto completes the file as it exits, so wait for that.
             ending = f"for i in $(seq 150); do [ -e /proc/{pid[1]} ] || break; sleep 0.1; done"
-            device.transport.shell(f"kill {pid[1]}; {ending}")
-            result.system_trace = device.transport.read(TRACE, timeout_s=PULL_TIMEOUT_S)
-            device.transport.remove(TRACE)
+            phone.shell(f"kill {pid[1]}; {ending}")
+            result.system_trace = phone.read(TRACE, timeout_s=PULL_TIMEOUT_S)
+            phone.remove(TRACE)
         if not result.system_trace:
             result.warnings.append("No system trace: Perfetto started, but left no file.")

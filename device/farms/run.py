@@ -1,4 +1,4 @@
-"""`mobilize farm`: a suite on many devices at once. What one device does never stops another."""
+"""`mobilize farm`: a suite on many devices at once. A failure on one device never stops the others."""
 
 import json
 import logging
@@ -13,8 +13,8 @@ from mobilize.device.benchmarking.run import BenchCase, make_output_folder, plan
 from mobilize.device.benchmarking.settings import BenchSettings
 from mobilize.device.farms.suite import Suite, matches
 from mobilize.device.results.comparison import compare_pair, counterpart
-from mobilize.device.results.report import tables, write_attachments, write_file, write_report
-from mobilize.device.results.result import FILE_NAME, DeviceInfo, Result, read_results, write_results
+from mobilize.device.results.report import tables, write_attachments, write_report
+from mobilize.device.results.result import FILE_NAME, DeviceInfo, Result, read_results, write_file, write_results
 from mobilize.device.targets.discovery import connect, distinct_devices, no_device
 from mobilize.device.transport.android import is_address
 from mobilize.device.transport.local import LOCAL
@@ -38,7 +38,7 @@ def farm(
 ) -> list[Result]:
     """Run a suite, and write junit.xml, the report and each run's results to `out`.
 
-    `devices` replaces the suite's own. With `resume`, what `out` already holds is not measured again.
+    `devices` replaces the suite's own. With `resume`, results that are in `out` already are not measured again.
     """
     from mobilize.device.results.report.junit import render_junit
 
@@ -58,7 +58,7 @@ def farm(
 
     results = _FarmRun(read, cases, serials, folder, progress).run()
     for result in results:
-        _hold_to_budget(result, read, results, baselines)
+        _apply_budget(result, read, results, baselines)
     for override in read.override:
         if not any(matches(override.device, [r.device.serial, r.device.model, r.device.soc]) for r in results):
             progress.note(f"The override for `{override.device}` matches none of these devices.")
@@ -77,7 +77,7 @@ def _read_baselines(suite: Suite, home: Path, out: Path) -> dict[Path, list[Resu
 
 
 def _serials(wanted: Sequence[str]) -> list[str]:
-    """A name that matches nothing stays, to be reported as an absent device."""
+    """Expand names and globs to serials. A name that matches nothing is kept, and reported as an absent device."""
     wanted = wanted or [serial for serial in [os.environ.get("ANDROID_SERIAL")] if serial]
     direct = [name.lower() == LOCAL or (is_address(name) and not set(name) & set("*?")) for name in wanted]
     attached = [] if wanted and all(direct) else distinct_devices()
@@ -91,14 +91,14 @@ def _serials(wanted: Sequence[str]) -> list[str]:
 
 
 def _measured_with(suite: Suite) -> dict[str, object]:
-    """The settings that shape a run and that its results don't record. Budgets may change between runs."""
+    """The settings that affect a run and that its results don't record. Budgets may change between runs."""
     return suite.model_dump(
         mode="json", include={"devices", "repeats", "sustain", "think", "think_budget", "check", "system_trace"}
     )
 
 
 def _earlier_devices(folder: Path, suite: Suite) -> list[str]:
-    """So that a device which has gone since is still missed. There are none if there is nothing to resume."""
+    """The devices of the run that is resumed, so that one that has been unplugged since is reported as absent."""
     file = folder / STATE_FILE
     if not file.exists():
         return []
@@ -114,7 +114,7 @@ def _earlier_devices(folder: Path, suite: Suite) -> list[str]:
 
 
 class _NotesOnly(Progress):
-    """A device's progress, less its bars, of which a terminal shows one at a time."""
+    """Passes on a device's notes and hides its progress bars, because a terminal shows one bar at a time."""
 
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
@@ -145,7 +145,7 @@ class _FarmRun:
         return [result for future in futures for result in future.result()]
 
     def _run_device(self, serial: str, advance: Advance) -> list[Result]:
-        results = {index: kept for index in range(len(self.cases)) if (kept := self._kept(serial, index))}
+        results = {index: kept for index in range(len(self.cases)) if (kept := self._saved_result(serial, index))}
         advance(len(results))
         info, notes = (
             next((kept.device for kept in results.values()), DeviceInfo(serial=serial)),
@@ -160,13 +160,13 @@ class _FarmRun:
 
         if left := [index for index in range(len(self.cases)) if index not in results]:
             try:
-                patience_s = self.settings.reconnect
-                with connect(serial, progress=notes, reconnect_s=patience_s, interrupted=self.interrupted) as device:
+                reconnect_s = self.settings.reconnect
+                with connect(serial, progress=notes, reconnect_s=reconnect_s, interrupted=self.interrupted) as device:
                     info = device.describe()
                     for index in left:
                         device.transport.pause(0)
                         finish(index, run_case(self.cases[index], device, info, self.settings, notes))
-            except Exception as error:  # even a fault of ours on one odd phone must not cost the others' report
+            except Exception as error:  # even a bug that one phone triggers must not lose the others' results
                 log.debug("%s", serial, exc_info=True)
                 why = (
                     str(error) if isinstance(error, MobilizeError) else f"Unexpected {error!r}. --verbose shows where."
@@ -175,7 +175,7 @@ class _FarmRun:
                     finish(index, self.cases[index].blank_result(info, why))
         return [results[index] for index in sorted(results)]
 
-    def _kept(self, serial: str, index: int) -> Result | None:
+    def _saved_result(self, serial: str, index: int) -> Result | None:
         case = self.cases[index]
         with suppress(BadInputError):
             result = read_results(self.out / "runs" / self.stems[serial, index] / FILE_NAME)[0]
@@ -184,8 +184,8 @@ class _FarmRun:
         return None
 
 
-def _hold_to_budget(result: Result, suite: Suite, results: list[Result], baselines: dict[Path, list[Result]]) -> None:
-    """A GGUF is there to be compared with, so it has no budget."""
+def _apply_budget(result: Result, suite: Suite, results: list[Result], baselines: dict[Path, list[Result]]) -> None:
+    """Record the limits that a result misses. A GGUF is measured only for comparison, so it has none."""
     if result.error or result.skipped or result.model.is_gguf:
         return
     budget = suite.budget_for(result.device)
@@ -201,7 +201,7 @@ def _hold_to_budget(result: Result, suite: Suite, results: list[Result], baselin
         )
         return
     if old is None or old.error:
-        result.warnings.append(f"The baseline in {budget.baseline} has no finished run to set against this.")
+        result.warnings.append(f"The baseline in {budget.baseline} has no finished run to compare with.")
         return
     comparison = compare_pair(old, result, budget.tolerance_percent)
     result.failures += [f"The baseline can't be compared. {mismatch}" for mismatch in comparison.mismatches]
@@ -215,7 +215,7 @@ def _hold_to_budget(result: Result, suite: Suite, results: list[Result], baselin
 
 
 def _is_unrelated(baseline: list[Result], device: DeviceInfo, results: list[Result]) -> bool:
-    """A suite may gain a case or a phone. But a phone that the baseline knows must have some case in common with it."""
+    """Whether the baseline measured this model of phone, and yet has no case in common with the new run."""
     known = any(old.device.model == device.model and old.runs for old in baseline)
     own = [new for new in results if new.device.serial == device.serial and not new.skipped]
     return known and not any(counterpart(new, baseline, results) for new in own)

@@ -1,4 +1,4 @@
-"""A farm's suite file: what to measure, on which devices, and the budgets to hold it to."""
+"""A farm's suite file: what to measure, on which devices, and the budgets that the results must meet."""
 
 import fnmatch
 import re
@@ -30,7 +30,7 @@ class Budget(BaseModel):
     tolerance_percent: float = Field(default=TOLERANCE_PERCENT, ge=0, lt=100)
 
     def misses(self, result: Result) -> Iterator[str]:
-        """Speeds must hold at every prompt length, and the first token at the shortest. Medians are what count."""
+        """Compares medians: the speeds at every prompt length, and the first token at the shortest."""
         for speed in result.speeds:
             for what, rate, least in (
                 ("Decode", speed.decode_tps.median, self.min_decode_tps),
@@ -63,7 +63,7 @@ class Suite(BenchSettings, frozen=True):
     override: Annotated[tuple[Override, ...], BeforeValidator(lambda v: [v] if isinstance(v, dict) else v)] = ()
 
     def budget_for(self, device: DeviceInfo) -> Budget:
-        """The budget, with the keys of each override that matches laid over it in turn."""
+        """The budget, with each matching override applied in order."""
         budget = self.budget
         for override in self.override:
             if matches(override.device, [device.serial, device.model, device.soc]):
@@ -73,7 +73,7 @@ class Suite(BenchSettings, frozen=True):
 
 
 def matches(pattern: str, names: Iterable[str | None]) -> bool:
-    """A glob, in any letter case. adb lists the model SM-A546B as SM_A546B, so those and a space are one."""
+    """A glob, in any letter case. `-`, `_` and a space are equal, because adb lists SM-A546B as SM_A546B."""
 
     def plain(text: str) -> str:
         return re.sub(r"[-_ ]", " ", text.strip().lower()).replace("[", "[[]")

@@ -1,7 +1,7 @@
 """`mobilize compare`: telling a regression from noise.
 
 A figure has changed when its median moved by more than the tolerance and the two sets of runs don't overlap. With
-three runs a side, equal builds fail the second test one time in twenty, and the first rules out most of those.
+three runs a side, equal builds fail to overlap one time in twenty, and the tolerance rules out most of those.
 """
 
 import os
@@ -15,7 +15,7 @@ from mobilize.errors import BadInputError
 TOLERANCE_PERCENT = 5.0
 ENOUGH_RUNS = 3
 FEW_RUNS_PERCENT = 25.0  # with fewer, the spread is unknown, so only a large change counts
-LEAST_CHANGE = {"s": 0.02, "bytes": 8e6, "tok/s": 0.0}  # below these, a small model's figures are all scheduling
+LEAST_CHANGE = {"s": 0.02, "bytes": 8e6, "tok/s": 0.0}  # smaller changes are scheduling noise
 
 Verdict = Literal["regression", "improvement", "noise", "unchanged", "throttled"]
 Results = str | os.PathLike[str] | Sequence[Result]
@@ -59,21 +59,21 @@ def compare(old: Results, new: Results, *, tolerance_percent: float = TOLERANCE_
     )
     pairs = [counterpart(result, before, after) for result in after]
     if len(before) == len(after) == 1:
-        pairs = [before[0]]  # these two are meant, so say how they differ
+        pairs = [before[0]]  # one result each, so compare them and report any mismatch
     comparisons = [
         compare_pair(earlier, result, tolerance_percent)
         if earlier
-        else Comparison(result.name, notes=["The old run has nothing to set against this."])
+        else Comparison(result.name, notes=["The old run has no matching result."])
         for earlier, result in zip(pairs, after, strict=True)
     ]
     if not any(pairs):
         raise BadInputError("The two runs have no device and backend in common, so there is nothing to compare.")
     dropped = [result for result in before if not any(result is paired for paired in pairs)]
-    return comparisons + [Comparison(result.name, notes=["The new run doesn't have this."]) for result in dropped]
+    return comparisons + [Comparison(result.name, notes=["The new run has no matching result."]) for result in dropped]
 
 
 def counterpart(result: Result, before: Sequence[Result], after: Sequence[Result]) -> Result | None:
-    """The old result from the same phone as one of the new ones, or else from a phone of the same model."""
+    """The old result to compare a new one with: from the same phone, or else from a phone of the same model."""
 
     def alike(run: Sequence[Result]) -> list[Result]:
         kinds = ((r, (r.variant, r.device.kind, r.device.model, r.model.is_gguf)) for r in run if not r.skipped)
@@ -83,7 +83,7 @@ def counterpart(result: Result, before: Sequence[Result], after: Sequence[Result
     candidates = [old for old in alike(before) if old.model.name == result.model.name]
     if not candidates and all(len({r.model.name for r in alike(run)}) == 1 for run in (before, after)):
         candidates = alike(before)  # each run has one bundle, under another name
-    # A device that was absent has no model to go by.
+    # An absent device's model is unknown, so match by serial.
     key = result.device.serial, result.model.name, result.variant
     candidates = candidates or [old for old in before if (old.device.serial, old.model.name, old.variant) == key]
     return min(candidates, key=lambda old: (bool(old.error), old.device.serial != key[0]), default=None)
@@ -92,7 +92,7 @@ def counterpart(result: Result, before: Sequence[Result], after: Sequence[Result
 def compare_pair(old: Result, new: Result, tolerance_percent: float) -> Comparison:
     comparison = Comparison(new.name)
     if old.error:
-        comparison.notes.append(f"The old run did not finish, so there is nothing to judge by: {old.error}")
+        comparison.notes.append(f"The old run did not finish, so there is nothing to compare with: {old.error}")
         return comparison
     if new.error:
         comparison.broke.append(f"It no longer finishes: {new.error}")
@@ -132,7 +132,7 @@ def _changes(old: Result, new: Result, tolerance_percent: float) -> Iterator[Cha
             verdict = "unchanged"
         elif a.min <= b.max and b.min <= a.max:
             verdict = "noise"
-        elif hot[worse] > hot[not worse]:  # heat explains a change only if the slower side had more of it
+        elif hot[worse] > hot[not worse]:  # heat explains a change only if the slower side throttled more
             verdict = "throttled"
         return Change(figure, unit, a.median, b.median, verdict)
 

@@ -132,7 +132,7 @@ class Speed(Record):
 
 
 class Memory(Record):
-    """Each is its own peak during the timed runs."""
+    """Peaks during the timed runs. They need not have come at the same moment."""
 
     peak_bytes: int | None = None
     anonymous_bytes: int | None = None
@@ -221,7 +221,7 @@ class Result(Record):
     skipped: str | None = None
     failures: list[str] = []  # missed budgets
     warnings: list[str] = []
-    fallbacks: list[str] = []  # the runtime's log lines about GPU work that it gave to the CPU
+    fallbacks: list[str] = []  # the runtime's log lines about GPU work that ran on the CPU
     load: Load = Load()
     memory: Memory = Memory()
     check: AnswerCheck | None = None
@@ -276,9 +276,13 @@ def document(results: Iterable[Result]) -> dict[str, Any]:
 
 
 def write_results(results: Iterable[Result], folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    with replacing(folder / FILE_NAME) as partial:
-        partial.write_text(json.dumps(document(results), indent=1) + "\n", encoding="utf-8")
+    write_file(folder / FILE_NAME, json.dumps(document(results), indent=1).encode() + b"\n")
+
+
+def write_file(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as partial:
+        partial.write_bytes(content)
 
 
 def read_results(path: str | os.PathLike[str]) -> list[Result]:

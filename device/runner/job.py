@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
+from mobilize.chat import RefusedError
 from mobilize.device.results.result import RuntimeInfo
 from mobilize.device.transport.base import Transport
 from mobilize.errors import PlatformError
@@ -18,22 +19,14 @@ from mobilize.units import format_bytes
 
 Event = dict[str, Any]
 
-IDLE_S = 900  # a worker whose host has gone gives up after this long
-WATCHER_SILENCE_S = 30.0  # it writes 20 times a second
+IDLE_S = 900  # a worker exits after this long without a step
+WATCHER_SILENCE_S = 30.0  # the watcher writes 20 times a second, so this long a silence means that it is gone
 STOP_S = 10.0
 SIGKILL = 9  # Android's number, whatever the host's is
 ROUTINE = re.compile(r"[IW]\d{4} |INFO|VERBOSE|WARNING", re.IGNORECASE)
 BACKGROUND = {"memory", "sensor", "idle", "start"}
 
 log = logging.getLogger(__name__)
-
-
-class StepError(PlatformError):
-    """The runtime refused a step. The worker is still there."""
-
-    def __init__(self, message: str, reason: str) -> None:
-        super().__init__(message)
-        self.reason = reason
 
 
 @dataclass(frozen=True)
@@ -50,19 +43,11 @@ class Runner:
         """The command of a process that drives LiteRT-LM."""
         return [self.program, "work", str(round(idle_s))]
 
-    def require_starts(self) -> None:
-        output = self.link.run([self.program])
-        if not output.text.startswith("usage: mobilize-runner"):
-            raise PlatformError(
-                f"The runner doesn't start on {self.link.serial} (code {output.code}): {output.text.strip()}\n"
-                f"Programs must be allowed to run from {self.home}. Try another device."
-            )
-
 
 class RunnerJob:
     """Runs `command` while it is entered, and leaves neither a process nor a file behind.
 
-    `listener` gets every batch of events. A process that writes none for `timeout_s` is ended as hung.
+    `listener` gets every batch of events. A process that writes none for `timeout_s` is killed as hung.
     """
 
     def __init__(
@@ -81,7 +66,7 @@ class RunnerJob:
         self.peak_rss = 0
         self.log = ""
         self._pending: deque[Event] = deque()
-        self._offset, self._heard = 0, time.monotonic()
+        self._offset, self._last_event = 0, time.monotonic()
         self._verbs: list[str] = []  # of the steps sent
         self._begun = 0  # the steps that the worker has been seen to begin
 
@@ -94,19 +79,19 @@ class RunnerJob:
         return self
 
     def __exit__(self, *error: object) -> None:
-        with suppress(PlatformError):  # a device that is lost can't be tidied; the worker gives up by itself
+        with suppress(PlatformError):  # on a lost device, the worker exits by itself after IDLE_S
             if self.exit is None:
                 self.link.write(f"{self.folder}/stop", b"\n")
                 deadline = time.monotonic() + STOP_S
                 while self.exit is None and time.monotonic() < deadline:
-                    self._poll()
+                    self.read_events()
                     time.sleep(0.02)
             self._read_log()
             log.debug("%s: the runtime's log:\n%s", self.link.serial, self.log)
             self.link.remove(self.folder)
 
     def submit(self, verb: str, *arguments: object) -> int:
-        """Queue a step for the worker, and give its number. work.c lists the verbs."""
+        """Queue a step for the worker, and return its number. work.c lists the verbs."""
         fields = "".join(f"{field}\0" for field in (verb, *arguments))
         self.link.write(f"{self.folder}/{len(self._verbs)}.step", fields.encode(errors="surrogateescape"))
         self._verbs.append(verb)
@@ -117,13 +102,12 @@ class RunnerJob:
         verb = self._verbs[number]
         for event in self._events(poll_s):
             if event["kind"] == "exit":
-                raise self._death(event)
+                raise self._exit_error(event)
             self._begun += event["kind"] == "step"
             if self._begun <= number:
-                continue  # an earlier step, which its caller left
+                continue  # from an earlier step that was abandoned
             if event["kind"] == "failed":
-                reason = clean_reason(event["text"])
-                raise StepError(f"LiteRT-LM failed to {verb} on {self.link.serial}: {reason}", reason)
+                raise RefusedError(f"LiteRT-LM failed to {verb} on {self.link.serial}", clean_reason(event["text"]))
             yield event
             if event["kind"] == "done":
                 return
@@ -135,15 +119,11 @@ class RunnerJob:
         self.link.write(f"{self.folder}/{len(self._verbs) - 1}.cancel", b"\n")
 
     def wait(self) -> bytes:
-        """Wait for the process to end well, and give what it printed."""
+        """Wait for the process to exit with code 0, and return what it printed."""
         ending = next(event for event in self._events(poll_s=1.0) if event["kind"] == "exit")
         if ending["code"] != 0:
-            raise self._death(ending)
+            raise self._exit_error(ending)
         return self.link.read(f"{self.folder}/out")
-
-    def catch_up(self) -> None:
-        """Take in the events so far, between steps."""
-        self._poll()
 
     def _events(self, poll_s: float) -> Iterator[Event]:
         began = time.monotonic()
@@ -154,14 +134,14 @@ class RunnerJob:
                 yield self.exit
             # Each poll starts a shell on the phone, so a long step is polled seldom.
             self.link.pause(min(poll_s, 0.03 + (time.monotonic() - began) / 4))
-            self._poll()
-            if time.monotonic() - self._heard > WATCHER_SILENCE_S:
+            self.read_events()
+            if time.monotonic() - self._last_event > WATCHER_SILENCE_S:
                 raise PlatformError(
                     f"The runner vanished from {self.link.serial}: the device restarted, ran out of space, or "
                     f"ended the shell's processes. `mobilize doctor` checks it.{self._log_tail()}"
                 )
 
-    def _poll(self) -> None:
+    def read_events(self) -> None:
         data = self.link.read(f"{self.folder}/events", self._offset)
         data = data[: data.rfind(b"\n") + 1]  # the last line may still be arriving
         if not data:
@@ -170,7 +150,7 @@ class RunnerJob:
         for line in data.split(b"\n"):
             with suppress(ValueError):  # a full disk cuts a line short
                 events.append(json.loads(line.decode(errors="replace")))
-        self._offset, self._heard = self._offset + len(data), time.monotonic()
+        self._offset, self._last_event = self._offset + len(data), time.monotonic()
         for event in events:
             self.peak_rss = max(self.peak_rss, event.get("rss") or 0, event.get("peak_rss") or 0)
             if event["kind"] == "start":
@@ -181,7 +161,7 @@ class RunnerJob:
                 self._pending.append(event)
         self.listener(self, events)
 
-    def _death(self, ending: Event) -> PlatformError:
+    def _exit_error(self, ending: Event) -> PlatformError:
         where = f"The model's process on {self.link.serial}"
         if ending["reason"] == "silent":
             return PlatformError(

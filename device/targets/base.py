@@ -1,4 +1,4 @@
-"""What the rest of the stage needs from a device, be it a phone or this computer."""
+"""The interface of a device, which is a phone or this computer."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -7,12 +7,13 @@ from pathlib import Path
 from mobilize.device.results.result import DeviceInfo
 from mobilize.device.runner.job import Runner
 from mobilize.device.transport.base import Transport
+from mobilize.errors import PlatformError
 from mobilize.progress import Progress
 
 
 @dataclass(frozen=True)
 class PushedFile:
-    """A file on a device. Nothing was sent if it was there already, and less than all if a push was resumed."""
+    """A file on a device. `sent_bytes` is 0 if it was there already, and below the size if a push was resumed."""
 
     serial: str
     path: str
@@ -33,7 +34,7 @@ class Sensor:
 
 @dataclass(frozen=True)
 class Conditions:
-    """What only Android's services can tell."""
+    """Readings that come from Android's `dumpsys`."""
 
     thermal_status: int | None = None
     temperatures: dict[str, float] = field(default_factory=dict)
@@ -44,7 +45,7 @@ class Device(ABC):
     """A phone or this computer, as `connect` gives it. Only `serial` and `describe` are public."""
 
     transport: Transport
-    home: str  # every file of ours is under this folder
+    home: str  # all of mobilize's files are under this folder
     runner: Runner | None = None  # once it is installed
 
     @property
@@ -58,16 +59,21 @@ class Device(ABC):
     def install(self, progress: Progress) -> Runner:
         """Put the runner and the runtime in place, once, and check that the runner starts."""
         self.runner = self.runner or self._install(progress)
-        self.runner.require_starts()
+        output = self.transport.run([self.runner.program])
+        if not output.text.startswith("usage: mobilize-runner"):
+            raise PlatformError(
+                f"The runner doesn't start on {self.serial} (code {output.code}): {output.text.strip()}\n"
+                f"Programs must be allowed to run from {self.home}. Try another device."
+            )
         return self.runner
 
     @abstractmethod
     def describe(self) -> DeviceInfo:
         """The model, SoC, system, RAM and battery, as they are now."""
 
-    @abstractmethod
     def identity(self) -> str:
         """The same for one device under two serials, as when it is on both USB and Wi-Fi."""
+        return self.serial
 
     @abstractmethod
     def _install(self, progress: Progress) -> Runner: ...
@@ -78,17 +84,17 @@ class Device(ABC):
 
     @abstractmethod
     def program(self, file: Path, progress: Progress) -> list[str]:
-        """Put a user's program and its libraries on the device, and give the command that starts it."""
+        """Put a user's program and its libraries on the device, and return the command that starts it."""
 
     @abstractmethod
     def free_bytes(self) -> int: ...
 
     @abstractmethod
     def used_bytes(self) -> int:
-        """What our files take."""
+        """The size of mobilize's files."""
 
-    @abstractmethod
-    def sensors(self) -> list[Sensor]: ...
+    def sensors(self) -> list[Sensor]:
+        return []
 
-    @abstractmethod
-    def conditions(self, pid: int | None) -> Conditions: ...
+    def conditions(self, pid: int | None) -> Conditions:
+        return Conditions()

@@ -10,13 +10,12 @@ import psutil
 from mobilize.device.results.result import DeviceInfo, RuntimeInfo
 from mobilize.device.runner.build import TARGETS, runner_binary
 from mobilize.device.runner.job import Runner
-from mobilize.device.targets.base import Conditions, Device, PushedFile, Sensor
+from mobilize.device.targets.base import Device, PushedFile
 from mobilize.device.transport.local import LOCAL, Local
 from mobilize.errors import PlatformError
-from mobilize.files import cache_dir, replacing, sha256_file
+from mobilize.files import cache_dir, replacing, require_space, sha256_file
 from mobilize.progress import Progress
 from mobilize.runtime import library_path
-from mobilize.units import format_bytes
 
 
 class Computer(Device):
@@ -33,15 +32,12 @@ class Computer(Device):
             ram_bytes=psutil.virtual_memory().total,
         )
 
-    def identity(self) -> str:
-        return LOCAL
-
     def _install(self, progress: Progress) -> Runner:
         target = f"{platform.system()}-{platform.machine()}".lower()
         library = library_path()
         if target not in TARGETS:
             raise PlatformError(f"The runner is not built for this computer ({target}). Attach a phone.")
-        # A copy, because a wheel's files need not stay executable.
+        # It is copied because a file from a wheel may have lost its executable bit.
         binary = runner_binary(target)
         runner = Path(self.home, "bin", f"mobilize-runner{binary.suffix}{'.exe' * target.startswith('windows')}")
         if not runner.exists():
@@ -53,12 +49,8 @@ class Computer(Device):
         return Runner(self.transport, self.home, str(runner), str(library), runtime)
 
     def place(self, file: Path, sha256: str, progress: Progress, spare: int = 0) -> PushedFile:
-        """The file is used where it lies."""
-        if spare > (free := self.free_bytes()):
-            raise PlatformError(
-                f"{self.home} has {format_bytes(free)} free; the weight cache of {file.name} needs "
-                f"{format_bytes(spare)}. Free some space, or set MOBILIZE_CACHE to a folder on another disk."
-            )
+        """Nothing is copied: the file is used in place."""
+        require_space(Path(self.home), spare, f"the weight cache of {file.name}", "or move MOBILIZE_CACHE")
         return PushedFile(LOCAL, str(file.resolve()), file.stat().st_size, sha256, sent_bytes=0)
 
     def program(self, file: Path, progress: Progress) -> list[str]:
@@ -70,9 +62,3 @@ class Computer(Device):
 
     def used_bytes(self) -> int:
         return sum(file.stat().st_size for file in Path(self.home).rglob("*") if file.is_file())
-
-    def sensors(self) -> list[Sensor]:
-        return []
-
-    def conditions(self, pid: int | None) -> Conditions:
-        return Conditions()

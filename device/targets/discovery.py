@@ -56,13 +56,18 @@ def distinct_devices() -> list[AttachedDevice]:
     """The attached devices, with one that is listed under two serials counted once."""
     devices = list_devices()
     distinct: dict[str, AttachedDevice] = {}
-    for device in sorted(devices, key=lambda device: is_address(device.serial)):  # a cable beats a network
+    for device in sorted(devices, key=lambda device: is_address(device.serial)):  # prefer USB to the network
         identity = device.serial
         if device.state == "device" and sum(other.model == device.model for other in devices) > 1:
             with suppress(PlatformError), closing(_open_android(device.serial, reconnect_s=0)) as transport:
                 identity = Phone(transport).identity()
         distinct.setdefault(identity, device)
     return list(distinct.values())
+
+
+def default_serials() -> list[str]:
+    """What a command for many devices uses when none is named: ANDROID_SERIAL, or else all that are attached."""
+    return [serial] if (serial := os.environ.get("ANDROID_SERIAL")) else [d.serial for d in distinct_devices()]
 
 
 def choose_serial(serial: str | None) -> str | None:
@@ -138,7 +143,7 @@ def connect(
     """Hold one device: a serial, HOST:PORT or "local"; by default ANDROID_SERIAL, or the only one attached.
 
     It waits for any other run of this user's that holds the device. A dropped link gets `reconnect_s` to come back.
-    Setting `interrupted` does to a thread's work on the device what Ctrl-C does to the main thread's.
+    Setting `interrupted` raises KeyboardInterrupt in the thread that works on the device.
     """
     if (serial := choose_serial(serial)) is None:
         raise no_device()

@@ -1,6 +1,5 @@
 """`mobilize doctor`: whether this computer and each phone are ready to run a model."""
 
-import os
 import platform
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from typing import Literal
 
 from mobilize.device.runner.job import RunnerJob
 from mobilize.device.targets.base import Device
-from mobilize.device.targets.discovery import NO_ADB, connect, distinct_devices, sees_usb
+from mobilize.device.targets.discovery import NO_ADB, connect, default_serials, sees_usb
 from mobilize.device.targets.phone import Phone
 from mobilize.device.targets.readings import THERMAL_STATUS
 from mobilize.device.transport import adb
@@ -18,7 +17,7 @@ from mobilize.memory import APP_RAM_SHARE
 from mobilize.progress import SILENT, Progress
 from mobilize.units import format_bytes
 
-# What an int8 bundle of a billion parameters takes: itself and its weight cache on disk, and itself in memory.
+# What an int8 model of a billion parameters needs: the bundle and its weight cache on disk, the weights in RAM.
 LOW_SPACE_BYTES = 2_500_000_000
 LOW_APP_RAM_BYTES = 1_500_000_000
 LOW_BATTERY_PERCENT = 25  # where androidx.benchmark refuses to run, since phones slow their big cores
@@ -41,8 +40,7 @@ def doctor(serials: Sequence[str] = (), *, progress: Progress = SILENT) -> list[
     findings += _examine(LOCAL, progress, "error" if LOCAL in serials else "warning")
     try:
         findings.append(_adb())
-        serials = serials or [os.environ.get("ANDROID_SERIAL") or ""]
-        if not any(serials) and not (serials := [device.serial for device in distinct_devices()]):
+        if not (serials := [*filter(None, serials)] or default_serials()):
             findings.append(Finding(LOCAL, "phones", "warning", "None is attached, so `bench` uses this computer."))
     except MobilizeError as error:
         return [*findings, Finding(LOCAL, "adb", "error", str(error))]
@@ -62,8 +60,8 @@ def _examine(serial: str, progress: Progress, on_failure: Level) -> list[Finding
     findings: list[Finding] = []
     topic = "connection"
 
-    def report(topic: str, detail: str, worry: object = False) -> None:
-        findings.append(Finding(serial, topic, "warning" if worry else "ok", detail))
+    def report(topic: str, detail: str, warn: object = False) -> None:
+        findings.append(Finding(serial, topic, "warning" if warn else "ok", detail))
 
     try:
         with connect(serial, progress=progress, reconnect_s=0) as device:

@@ -36,7 +36,7 @@ class Phone(Device):
         return readings.describe(self.serial, self._props, meminfo=text, battery=text)
 
     def identity(self) -> str:
-        # Emulators and some cheap phones share a serial number, so the boot tells them apart.
+        # Emulators and some cheap phones share a serial number, so the boot id tells them apart.
         boot = self.transport.shell("cat /proc/sys/kernel/random/boot_id")
         return f"{self._props.get('ro.serialno')} {self.serial if boot.code else boot.text.strip()}"
 
@@ -68,7 +68,7 @@ class Phone(Device):
         return pushed
 
     def room_to_place(self, file: Path, sha256: str) -> int:
-        """The free space that `place` takes, judged without hashing what is there. `place` checks again."""
+        """The free space that `place` needs, estimated from file sizes alone. `place` checks again by hash."""
         there = remote_size(self.transport, f"{MODELS}/{file.name}") == file.stat().st_size
         return 0 if there else self._transfer(file, sha256).room_bytes
 

@@ -1,4 +1,4 @@
-"""Parsers for what Android prints. Each names the source that it follows. What is absent is None, never zero."""
+"""Parsers for what Android prints. Each names the source that it follows. A missing value is None, never 0."""
 
 import math
 import re
@@ -51,10 +51,10 @@ def parse_battery(text: str) -> Battery | None:
 
 
 def parse_thermal_status(text: str) -> int | None:
-    """`dumpsys thermalservice`, from ThermalManagerService (Android 10 on). With no HAL it says NONE for ever."""
+    """`dumpsys thermalservice`, from ThermalManagerService (Android 10 on). With no HAL it always says NONE."""
     match = re.search(r"^Thermal Status: ([0-6])\s*$", text, re.MULTILINE)
-    blind = "HAL Ready: false" in text and "IsStatusOverride: true" not in text
-    return int(match[1]) if match and not blind else None
+    no_sensors = "HAL Ready: false" in text and "IsStatusOverride: true" not in text
+    return int(match[1]) if match and not no_sensors else None
 
 
 def parse_temperatures(text: str) -> dict[str, float]:

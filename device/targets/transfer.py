@@ -1,7 +1,7 @@
-"""Sending a file to a phone so that a push resumes, and a file under its real name is whole.
+"""Sending a file to a phone so that an interrupted push resumes. The file gets its name only when it is complete.
 
-adb can't append, so a push goes on from where it broke off in pieces that the phone checks and joins. That costs a copy
-on each side, so with the adb program the first try is one plain push.
+adb can't append, so a push resumes in pieces that the phone checks and joins. That costs a copy on each side, so with
+the adb program the first attempt is one ordinary push.
 """
 
 import hashlib
@@ -31,7 +31,7 @@ def remote_size(link: AndroidTransport, path: str) -> int | None:
 
 
 def holds(link: AndroidTransport, path: str, size: int, sha256: str) -> bool:
-    """Whether the file on the phone is this one. Neither its size nor its date shows that: a fine-tune has both."""
+    """Whether the file on the phone is this one. Only a hash can tell: a fine-tune can have the same size and date."""
     if remote_size(link, path) != size:
         return False
     timeout_s = COMMAND_TIMEOUT_S + size / SLOWEST_HASH_BYTES_PER_S
@@ -39,7 +39,7 @@ def holds(link: AndroidTransport, path: str, size: int, sha256: str) -> bool:
 
 
 class Transfer:
-    """One file on its way. What has arrived waits in `staging`, under the hash of the whole.
+    """One push. The bytes that have arrived are kept in `staging`, under the file's hash.
 
     `runner` installs the runner and gives its path. Only a file of several pieces needs it.
     """
@@ -81,7 +81,7 @@ class Transfer:
         raise self._damaged()
 
     def _stream(self, link: Adb, advance: Advance) -> int:
-        """Push in one go, and give the offset from which pieces must go on: the size, if all went well."""
+        """Push the whole file. Returns the offset from which to resume in pieces, which is the size on success."""
         # adbd deletes the file of a push that fails. It does so by name, so one that has been renamed survives.
         opened = f"{self.folder}/opened"
         keep = f"mv {opened} {self.partial} 2>/dev/null; stat -c %s {self.partial} 2>/dev/null || echo 0"
@@ -110,8 +110,8 @@ class Transfer:
             previous: Future[None] | None = None
             for offset in range(start, self.size, PIECE_BYTES):
                 self.link.pause(0)
-                turn = offset // PIECE_BYTES % 2
-                data, piece = buffers[turn][: file.readinto(buffers[turn])], f"{self.folder}/piece{turn}"
+                slot = offset // PIECE_BYTES % 2
+                data, piece = buffers[slot][: file.readinto(buffers[slot])], f"{self.folder}/piece{slot}"
                 self.link.write(piece, data)
                 if previous:
                     previous.result()

@@ -49,7 +49,7 @@ def call(adb: str, *arguments: str, timeout_s: float = SERVER_TIMEOUT_S) -> byte
             capture_output=True,
             timeout=timeout_s,
             env=_environment(),
-            start_new_session=True,  # so that Ctrl-C is ours to handle
+            start_new_session=True,  # so that Ctrl-C reaches mobilize and not adb
         )
     except subprocess.TimeoutExpired as error:
         raise LinkError(f"adb gave no answer in {timeout_s:.0f} s") from error
@@ -96,7 +96,7 @@ class Adb(AndroidTransport):
 
     @contextmanager
     def sending(self, source: Path, path: str) -> Iterator[Callable[[], bool]]:
-        """Push a file in the background while the block lasts. What is yielded tells whether it is still going."""
+        """Push a file in the background while the block lasts. Yields a function that tells if it is running."""
         command, nowhere = [self._adb, "-s", self.serial, "push", str(source.resolve()), path], subprocess.DEVNULL
         with subprocess.Popen(
             command, stdin=nowhere, stdout=nowhere, stderr=nowhere, env=_environment(), start_new_session=True
@@ -107,7 +107,7 @@ class Adb(AndroidTransport):
                 process.kill()
 
     def _reconnect(self) -> None:
-        """A USB device comes back by itself. A network one that the server holds as offline has to be dropped."""
+        """A USB device comes back by itself. A network device that is listed as offline must be disconnected."""
         if is_address(self.serial):
             if any(device.serial == self.serial for device in attached(self._adb)):
                 call(self._adb, "disconnect", self.serial)

@@ -1,4 +1,4 @@
-"""What the two ways of reaching adbd share: Android's shell, true exit codes, and riding out a dropped link."""
+"""What the two ways of reaching adbd share: Android's shell, exit codes, and retries after a dropped link."""
 
 import itertools
 import logging
@@ -59,8 +59,8 @@ class AndroidTransport(Transport):
     @abstractmethod
     def _send(self, path: str, data: bytes | memoryview) -> None: ...
 
-    @abstractmethod
-    def _reconnect(self) -> None: ...
+    def _reconnect(self) -> None:
+        """Help a dropped link come back, where the next operation wouldn't open it by itself."""
 
     def shell(self, script: str, timeout_s: float = COMMAND_TIMEOUT_S) -> Output:
         log.debug("%s: %s", self.serial, script)
@@ -80,13 +80,13 @@ class AndroidTransport(Transport):
 
     def free_bytes(self) -> int:
         blocks, block_size = self.check(f"stat -f -c '%a %S' {STORAGE}").split()
-        return int(blocks) * int(block_size)  # here, because the shell's arithmetic is 32-bit
+        return int(blocks) * int(block_size)  # multiplied here, because the shell's arithmetic is 32-bit
 
     def run(self, command: Sequence[str]) -> Output:
         return self.shell(shlex.join(command))
 
     def start(self, command: Sequence[str], folder: str) -> None:
-        # adbd hangs up on what a command leaves behind. `started` keeps a retry from starting a second copy.
+        # adbd sends SIGHUP to background processes. `started` keeps a retry from starting a second copy.
         launch = f"trap '' HUP; if mkdir started; then {shlex.join(command)} </dev/null >out 2>log & fi"
         self.check(f"mkdir -p {shlex.quote(folder)} && cd {shlex.quote(folder)} && {{ {launch}; }}")
 

@@ -41,7 +41,7 @@ def attached_by_usb() -> list[AttachedDevice]:
 
 
 class _Tcp(BaseTransport):  # type: ignore[misc]
-    """In place of the library's, which loses the rest of a short write, and spins when the peer has closed."""
+    """The library's own TCP transport loses the rest of a short write, and spins when the peer has closed."""
 
     def __init__(self, address: str) -> None:
         host, _, port = address.rpartition(":")
@@ -102,7 +102,7 @@ class AdbShell(AndroidTransport):
                     asked.clear()
                 yield self._device
             except BaseException as error:
-                self.close()  # whatever broke in, the stream may be in the middle of a packet
+                self.close()  # after any exception, the stream may be in the middle of a packet
                 if isinstance(error, _FAULTS):
                     raise unauthorized(self.serial) if asked else LinkError(str(error)) from error
                 raise
@@ -114,9 +114,6 @@ class AdbShell(AndroidTransport):
     def _send(self, path: str, data: bytes | memoryview) -> None:
         with self._connection() as device:
             device.push(io.BytesIO(data), path, transport_timeout_s=STALL_S, read_timeout_s=STALL_S)
-
-    def _reconnect(self) -> None:
-        """A failure closes the connection, and the next operation opens it."""
 
     def close(self) -> None:
         device, self._device = self._device, None

@@ -21,7 +21,7 @@ class Local(Transport):
 
     def start(self, command: Sequence[str], folder: str) -> None:
         Path(folder).mkdir(parents=True)
-        # Each system has its own flag for keeping Ctrl-C from the child, which is ours to stop.
+        # Each system has its own flag for keeping Ctrl-C from the child. mobilize stops the child itself.
         new_group = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
         with Path(folder, "out").open("wb") as out, Path(folder, "log").open("wb") as log:
             process = subprocess.Popen(

@@ -5,19 +5,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mobilize.device.results.report import tables
-from mobilize.device.results.result import Result, write_results
-from mobilize.files import replacing
+from mobilize.device.results.result import Result, write_file, write_results
 
 
 def write_report(results: Sequence[Result], out: str | os.PathLike[str]) -> Path:
-    """Write result.json, report.html, results.csv, summary.md, and each result's trace and log. Gives the page."""
+    """Write result.json, report.html, results.csv, summary.md, and each result's trace and log. Returns the page."""
     from mobilize.device.results.report.page import render_page  # takes a second to import
 
     folder = Path(out)
     write_results(results, folder)
     for result, stem in zip(results, tables.file_stems(results), strict=True):
         write_attachments(result, folder, stem)
-    write_file(folder / "results.csv", tables.render_csv(results).encode("utf-8-sig"))  # without it, Excel guesses
+    write_file(folder / "results.csv", tables.render_csv(results).encode("utf-8-sig"))  # Excel needs the BOM
     write_file(folder / "summary.md", tables.render_markdown(results).encode())
     write_file(folder / "report.html", render_page(results).encode())
     return folder / "report.html"
@@ -32,9 +31,3 @@ def write_attachments(result: Result, folder: Path, stem: str) -> None:
         write_file(folder / f"traces/{stem}.system.pftrace", result.system_trace)
     if result.log:
         write_file(folder / f"logs/{stem}.log", result.log.encode())
-
-
-def write_file(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as partial:
-        partial.write_bytes(content)

@@ -54,7 +54,7 @@ def _chart(draw: Callable[[Axes], None], x: str, y: str, width: float = 5.4, leg
 
 
 def _points(series: Series, scale: float, gaps: bool) -> tuple[Sequence[float], Sequence[float]]:
-    """At most MAX_POINTS, each the highest of its stretch, so that no peak is lost."""
+    """At most MAX_POINTS, each the highest of its interval, so that no peak is lost."""
     pairs = list(zip(series.times_s, series.values, strict=False))
     step = len(pairs) // MAX_POINTS + 1
     times, values = [], []

@@ -2,10 +2,9 @@
 
 import itertools
 from collections.abc import Sequence
-from importlib import resources
+from pathlib import Path
 
 import jinja2
-from markupsafe import Markup
 
 from mobilize.device.results.report import charts, tables
 from mobilize.device.results.result import Result, exit_code
@@ -15,9 +14,7 @@ from mobilize.text import printable
 
 def render_page(results: Sequence[Result]) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    template = environment.from_string(
-        resources.files(__name__.rpartition(".")[0]).joinpath("page.html").read_text("utf-8")
-    )
+    template = environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
     stems = tables.file_stems(results)
     devices = {result.device.serial: result.device for result in results}
     columns = list(dict.fromkeys((result.model.name, result.variant) for result in results))
@@ -33,7 +30,7 @@ def render_page(results: Sequence[Result]) -> str:
         devices=devices.values(),
         columns=columns,
         cells=cells,
-        overview=_drawn(overview),
+        overview=overview,
         legend=list(zip(measured, itertools.cycle(charts.COLOURS))),
         details=[(r, stem, _charts(r)) for r, stem in zip(results, stems, strict=True) if r.timeline.series],
         app_share=APP_RAM_SHARE,
@@ -42,17 +39,11 @@ def render_page(results: Sequence[Result]) -> str:
     return printable(page)
 
 
-def _charts(result: Result) -> dict[str, Markup]:
-    return _drawn(
-        {
-            "Memory": charts.memory_chart(result),
-            "Token latency": charts.latency_chart(result),
-            "Sustained speed": charts.sustained_chart(result),
-            "Temperature": charts.series_chart(result, "temperature"),
-            "CPU frequency": charts.series_chart(result, "frequency"),
-        }
-    )
-
-
-def _drawn(drawn: dict[str, str | None]) -> dict[str, Markup]:
-    return {title: Markup(svg) for title, svg in drawn.items() if svg}  # matplotlib escapes the text in them
+def _charts(result: Result) -> dict[str, str | None]:
+    return {
+        "Memory": charts.memory_chart(result),
+        "Token latency": charts.latency_chart(result),
+        "Sustained speed": charts.sustained_chart(result),
+        "Temperature": charts.series_chart(result, "temperature"),
+        "CPU frequency": charts.series_chart(result, "frequency"),
+    }

@@ -31,7 +31,7 @@ def unique_slug(text: str) -> str:
 
 
 def file_stems(results: Sequence[Result]) -> list[str]:
-    """One for each result. Names that differ only in what a file name can't hold get a hash."""
+    """A file name for each result. Names that would collide as file names get a hash."""
     parts = [
         (r.device.serial, r.model.name.removesuffix(".litertlm"), r.setup.backend, r.setup.threads) for r in results
     ]
@@ -43,7 +43,7 @@ def file_stems(results: Sequence[Result]) -> list[str]:
 
 
 def number(value: float | None) -> str:
-    """Three significant figures, which is more than a phone repeats."""
+    """Three significant figures, which is more precise than a phone's runs are."""
     if value is None:
         return UNKNOWN
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}" if value >= 0.001 else f"{value:.4f}"

@@ -47,7 +47,7 @@ def test_one_recalled_fact_may_be_missed_and_two_may_not():
     rambling = "The capital of France is a country located in Western Europe."  # SmolLM2 on a right fp16 graph
     check = judged([rambling, *HOST[1:]])
     assert (check.verdict, check.probes[0].verdict) == ("passed", "missed")
-    assert "drifted" in check.reason
+    assert "left out “Paris”" in check.reason
     assert judged([rambling, "A comparison.", HOST[2]]).verdict == "failed"
     assert judged([rambling, "b", "c"], host=[HOST[0], "y", "z"]).verdict == "failed"
 

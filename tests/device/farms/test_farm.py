@@ -159,7 +159,7 @@ def test_a_baseline_holds_a_run_to_an_earlier_one(suite, tmp_path):
     with pytest.raises(BadInputError, match="holds the baseline, which this run would replace"):
         farm(tmp_path / "suite.toml", ["local"], out=tmp_path / "baseline")
     result.device.model = result.device.serial = "another"
-    assert "no finished run to set against this" in against(result).warnings[0]
+    assert "no finished run to compare with" in against(result).warnings[0]
 
 
 def test_each_budget_passes_at_its_figure_and_fails_past_it(measured):

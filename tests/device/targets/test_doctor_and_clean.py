@@ -21,7 +21,7 @@ def test_clean_removes_our_files_and_only_ours(tiny_bundle, any_rig):
     assert json.loads(done.stdout)["freed_bytes"] > 44e6
     assert not phone.path(HOME).exists()
     assert [file.read_text() for file in theirs] == ["theirs"] * 3
-    assert "has none of our files" in mobilize("clean", "--device", phone.serial).stdout
+    assert "Nothing to remove" in mobilize("clean", "--device", phone.serial).stdout
 
 
 def test_doctor_starts_the_runner_on_each_phone(rig):

@@ -207,7 +207,7 @@ def test_a_tool_result_given_as_the_content_itself(minicpm5, result):
     minicpm5.check(turns, tools=TOOLS)
     if isinstance(result, list):  # as an app would send it, without mobilize's own Chat in between
         with Engine(minicpm5.folder / "puppet.litertlm") as engine:
-            prompt = engine.chat(user("Time?"))._conversation.render_message_to_string(turns[1].messages[0])
+            prompt = engine.chat(user("Time?"))._conversation.render(turns[1].messages[0])
         assert f"<tool_response>\n{json.dumps(result)}\n</tool_response>" in prompt
 
 

@@ -26,7 +26,7 @@ import mobilize.chat.engine.State.Phase;
 /** Shows the controller's state, and passes on what the user does. It keeps no state of its own. */
 public final class ChatActivity extends Activity implements View.OnClickListener, Toolbar.OnMenuItemClickListener {
     private static final int PICK_REQUEST = 1;
-    /** However fast tokens come: the cores are better spent on the model. */
+    /** The screen is redrawn no more often than this, to leave the CPU to the model. */
     private static final long DRAW_EVERY_MS = 50;
 
     private final Handler main = new Handler(Looper.getMainLooper());

@@ -20,7 +20,7 @@ public final class ChatApplication extends Application {
         activities++;
     }
 
-    /** Android may destroy an Activity that was closed only after the next has started. That one keeps the model. */
+    /** Android may destroy a closed Activity after the next one has started. The model then stays loaded. */
     void onActivityDestroyed(boolean finishing) {
         if (--activities == 0 && finishing) {
             controller().close();

@@ -10,7 +10,7 @@ import mobilize.chat.engine.State;
 import mobilize.chat.engine.State.Phase;
 import mobilize.chat.engine.Turn;
 
-/** The card above the input: progress, or what is in the way and the buttons that clear it. */
+/** The card above the input: progress, or a problem and the buttons that solve it. */
 public final class NoticeView extends LinearLayout {
     public NoticeView(Context context, AttributeSet attributes) {
         super(context, attributes);

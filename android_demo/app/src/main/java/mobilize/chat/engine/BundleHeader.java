@@ -25,7 +25,7 @@ final class BundleHeader {
         this.table = table;
     }
 
-    /** Checks that the file is whole, and returns its manifest. That of another tool's bundle is empty. */
+    /** Checks that the file is complete, and returns its manifest, which is empty for another tool's bundle. */
     static JSONObject manifest(File bundle) throws IOException {
         try (RandomAccessFile file = new RandomAccessFile(bundle, "r")) {
             if (file.length() < TABLE_START || !MAGIC.equals(text(read(file, 0, MAGIC.length())))) {

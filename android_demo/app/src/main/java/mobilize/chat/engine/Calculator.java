@@ -11,7 +11,7 @@ import org.json.JSONObject;
 public final class Calculator implements Tool {
     static final int MAX_LENGTH = 500;
     static final int MAX_DEPTH = 32;
-    /** Numbers other than 0 lie between 10 to the minus this and 10 to the this. */
+    /** The largest power of ten, positive or negative, that a number may have. */
     static final int MAX_EXPONENT = 300;
     private static final MathContext WORKING = new MathContext(60);
     private static final BigDecimal HALF = new BigDecimal("0.5");

@@ -13,8 +13,8 @@ import org.json.JSONObject;
 /**
  * Answers messages, and runs the tools that the model calls. Use it from one thread.
  *
- * <p>The turns are the truth, and the runtime's conversation is a cache of them. When it can't go on, as after a stop,
- * it is dropped, and the next message makes another from the turns. The model stays loaded.
+ * <p>The list of turns is the chat's state, and the runtime's conversation is a cache of it. After a stop or an error
+ * the conversation is dropped, and the next message builds another from the turns. The model stays loaded.
  */
 final class Chat implements AutoCloseable {
     /** A small model can call a tool for ever. */
@@ -40,7 +40,7 @@ final class Chat implements AutoCloseable {
         }
     }
 
-    /** Returns the whole turn. {@code earlier} is every turn returned so far, unless {@link #forget} came between. */
+    /** Returns the whole turn. {@code earlier} is every turn returned so far, unless {@link #forget} was called. */
     Turn send(List<Turn> earlier, String message, boolean think, AtomicBoolean stop, Listener listener) {
         Turn turn = new Answering(earlier, message, think && engine.model.thinks, stop, listener).run();
         if (turn.status != Turn.Status.DONE) {
@@ -77,7 +77,7 @@ final class Chat implements AutoCloseable {
         }
     }
 
-    /** One turn in the making. */
+    /** The turn that is being answered. */
     private final class Answering {
         private final JSONArray seen;
         private final String message;

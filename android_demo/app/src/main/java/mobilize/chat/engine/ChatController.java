@@ -14,7 +14,7 @@ import mobilize.chat.engine.State.Notice;
 import mobilize.chat.engine.State.Phase;
 
 /**
- * The whole app but for its screen. Call it from the main thread: each method returns at once.
+ * All of the app's logic, without the screen. Call it from the main thread: each method returns at once.
  *
  * <p>The work is done in order on one thread, which alone touches the runtime and the files. So nothing can be freed
  * while a reply is running: whatever frees it waits in the queue behind that reply.
@@ -102,7 +102,7 @@ public final class ChatController {
         }.submit();
     }
 
-    /** Copies a bundle in and loads it. If it is no good, the one before stays. */
+    /** Copies a bundle in and loads it. If it can't be used, the previous bundle stays. */
     public void pick(final Source source) {
         stop();
         new Task() {
@@ -289,7 +289,7 @@ public final class ChatController {
         }
     }
 
-    /** A piece of work for the worker. It leaves the state at rest. */
+    /** A piece of work for the worker. Afterwards the phase is READY, WAITING or CLOSED. */
     private abstract class Task implements Runnable, ModelStore.Progress {
         final AtomicBoolean stopped = stop;
 

@@ -7,7 +7,7 @@ import java.nio.file.Files;
 import java.nio.file.StandardCopyOption;
 import java.util.Locale;
 
-/** Writing files so that one that exists is whole. */
+/** Writes files under a temporary name, so that a file with its real name is always complete. */
 final class Disk {
     private Disk() {}
 

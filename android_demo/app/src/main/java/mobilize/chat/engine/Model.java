@@ -7,7 +7,7 @@ import java.util.Collections;
 import java.util.List;
 import org.json.JSONObject;
 
-/** What a bundle says of itself, read without loading it. It may come from any tool. */
+/** A bundle's metadata, read without loading it. It may come from any tool. */
 public final class Model {
     private static final int DEFAULT_CONTEXT = 4096;
     private static final int CPU = 1;
@@ -17,7 +17,7 @@ public final class Model {
     public final String name;
     /** The cap on a chat's tokens. */
     public final int context;
-    /** Those that it runs on, the best first. */
+    /** The backends that it runs on, the preferred one first. */
     public final List<Backend> backends;
     public final boolean thinks;
     public final boolean callsTools;

@@ -58,7 +58,7 @@ public final class ModelStore {
         return new Model(copy, copyName.exists() ? new String(Files.readAllBytes(copyName.toPath()), UTF_8) : "");
     }
 
-    /** Copies a bundle in. The one before stays unless this one is whole. */
+    /** Copies a bundle in. The previous one is replaced only if the copy is complete and valid. */
     Model adopt(Source source, Progress progress) throws IOException {
         String name = source.name();
         long size = source.size();
@@ -90,7 +90,7 @@ public final class ModelStore {
         return new Model(copy, name);
     }
 
-    /** The folder for this very file's weight cache. Those of other files go: a stale one would give wrong answers. */
+    /** The folder for this file's weight cache. Deletes other files' caches, since a stale one gives wrong answers. */
     File cacheFolder(Model model) throws IOException {
         File file = model.file;
         String identity = file + " " + file.length() + " " + file.lastModified();

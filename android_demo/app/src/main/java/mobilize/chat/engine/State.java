@@ -22,7 +22,7 @@ public final class State {
         NONE,
         NO_BUNDLE,
         LOW_RAM,
-        /** The process ended during the last load, so loading again unasked could be a loop of crashes. */
+        /** The process ended during the last load, so loading again without asking could crash in a loop. */
         LOAD_INTERRUPTED,
         LOAD_FAILED,
         PICK_FAILED,
@@ -37,7 +37,7 @@ public final class State {
     }
 
     public final Phase phase;
-    /** Of a copy. */
+    /** The progress of a copy. */
     public final int percent;
     /** Null until a bundle is found. */
     public final Model model;

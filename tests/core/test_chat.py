@@ -1,0 +1,203 @@
+"""One chat everywhere: each test runs in this process, in the runner on this computer, and on a phone of the rig."""
+
+import functools
+import gc
+import weakref
+
+import pytest
+
+from mobilize import BadInputError
+from mobilize.device import load
+from mobilize.export import export
+from mobilize.runtime import ContextFullError, Engine
+from tests.rig.fixtures import rig, rig_image  # noqa: F401
+from tests.support.checkpoints import tiny_checkpoint, write_json
+from tests.support.replies import collect
+from tests.support.training import ANSWER, FOLLOW_UP, QUESTION, SECOND_ANSWER, SECOND_THOUGHT, THOUGHT
+
+
+@pytest.fixture(params=["host", "local", "phone"])
+def start(request):
+    """Opens an engine, as `Engine` does."""
+    if request.param == "host":
+        return Engine
+    serial = "local" if request.param == "local" else request.getfixturevalue("rig").phone().serial
+    return functools.partial(load, device=serial)
+
+
+@pytest.fixture(scope="module")
+def talker(tmp_path_factory):
+    """Bundles, by cap and backend, of a model that never ends a reply and writes no half characters."""
+    folder = tiny_checkpoint(tmp_path_factory.mktemp("talker"))
+    write_json(folder / "generation_config.json", {"suppress_tokens": list(range(260))})
+
+    @functools.cache
+    def bundle(cap, backend="cpu"):
+        return export(folder, output=folder / f"{cap}-{backend}.litertlm", ctx=cap, backend=backend, verify=False).path
+
+    return bundle
+
+
+@pytest.fixture(scope="module")
+def thinker(trained_model, tmp_path_factory):
+    """Thinks unless it is told not to."""
+    return export(trained_model, output=tmp_path_factory.mktemp("thinker"), ctx=512, think=True, verify=False).path
+
+
+def prompt_tokens(bundle, message, history=(), think=None):
+    with Engine(bundle) as engine:
+        return (engine.start_token is not None) + len(
+            engine.tokenize(engine.chat(history, think=think).render(message))
+        )
+
+
+def test_thinking_is_set_by_the_request_or_else_the_chat_or_else_the_bundle(start, thinker):
+    with start(thinker) as engine:
+        assert collect(engine.chat().send(QUESTION)) == (THOUGHT, ANSWER, [])
+        chat = engine.chat(think=False)
+        assert collect(chat.send(QUESTION)) == ("", ANSWER, [])
+        assert collect(chat.send({"role": "user", "content": FOLLOW_UP}, think=True))[:2] == (
+            SECOND_THOUGHT,
+            SECOND_ANSWER,
+        )
+
+
+def test_a_budget_caps_the_thought_and_0_leaves_none(start, thinker):
+    with start(thinker) as engine:
+
+        def reply(**options):
+            return collect(engine.chat().send(QUESTION, max_tokens=60, **options))[:2]
+
+        assert reply(budget=0) == reply(budget=0, think=True) == reply(budget=5, think=False) == ("", ANSWER)
+        assert reply(budget=1)[0] == THOUGHT[0]
+        assert reply(budget=-1) == reply(budget=100) == (THOUGHT, ANSWER)
+
+
+def test_a_budget_of_0_cuts_a_thought_that_cannot_be_switched_off(start, trained_model, tmp_path):
+    template = tmp_path / "always.jinja"
+    template.write_text(
+        "{%- set enable_thinking = true %}" + (trained_model / "chat_template.jinja").read_text("utf-8"), "utf-8"
+    )
+    with start(export(trained_model, output=tmp_path, ctx=128, chat_template=template, verify=False).path) as engine:
+        assert collect(engine.chat().send(QUESTION, think=False))[0] == THOUGHT
+        assert collect(engine.chat().send(QUESTION, budget=0, max_tokens=20))[0] == THOUGHT[0]
+
+
+def test_a_history_is_continued(start, trained_bundle):
+    history = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
+    with start(trained_bundle) as engine:
+        assert collect(engine.chat(history).send(FOLLOW_UP))[1] == SECOND_ANSWER
+
+
+@pytest.mark.parametrize(("cap", "backend"), [(64, "cpu"), (300, "cpu"), (64, "gpu"), (300, "gpu")])
+def test_a_reply_runs_to_the_cap_and_then_says_that_it_is_full(start, talker, cap, backend):
+    prompt = prompt_tokens(talker(cap, backend), "Hi")
+    with start(talker(cap, backend)) as engine:
+        chat, chunks = engine.chat(), []
+        with pytest.raises(ContextFullError, match=f"context of {cap} tokens is full. .* or export with"):
+            chunks += chat.send("Hi")
+        assert (chat.token_count, len(chunks)) == (cap, cap - prompt)
+        with pytest.raises(ContextFullError):
+            list(chat.send("More"))
+        assert collect(engine.chat().send("Hi", max_tokens=3))[1]
+
+
+def test_a_prompt_may_end_just_below_the_cap_and_no_later(start, talker):
+    with Engine(talker(300)) as engine, engine.chat() as chat:
+        list(chat.send("Hi", max_tokens=3))
+        room = 256 - chat.token_count - len(engine.tokenize(chat.render("")))
+    with start(talker(300), context=256) as engine:
+        chat = engine.chat()
+        list(chat.send("Hi", max_tokens=3))
+        assert len(list(chat.send("7" * (room - 3), max_tokens=2))) == 2
+        assert chat.token_count == 255
+        for length in (300, 3000):
+            with pytest.raises(ContextFullError, match="or load the bundle with a larger"):
+                list(engine.chat().send("7" * length))
+
+
+def test_the_cap_cannot_be_raised_at_load(start, tiny_bundle):
+    with pytest.raises(BadInputError, match="at most 1024 tokens. Export it again"), start(tiny_bundle, context=2048):
+        pass
+
+
+@pytest.mark.parametrize("how", ["close", "interrupt", "next message"])
+def test_a_stopped_reply_stays_in_the_chat_and_the_chat_goes_on(start, talker, how):
+    with start(talker(8192)) as engine:
+        chat = engine.chat(temperature=0)
+        reply = chat.send("Hi")
+        said = next(reply).text + next(reply).text
+        if how == "close":
+            reply.close()
+        elif how == "interrupt":
+            with pytest.raises(KeyboardInterrupt):
+                reply.throw(KeyboardInterrupt)
+        second, count = collect(chat.send("Again", max_tokens=8)), chat.token_count
+        if how == "next message":
+            with pytest.raises(BadInputError, match="This reply was stopped"):
+                next(reply)
+
+        history = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": said}]
+        assert second == collect(engine.chat(history, temperature=0).send("Again", max_tokens=8))
+    assert count == prompt_tokens(talker(8192), "Again", history) + 8
+
+
+def test_a_thought_that_was_stopped_stays_in_the_chat(start, trained_bundle):
+    with start(trained_bundle) as engine:
+        chat = engine.chat()
+        reply = chat.send(QUESTION, think=True)
+        thought = "".join(next(reply).text for _ in range(4))
+        reply.close()
+        list(chat.send(FOLLOW_UP, max_tokens=1))
+        count = chat.token_count
+
+    def tokens_with(**channels):
+        history = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": "", "channels": channels}]
+        return prompt_tokens(trained_bundle, FOLLOW_UP, history) + 1
+
+    assert count == tokens_with(thought=thought) > tokens_with()
+
+
+def test_closing_in_the_middle_of_a_reply_stops_it_and_says_so(start, talker):
+    with start(talker(8192)) as engine:
+        chat = engine.chat()
+        first = chat.send("Hi")
+        next(first)
+        chat.close()
+        with pytest.raises(BadInputError, match="This chat has ended"):
+            next(chat.send("Hi"))
+        second = engine.chat().send("Hi")
+        next(second)
+    for reply in (first, second):
+        with pytest.raises(BadInputError, match="This reply was stopped"):
+            next(reply)
+
+
+def test_a_closed_chat_is_not_kept(start, tiny_bundle):
+    with start(tiny_bundle) as engine:
+        with engine.chat() as chat:
+            list(chat.send("Hi", max_tokens=2))
+        gone = weakref.ref(chat)
+        del chat
+        gc.collect()
+        assert gone() is None
+
+
+def test_a_seed_gives_the_same_text_everywhere(start, talker):
+    def replies(engine):
+        return [collect(engine.chat(temperature=2, seed=seed).send("Hi", max_tokens=12)) for seed in (0, 5, -1)]
+
+    with Engine(talker(300)) as host, start(talker(300)) as engine:
+        assert replies(engine) == replies(host)
+        assert len({text for _, text, _ in replies(engine)}) == 3
+
+
+def test_limits_that_the_runtime_would_misread_are_refused(start, tiny_bundle):
+    with start(tiny_bundle) as engine:
+        with pytest.raises(BadInputError, match="temperature is -1"):
+            engine.chat(temperature=-1)
+        chat = engine.chat()
+        for limit in (0, -1, 2**32 + 2):
+            with pytest.raises(BadInputError, match=f"`max_tokens` is {limit}"):
+                next(chat.send("Hi", max_tokens=limit))
+        assert chat.token_count == 0

@@ -1,0 +1,80 @@
+"""What is particular to a chat on a device. tests/core/test_chat.py has what holds everywhere."""
+
+import pytest
+
+from mobilize import BadInputError, PlatformError
+from mobilize.bundle import read_bundle
+from mobilize.device import load
+from mobilize.export import export
+from mobilize.runtime import Engine
+from tests.rig.phones import HOME
+from tests.support.cli import mobilize
+from tests.support.training import ANSWER, FOLLOW_UP, QUESTION, SECOND_ANSWER, SECOND_THOUGHT, TOOL
+
+
+def test_a_chat_on_the_phone_is_the_chat_on_this_computer(smol_bundle, rig):
+    phone = rig.phone()
+    history = [{"role": "system", "content": "Answer briefly."}]
+    turns = ['What is the capital of France? Say "é 😊 你好" too.', "And of Italy?"]
+
+    def converse(engine):
+        chat = engine.chat(history, temperature=0)
+        return [[chunk.text for chunk in chat.send(turn, max_tokens=16)] for turn in turns]
+
+    with Engine(smol_bundle) as host, load(smol_bundle, phone.serial) as device:
+        replies = converse(device)
+        assert replies == converse(host)
+        assert "Rome" in "".join(replies[1])
+
+        chat = device.chat(temperature=0)
+        story = chat.send("Count from 1 to 1000.")
+        next(story)
+        story.close()
+        assert "Paris" in "".join(chunk.text for chunk in chat.send("What is the capital of France?", max_tokens=16))
+    assert phone.runners() == []
+
+
+@pytest.mark.parametrize("kv", ["f32", "f16", "int8"])
+def test_the_android_library_has_the_operators_of_each_cache(trained_model, rig, tmp_path, kv):
+    bundle = export(trained_model, output=tmp_path, ctx=512, kv=kv, verify=False).path
+    done = mobilize("chat", bundle, "--device", rig.phone().serial, input=f"{QUESTION}\n{FOLLOW_UP}\n")
+    assert done.stdout.splitlines() == [ANSWER, SECOND_ANSWER], done.stderr
+
+
+def test_chat_with_the_device_flag(trained_bundle, any_rig):
+    phone = any_rig.phone()
+    lines = f"{QUESTION}\n/think\n{FOLLOW_UP}\n/new\n{QUESTION}\n"
+    done = mobilize("chat", trained_bundle, "--device", phone.serial, "--temperature", "0", input=lines)
+    assert done.stdout.splitlines() == [ANSWER, SECOND_ANSWER, ANSWER], done.stderr
+    assert SECOND_THOUGHT in done.stderr
+    assert phone.path(f"{HOME}/models/{trained_bundle.name}").exists()
+    assert phone.runners() == []
+
+
+def test_a_chat_that_another_has_replaced_does_not_talk_into_it(tiny_bundle):
+    with load(tiny_bundle, "local") as engine, engine.chat() as first, engine.chat(temperature=0) as second:
+        with pytest.raises(BadInputError, match="This chat has ended"):
+            list(first.send("Hello"))
+        assert list(second.send("Hello", max_tokens=8))
+
+
+def test_a_message_that_the_runtime_refuses_gives_its_reason(tiny_bundle):
+    with load(tiny_bundle, "local") as engine, pytest.raises(PlatformError, match="Failed to parse message JSON"):
+        next(engine.chat().send("half a character: \udce9"))
+
+
+def test_tools_are_refused_and_not_dropped(tiny_bundle):
+    with load(tiny_bundle, "local") as engine, pytest.raises(BadInputError, match="takes no tools"):
+        engine.chat(tools=[TOOL])
+
+
+def test_a_bundle_that_the_runtime_refuses_gives_its_reason(tiny_bundle, tmp_path):
+    broken = bytearray(tiny_bundle.read_bytes())
+    offset = read_bundle(tiny_bundle).decoder.offset
+    broken[offset : offset + 64] = bytes(64)
+    (tmp_path / "broken.litertlm").write_bytes(broken)
+    with (
+        pytest.raises(PlatformError, match=r"LiteRT-LM failed to load on local: \w+"),
+        load(tmp_path / "broken.litertlm", "local"),
+    ):
+        pass
