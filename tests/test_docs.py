@@ -144,11 +144,40 @@ def test_a_command_that_has_drifted_is_caught(command):
         check_without_running(command)
 
 
+def flags_of(verb):
+    return {name for flag in VERBS[verb].params for name in (*flag.opts, *flag.secondary_opts)}
+
+
+def unknown_flags(text):
+    """A table of flags belongs to the verb that its heading names, or else to the page's first command."""
+    verbs = "|".join(VERBS)
+    for section in re.split(r"^(?=#+ )", text, flags=re.MULTILINE):
+        first_cells = re.findall(r"^\| (`-[^|]*)\|.*$(?!\n\|-)", section, re.MULTILINE)  # not a header
+        if flags := re.findall(r"`(--?[a-z-]+)", " ".join(first_cells)):
+            heading = section.partition("\n")[0].lower()
+            verb = (re.search(rf"\b({verbs})\b", heading) or re.search(rf"mobilize ({verbs})\b", text))[1]
+            yield from (f"{verb} {flag}" for flag in flags if flag not in flags_of(verb))
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if "| `--" in page.read_text("utf-8")], ids=page_id)
-def test_the_flags_in_tables_exist(page):
-    known = {name for verb in VERBS.values() for flag in verb.params for name in (*flag.opts, *flag.secondary_opts)}
-    first_cells = re.findall(r"^\| (`-[^|]*)", page.read_text("utf-8"), re.MULTILINE)
-    assert set(re.findall(r"`(--?[a-z-]+)", " ".join(first_cells))) <= known
+def test_each_flag_in_a_table_belongs_to_its_verb(page):
+    assert list(unknown_flags(page.read_text("utf-8"))) == []
+
+
+def test_a_flag_of_another_verb_is_caught():
+    rows = "| `--repeats`, `--seed N` | |\n"
+    page = f"# Talking\n\n    mobilize chat a.litertlm\n\n{rows}\n## Bench flags\n\n{rows}"
+    assert list(unknown_flags(page)) == ["chat --repeats", "bench --seed"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=page_id)
+def test_flags_that_are_named_alone_exist(page):
+    scripts = "".join(
+        file.read_text("utf-8") for file in (*ROOT.glob("benchmarks/*.py"), ROOT / "device/pytest_plugin.py")
+    )
+    known = {"--verbose", *re.findall(r'"(--[\w-]+)"', scripts)}.union(*map(flags_of, VERBS))
+    named = [span.content.split()[0] for span in inline(page, "code_inline") if span.content.startswith("--")]
+    assert set(named) <= known
 
 
 @pytest.mark.parametrize("page", PAGES, ids=page_id)
