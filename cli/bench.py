@@ -8,10 +8,9 @@ import typer
 from mobilize.cli import console
 from mobilize.cli.console import JsonFlag, TerminalProgress, print_json
 from mobilize.cli.device_console import DeviceOption, print_result, print_troubles, stop_cleanly_on_termination
-from mobilize.cli.flags import ConfigOption, takes
+from mobilize.cli.flags import ConfigOption
 
 
-@takes("mobilize.device.benchmarking.settings:BenchSettings")
 def bench(
     bundles: Annotated[
         list[Path], typer.Argument(help="One or more .litertlm files, and any GGUFs to set beside them.")
@@ -20,7 +19,7 @@ def bench(
     out: Annotated[Path, typer.Option("--out", "-o", help="The folder for results and the report.")] = Path("results"),
     config: ConfigOption = None,
     as_json: JsonFlag = False,
-    **settings: Any,
+    **settings: Annotated[Any, "mobilize.device.benchmarking.settings:BenchSettings"],
 ) -> None:
     """Push a bundle to a phone and measure its speed and memory. With no phone attached, measure this computer."""
     from mobilize.device import bench

@@ -6,19 +6,17 @@ from typing import Annotated, Any
 import typer
 
 from mobilize.cli.console import JsonFlag, TerminalProgress, out, print_json, print_table
-from mobilize.cli.flags import takes
 from mobilize.errors import BadInputError, CheckFailedError
 
 CHART_FORMATS = (".png", ".svg", ".pdf")
 
 
-@takes("mobilize.export.settings:EvalSettings")
 def eval(
     bundles: Annotated[list[Path], typer.Argument(help=".litertlm files of one model, made by any tool.")],
     csv: Annotated[Path | None, typer.Option(help="Also write the figures to this CSV file.")] = None,
     chart: Annotated[Path | None, typer.Option(help="Also draw fidelity against size: .png, .svg or .pdf.")] = None,
     as_json: JsonFlag = False,
-    **settings: Any,
+    **settings: Annotated[Any, "mobilize.export.settings:EvalSettings"],
 ) -> None:
     """Measure how close bundles are to their original, and how well they answer."""
     if chart and chart.suffix.lower() not in CHART_FORMATS:

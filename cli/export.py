@@ -1,15 +1,18 @@
 """`mobilize export`"""
 
 from dataclasses import asdict
-from typing import Any
+from typing import Annotated, Any
 
 from mobilize.cli.console import JsonFlag, TerminalProgress, out, print_json, quoted
-from mobilize.cli.flags import ConfigOption, takes
+from mobilize.cli.flags import ConfigOption
 from mobilize.units import format_bytes, format_tokens
 
 
-@takes("mobilize.export.settings:ExportSettings")
-def export(config: ConfigOption = None, as_json: JsonFlag = False, **settings: Any) -> None:
+def export(
+    config: ConfigOption = None,
+    as_json: JsonFlag = False,
+    **settings: Annotated[Any, "mobilize.export.settings:ExportSettings"],
+) -> None:
     """Write a LiteRT-LM bundle from a Hugging Face checkpoint."""
     from mobilize import export as api
 

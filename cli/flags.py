@@ -3,9 +3,9 @@
 import inspect
 import pkgutil
 from collections.abc import Callable, Iterator
-from functools import wraps
+from functools import update_wrapper
 from pathlib import Path
-from typing import Annotated, Any, get_origin
+from typing import Annotated, Any, get_args, get_origin
 
 import typer
 
@@ -16,30 +16,18 @@ ConfigOption = Annotated[
 ]
 
 
-def takes(settings: str) -> Callable[[Verb], Verb]:
-    """Marks a verb whose `**settings` are the fields of `module:Class`, which is imported only if the verb runs."""
-
-    def mark(verb: Verb) -> Verb:
-        vars(verb)["settings"] = settings
-        return verb
-
-    return mark
-
-
 def with_flags(verb: Verb, described: bool) -> Verb:
-    """The verb with a signature that typer can read. Unless `described`, its settings are left out."""
-    if "settings" not in vars(verb):
+    """Replace `**settings: Annotated[Any, "module:Class"]` by that class's fields, or drop it if not `described`."""
+    *own, last = inspect.signature(verb).parameters.values()
+    if last.kind != last.VAR_KEYWORD:
         return verb
-    own = [p for p in inspect.signature(verb, eval_str=True).parameters.values() if p.kind != p.VAR_KEYWORD]
-    added = list(_parameters(vars(verb)["settings"])) if described else []
+    added = list(_parameters(get_args(last.annotation)[1])) if described else []
     ordered = [*(p for p in own if p.default is p.empty), *added, *(p for p in own if p.default is not p.empty)]
-
-    @wraps(verb)
-    def run(**values: Any) -> None:
-        verb(**values)
-
-    vars(run)["__signature__"] = inspect.Signature(ordered)
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in ordered}
+    run = update_wrapper(lambda **values: verb(**values), verb)
+    vars(run)["__signature__"], run.__annotations__ = (
+        inspect.Signature(ordered),
+        {p.name: p.annotation for p in ordered},
+    )
     return run
 
 

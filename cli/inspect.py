@@ -47,29 +47,19 @@ def _rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
         at = f" at {source['revision']}" if source["revision"] else ""
         rows += [("source", f"{source['model']}{at} ({source['architecture']})")]
         rows += [("weights", f"{name} SHA-256 {digest}") for name, digest in source["weights"].items()]
-        rows += [
-            ("recipe", manifest["recipe"]["name"]),
-            ("made by", f"{manifest['engine']}: {pairs(manifest['tools'])}"),
-        ]
+        rows += [("recipe", manifest["recipe"]["name"])]
+        rows += [("made by", f"{manifest['engine']}: {pairs(manifest['tools'])}")]
         if peak := manifest["predicted_peak_bytes"]:
-            basis = (
-                "estimated for the GPU"
-                if manifest["backend"] == "gpu"
-                else f"predicted, with the {manifest['kv']} cache"
-            )
-            rows += [("peak RAM", f"{format_bytes(peak)} ({basis})")]
+            bases = {"gpu": "estimated for the GPU", "cpu": f"predicted, with the {manifest['kv']} cache"}
+            rows += [("peak RAM", f"{format_bytes(peak)} ({bases[manifest['backend']]})")]
     else:
         rows += [("source", "unknown: another tool made this bundle")]
-    default = (
-        "" if not manifest or manifest["think"] is None else f", {'on' if manifest['think'] else 'off'} by default"
-    )
+    default = {True: ", on by default", False: ", off by default", None: ""}[manifest and manifest["think"]]
+    precision = f" (GPU in {facts['activations']})" if facts["activations"] else ""
     return [
         *rows,
         ("context", f"{facts['context']} tokens" if facts["context"] else "not stated"),
-        (
-            "backends",
-            ", ".join(facts["backends"]) + (f" (GPU in {facts['activations']})" if facts["activations"] else ""),
-        ),
+        ("backends", ", ".join(facts["backends"]) + precision),
         ("runtime", f"LiteRT-LM {facts['oldest_runtime']} or later" if facts["oldest_runtime"] else "not stated"),
         ("start token", token(facts["start_token"]) if facts["start_token"] else "none"),
         ("stop tokens", ", ".join(map(token, facts["stop_tokens"])) or "none"),

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import pkgutil
 import sys
 import traceback
 from importlib.metadata import version
@@ -9,40 +10,12 @@ from typing import Annotated
 
 import typer
 
-from mobilize.cli.app import app
-from mobilize.cli.bench import bench
-from mobilize.cli.chat import chat
-from mobilize.cli.clean import clean
-from mobilize.cli.compare import compare
 from mobilize.cli.console import err
-from mobilize.cli.devices import devices
-from mobilize.cli.doctor import doctor
-from mobilize.cli.eval import eval
-from mobilize.cli.export import export
-from mobilize.cli.farm import farm
-from mobilize.cli.flags import Verb, with_flags
-from mobilize.cli.inspect import inspect
-from mobilize.cli.plan import plan
-from mobilize.cli.push import push
-from mobilize.cli.report import report
+from mobilize.cli.flags import with_flags
 from mobilize.errors import MobilizeError, PlatformError
 
-VERBS: list[Verb] = [
-    plan,
-    export,
-    inspect,
-    chat,
-    eval,
-    devices,
-    doctor,
-    push,
-    bench,
-    compare,
-    report,
-    farm,
-    app,
-    clean,
-]
+# Each is a function in the module of its name.
+VERBS = "plan export inspect chat eval devices doctor push bench compare report farm app clean".split()  # noqa: SIM905
 
 
 def _print_version(asked: bool) -> None:
@@ -65,7 +38,7 @@ def program(only: str | None = None) -> typer.Typer:
     cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     cli.callback()(options)
     for verb in VERBS:
-        cli.command()(with_flags(verb, only in (None, verb.__name__)))
+        cli.command()(with_flags(pkgutil.resolve_name(f"mobilize.cli.{verb}:{verb}"), only in (None, verb)))
     return cli
 
 

@@ -5,20 +5,18 @@ from typing import Annotated, Any
 import typer
 
 from mobilize.cli.console import JsonFlag, out, print_json, print_table, quoted
-from mobilize.cli.flags import takes
 from mobilize.errors import BadInputError, CheckFailedError, PlatformError
 from mobilize.units import format_bytes, format_tokens
 
 COLUMNS = ("recipe", "ctx", "bundle", "KV cache", "peak RAM", "disk", "read/token", "head", "ceiling tok/s")
 
 
-@takes("mobilize.export.settings:PlanSettings")
 def plan(
     device: Annotated[
         str | None, typer.Option("--device", "-s", metavar="SERIAL", help="Ask this phone its RAM.")
     ] = None,
     as_json: JsonFlag = False,
-    **settings: Any,
+    **settings: Annotated[Any, "mobilize.export.settings:PlanSettings"],
 ) -> None:
     """Predict size, memory and speed for each recipe and cap, from config.json alone."""
     from mobilize import export

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, BeforeValidator, ByteSize, TypeAdapter, ValidationError
 
 from mobilize.errors import BadInputError
+from mobilize.files import read_text
 
 MAX_TOML_BYTES = 1_000_000
 MAX_JSON_BYTES = 200_000_000
@@ -51,13 +52,7 @@ def read_toml(path: Path, schema: type[Schema]) -> Schema:
 
 def load_toml(path: Path) -> dict[str, Any]:
     try:
-        if path.stat().st_size > MAX_TOML_BYTES:
-            raise BadInputError(f"{path} is larger than 1 MB, the limit for a settings file. Is it the right file?")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise BadInputError(f"Can't read {path}: {error.strerror}. Check the path.") from error
-    except UnicodeDecodeError as error:
-        raise BadInputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+        return tomllib.loads(read_text(path, MAX_TOML_BYTES, "a settings file"))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise BadInputError(f"{path} is not valid TOML: {error}.") from error
 

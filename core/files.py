@@ -1,4 +1,4 @@
-"""Writing files whole, hashing them, and the folder where mobilize keeps what it can make again."""
+"""Reading text, writing files whole, hashing them, and the folder where mobilize keeps what it can make again."""
 
 import hashlib
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import platformdirs
 
-from mobilize.errors import PlatformError
+from mobilize.errors import BadInputError, PlatformError
 from mobilize.units import format_bytes
 
 
@@ -19,6 +19,18 @@ def cache_dir(name: str) -> Path:
     folder = Path(os.environ.get("MOBILIZE_CACHE") or platformdirs.user_cache_dir("mobilize", appauthor=False)) / name
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def read_text(path: Path, max_bytes: int, kind: str) -> str:
+    """UTF-8, with or without a byte order mark. Every kind of line ending becomes a newline."""
+    try:
+        if path.stat().st_size > max_bytes:
+            raise BadInputError(f"{path} is larger than {max_bytes / 1e6:g} MB, the limit for {kind}. Check the path.")
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise BadInputError(f"Can't read {path}: {error.strerror}. Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise BadInputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
 
 
 def sha256_file(path: Path) -> str:

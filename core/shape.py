@@ -8,34 +8,27 @@ from mobilize.rope import Rope
 
 
 @dataclass(frozen=True)
-class Linear:
-    """A weight matrix, under the name of its module in the checkpoint."""
-
-    name: str
-    rows: int
-    columns: int
-    biased: bool = False
+class Module:
+    name: str  # in the checkpoint
 
     @property
     def weight(self) -> str:
         return f"{self.name}.weight"
-
-    @property
-    def bias(self) -> str:
-        return f"{self.name}.bias"
 
 
 @dataclass(frozen=True)
-class Norm:
+class Linear(Module):
+    rows: int
+    columns: int
+    bias: str | None = None  # the name of its tensor
+
+
+@dataclass(frozen=True)
+class Norm(Module):
     """RMSNorm."""
 
-    name: str
     size: int
     eps: float
-
-    @property
-    def weight(self) -> str:
-        return f"{self.name}.weight"
 
 
 @dataclass(frozen=True)
@@ -138,7 +131,7 @@ class Shape:
         norms = [*(norm for block in self.blocks for norm in block.norms), self.norm]
         return {
             **{name: (linear.rows, linear.columns) for name, linear in self.matrices.items()},
-            **{linear.bias: (linear.rows,) for linear in self.matrices.values() if linear.biased},
+            **{linear.bias: (linear.rows,) for linear in self.matrices.values() if linear.bias},
             **{norm.weight: (norm.size,) for norm in norms},
         }
 

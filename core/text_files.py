@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from pydantic import AliasChoices, BaseModel, model_validator
 
+from mobilize import files
 from mobilize.config import NEAR_MISS, suggestion, validate
 from mobilize.errors import BadInputError
 
@@ -39,15 +40,7 @@ class Entry(BaseModel):
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, with or without a byte order mark. Every kind of line ending becomes a newline."""
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise BadInputError(f"{path} is larger than 50 MB, the limit for a text. Give a part of it.")
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise BadInputError(f"Can't read {path}: {error.strerror}. Check the path.") from error
-    except UnicodeDecodeError as error:
-        raise BadInputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    text = files.read_text(path, MAX_BYTES, "a text")
     if "\0" in text:
         raise BadInputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
     if not text.strip():

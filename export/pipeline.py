@@ -1,9 +1,9 @@
 """One export from end to end."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -50,7 +50,9 @@ def run(settings: ExportSettings, progress: Progress = SILENT) -> Exported:
     tensors = read_tensors(source.folder)
     if plan.shape:
         check_tensors(tensors, plan.shape, source.name)
-    with workspace(output) as work, _background() as background:
+    with workspace(output) as work, ExitStack() as stack:
+        background = ThreadPoolExecutor(1)  # for hashing
+        stack.callback(background.shutdown, cancel_futures=True)
         hashing = {name: background.submit(sha256_file, source.folder / name) for name in weight_files(source.folder)}
 
         def hashes() -> dict[str, str]:
@@ -79,16 +81,6 @@ def run(settings: ExportSettings, progress: Progress = SILENT) -> Exported:
         fidelity = plan.gate.check(partial, output, progress) if plan.gate else None
         deliver(partial, output, digest.result())
     return Exported(output, output.stat().st_size, digest.result(), manifest, checks, fidelity)
-
-
-@contextmanager
-def _background() -> Iterator[ThreadPoolExecutor]:
-    """One thread for hashing. What it hasn't begun is dropped when the export fails."""
-    thread = ThreadPoolExecutor(1)
-    try:
-        yield thread
-    finally:
-        thread.shutdown(cancel_futures=True)
 
 
 def _write_graph(model: ModelFile, work: Path, progress: Progress) -> dict[str, Path]:

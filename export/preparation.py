@@ -19,11 +19,13 @@ from mobilize.export.weights.calibration import job, own_text, require_torch
 from mobilize.export.weights.recipe import Recipe, load_recipe, weight_bytes
 from mobilize.families import read_shape, unread_keys
 from mobilize.families.base import UnsupportedModelError
+from mobilize.files import read_text
 from mobilize.progress import Progress
 from mobilize.shape import Shape
 from mobilize.units import format_bytes, format_tokens
 
 GPU_DEFAULT_CONTEXT = 4096
+MAX_TEMPLATE_BYTES = 1_000_000
 TEMPLATE_SECONDS = 120  # for reading the tokenizer and rendering a few chats, which takes two or three
 
 
@@ -47,7 +49,7 @@ class ExportPlan:
 
 def prepare(settings: ExportSettings, progress: Progress) -> ExportPlan:
     recipe = load_recipe(settings.quant).choose_calibration(settings.wants_calibration)
-    template = settings.read_chat_template()
+    template = read_text(settings.chat_template, MAX_TEMPLATE_BYTES, "a template") if settings.chat_template else None
     source = open_checkpoint(settings.model, settings.revision, progress)
     config = source.config()
     shape = _direct_shape(source, config, settings, recipe, progress)
@@ -61,7 +63,10 @@ def prepare(settings: ExportSettings, progress: Progress) -> ExportPlan:
         form = planning.choose_form(shape, recipe, context, settings)
         check_size(weight_bytes(shape, recipe.plan(shape)), settings, recipe)
         if recipe.calibrate:
-            _require_calibration(recipe, settings)
+            otherwise = "" if recipe.upgrade else ", or accept a less faithful bundle with --no-calibrate"
+            require_torch("Calibration", otherwise)
+            if settings.calibration:
+                own_text.read_documents(settings.calibration)
             spare = _spare_bytes(shape, recipe, form, chat, settings.max_size)
             calibration = job.CalibrationJob(
                 shape, recipe, chat, source.folder, template, settings.calibration, spare, progress
@@ -150,12 +155,6 @@ def _read_chat_format(
     for note in chat.notes:
         progress.note(note)
     return chat
-
-
-def _require_calibration(recipe: Recipe, settings: ExportSettings) -> None:
-    require_torch("Calibration", "" if recipe.upgrade else ", or accept a less faithful bundle with --no-calibrate")
-    if settings.calibration:
-        own_text.read_documents(settings.calibration)
 
 
 def _spare_bytes(shape: Shape, recipe: Recipe, form: Form, chat: ChatFormat, max_size: int | None) -> int:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from types import MappingProxyType
 from typing import Annotated, Any, Literal, Self
@@ -21,13 +22,10 @@ CHUNKS, CHUNK_TOKENS = 4, 512  # of the text that fidelity is measured on
 
 
 def _context(value: Any) -> int:
-    try:
-        tokens = parse_tokens(value)
-    except BadInputError:
-        tokens = 0
-    if not MIN_CONTEXT <= tokens <= MAX_CONTEXT:
-        raise ValueError(f"Write a number of tokens from {MIN_CONTEXT} to 1024k, such as 8192 or 8k")
-    return tokens
+    with suppress(BadInputError):
+        if MIN_CONTEXT <= (tokens := parse_tokens(value)) <= MAX_CONTEXT:
+            return tokens
+    raise ValueError(f"Write a number of tokens from {MIN_CONTEXT} to 1024k, such as 8192 or 8k")
 
 
 def _share(value: Any) -> Any:
@@ -143,14 +141,6 @@ class ExportSettings(Target, frozen=True):
     @property
     def wants_calibration(self) -> bool | None:
         return True if self.calibration else self.calibrate
-
-    def read_chat_template(self) -> str | None:
-        try:
-            return self.chat_template.read_text(encoding="utf-8-sig") if self.chat_template else None
-        except (OSError, UnicodeDecodeError) as error:
-            raise BadInputError(
-                f"Can't read {self.chat_template} as UTF-8 text: {error}. Check --chat-template."
-            ) from error
 
 
 class EvalSettings(Settings, frozen=True):

@@ -71,12 +71,6 @@ def write_graphs(name: str, checkpoint: Path, work: Path, recipe: Recipe, form: 
 def _export(checkpoint: Path, work: Path, recipe: str, slots: int, lengths: list[int]) -> Iterator[Path]:
     from litert_torch.generative.export_hf.export import export
 
-    export(
-        model=str(checkpoint),
-        output_dir=str(work / "litert-torch"),
-        cache_length=slots,
-        prefill_lengths=lengths,
-        quantization_recipe=recipe,
-        trust_remote_code=False,
-    )
+    settings = {"cache_length": slots, "prefill_lengths": lengths, "quantization_recipe": recipe}
+    export(model=str(checkpoint), output_dir=str(work / "litert-torch"), trust_remote_code=False, **settings)
     yield work / "litert-torch" / "model.litertlm"

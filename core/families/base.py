@@ -89,7 +89,8 @@ class Family(BaseModel):
         return ()
 
     def linear(self, layer: int, module: str, rows: int, columns: int) -> Linear:
-        return Linear(f"model.layers.{layer}.{module}", rows, columns, module.rpartition(".")[2] in self.biased())
+        name = f"model.layers.{layer}.{module}"
+        return Linear(name, rows, columns, f"{name}.bias" if module.rpartition(".")[2] in self.biased() else None)
 
     def norm(self, module: str, layer: int | None = None, size: int | None = None) -> Norm:
         name = module if layer is None else f"model.layers.{layer}.{module}"

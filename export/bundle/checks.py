@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Literal
 
@@ -116,9 +117,8 @@ class _Suite:
         tokens = self.engine.tokenize(SAMPLE)
         if self._reference is not None:
             # After a control token, as text is in a chat. Some tokenizers treat the very start differently.
-            lead = (
-                self.engine.detokenize(self.engine.stop_tokens[0]) if self.templated and self.engine.stop_tokens else ""
-            )
+            stops = self.engine.stop_tokens if self.templated else []
+            lead = self.engine.detokenize(stops[0]) if stops else ""
             self._same("the sample", self.engine.tokenize(lead + SAMPLE), self._reference.encode(lead + SAMPLE))
         if (back := self.engine.detokenize(tokens)).strip() != SAMPLE:
             raise _FailedError(f"{SAMPLE!r} comes back from the tokenizer as {back!r}.")
@@ -198,10 +198,7 @@ class _Suite:
     def _same(self, what: str, actual: list[int], expected: list[int]) -> None:
         if actual != expected:
             assert self._reference is not None
-            at = next(
-                (i for i, (a, b) in enumerate(zip(actual, expected, strict=False)) if a != b),
-                min(len(actual), len(expected)),
-            )
+            at = next(i for i, (a, b) in enumerate(zip_longest(actual, expected)) if a != b)
             ours, theirs = (
                 self._reference.tokenizer.decode(ids[max(at - 3, 0) : at + 12]) for ids in (actual, expected)
             )

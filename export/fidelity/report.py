@@ -52,34 +52,25 @@ def _cells(result: BundleResult) -> Iterator[tuple[str, str]]:
     yield "size", format_bytes(result.size)
     if f := result.fidelity:
         yield "perplexity", f"{f.perplexity.value:.5g} ± {f.perplexity.error:.3g}"
-        yield "  change", share(f.perplexity_change, "+")
-        for label, kld in (
-            ("KLD mean", f.kld_mean),
-            ("  median", f.kld_median),
-            ("  p95", f.kld_p95),
-            ("  p99", f.kld_p99),
-        ):
-            yield (
-                label,
-                f"{kld.value:.4f} ± {kld.error:.4f}" if kld.value >= 5e-4 else f"{kld.value:.1e} ± {kld.error:.0e}",
-            )
+        yield "perplexity change", share(f.perplexity_change, "+")
+        klds = {"KLD mean": f.kld_mean, "KLD median": f.kld_median, "KLD p95": f.kld_p95, "KLD p99": f.kld_p99}
+        for label, kld in klds.items():
+            small = kld.value < 5e-4
+            yield label, f"{kld.value:.1e} ± {kld.error:.0e}" if small else f"{kld.value:.4f} ± {kld.error:.4f}"
         yield "same top token", share(f.top1_agreement)
     if t := result.tasks:
         yield "accuracy", share(t.accuracy)
-        yield "  correct", f"{t.correct} of {t.tasks}"
-        yield "  no answer", f"{t.no_answer} of {t.tasks}"
-        yield (
-            "thoughts finished",
-            f"{t.thoughts_finished.value:.0%} of {t.thoughts}" if t.thoughts_finished else "no thoughts",
-        )
+        yield "correct", f"{t.correct} of {t.tasks}"
+        yield "no answer", f"{t.no_answer} of {t.tasks}"
+        finished = t.thoughts_finished
+        yield "thoughts finished", f"{finished.value:.0%} of {t.thoughts}" if finished else "no thoughts"
     if result.passed is not None:
         yield "--max-kld", "passed" if result.passed else "FAILED"
 
 
 def write_csv(evaluation: Evaluation, path: Path) -> None:
-    rows = [
-        dict(_flat(result)) | (asdict(evaluation.method) if evaluation.method else {}) for result in evaluation.results
-    ]
+    method = asdict(evaluation.method) if evaluation.method else {}
+    rows = [dict(_flat(result)) | method for result in evaluation.results]
     buffer = io.StringIO()
     writer = csv.DictWriter(buffer, list({key: None for row in rows for key in row}))
     writer.writeheader()
@@ -120,10 +111,8 @@ def write_chart(evaluation: Evaluation, path: Path) -> None:
             marker = "osD^v"[index % 5]
             axes.errorbar(result.size / 1e6, point.value, point.error, fmt=marker, capsize=3, label=f" {name}")
         if method := evaluation.method:
-            title = (
-                f"{method.reference}\n{Path(method.text).name}, {method.chunks} chunks of {method.chunk_size} tokens"
-            )
-            axes.set(yscale="log", ylabel="Mean KLD from the original (lower is closer)", title=title)
+            text = f"{Path(method.text).name}, {method.chunks} chunks of {method.chunk_size} tokens"
+            axes.set(yscale="log", ylabel="Mean KLD (lower is closer)", title=f"{method.reference}\n{text}")
             axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
             axes.yaxis.set(major_formatter=ticker.FormatStrFormatter("%g"), minor_formatter=ticker.NullFormatter())
         else:

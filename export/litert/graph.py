@@ -17,6 +17,8 @@ from mobilize.export.litert.flatbuffer import STORED_AS, ModelFile
 from mobilize.export.litert.matrix import Matrix
 
 Dims = tuple[int, ...]
+Inputs = Sequence["Tensor | None"]
+Outputs = Sequence[tuple[Dims, str]]  # shapes and types
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,9 +85,7 @@ class Tensor:
 
 
 def _replace(shape: Dims, axis: int, size: int) -> Dims:
-    sizes = list(shape)
-    sizes[axis] = size
-    return tuple(sizes)
+    return tuple(size if index == axis % len(shape) else old for index, old in enumerate(shape))
 
 
 class Graph:
@@ -125,26 +125,13 @@ class Graph:
         return self._known[matrix.name]
 
     def op(
-        self,
-        name: str,
-        inputs: Sequence[Tensor | None],
-        shape: Dims,
-        options: Any = None,
-        dtype: str | None = None,
-        version: int = 1,
+        self, name: str, inputs: Inputs, shape: Dims, options: Any = None, dtype: str | None = None, version: int = 1
     ) -> Tensor:
         """Add an operator with one output, by default of its first input's type."""
         dtype = dtype or next(tensor.dtype for tensor in inputs if tensor is not None)
         return self._op(name, inputs, [(shape, dtype)], options, version)[0]
 
-    def _op(
-        self,
-        name: str,
-        inputs: Sequence[Tensor | None],
-        outputs: Sequence[tuple[Dims, str]],
-        options: Any,
-        version: int = 1,
-    ) -> list[Tensor]:
+    def _op(self, name: str, inputs: Inputs, outputs: Outputs, options: Any, version: int = 1) -> list[Tensor]:
         results = [Tensor(self, self.model.add_tensor(self.index, *output), *output) for output in outputs]
         indices = [-1 if tensor is None else tensor.index for tensor in inputs]
         self.model.add_operator(self.index, name, version, indices, [tensor.index for tensor in results], options)

@@ -79,7 +79,7 @@ class CpuForm(Form):
     @classmethod
     def precision(cls, shape: Shape, rounded: bool, activations: str | None) -> Precision:
         # A bias can make every key many times larger than what tells keys apart, and int8 would round that away.
-        biased_keys = any(b.inputs.linears[1].biased for b in shape.blocks if isinstance(b.mixer, Attention))
+        biased_keys = any(b.inputs.linears[1].bias for b in shape.blocks if isinstance(b.mixer, Attention))
         return "f32" if not rounded else "f16" if biased_keys else "int8"
 
     @cached_property

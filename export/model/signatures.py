@@ -70,7 +70,7 @@ class Signature:
 
     def _linear(self, x: Tensor, linear: Linear) -> Tensor:
         y = self.g.fully_connected(x, self.weights.matrix(linear))
-        return y + self.weights.vector(linear.bias) if linear.biased else y
+        return y + self.weights.vector(linear.bias) if linear.bias else y
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return self.form.rms_norm(x, self.g.constant(self.weights.vector(norm.weight)), norm)

@@ -101,9 +101,7 @@ def set_template(metadata: Any, reference: Reference, starts: bool, think: bool,
         moves_system=reference.moves_system(),
         moves_tools="get_weather" in reference.second_turn([], [TOOL]),
     )
-    if moved := [
-        name for name, moves in (("system message", adapter.moves_system), ("tools", adapter.moves_tools)) if moves
-    ]:
+    if moved := ["system message"] * adapter.moves_system + ["tools"] * adapter.moves_tools:
         notes.append(
             f"The template moves the {' and '.join(moved)} to the last user turn, and the runtime can't change an "
             "earlier turn. Such a chat must start a new conversation, with its history, for each message; otherwise "

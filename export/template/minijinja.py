@@ -21,13 +21,14 @@ from mobilize.errors import BadInputError
 MAX_TEMPLATE_CHARACTERS = 200_000
 PYTHON_MACROS = resources.files(__package__).joinpath("python.jinja").read_text("utf-8")
 
+_Call = nodes.Call | nodes.Filter | nodes.Test
+_Rewrites = dict[tuple[str, int], str]
+
 # What each method becomes, by its name and number of arguments. {0} is the object.
 _METHODS = {
     ("capitalize", 0): "({0} | capitalize)",
-    (
-        "count",
-        1,
-    ): "((({0} | split({1}) | list) if {0} is string else ([{1}] + {0}) | select('eq', {1}) | list) | length - 1)",
+    ("count", 1): "((({0} | split({1}) | list) if {0} is string else ([{1}] + {0}) | select('eq', {1}) | list)"
+    " | length - 1)",
     ("endswith", 1): "({0} is endingwith({1}))",
     ("find", 1): "(({0} | split({1}) | first | length) if {1} in {0} else -1)",
     ("get", 1): "({0}[{1}] if {1} in {0} else none)",
@@ -88,7 +89,7 @@ _FUNCTIONS = frozenset(("caller", "dict", "loop", "namespace", "raise_exception"
 _COMPARISONS = {"eq": "==", "ne": "!=", "gt": ">", "gteq": ">=", "lt": "<", "lteq": "<=", "in": "in", "notin": "not in"}
 
 
-class _Generation(Extension):
+class _GenerationTag(Extension):
     """transformers' `{% generation %}` only marks text for training."""
 
     tags = {"generation"}  # noqa: RUF012
@@ -112,7 +113,7 @@ def translate(template: str) -> str:
     if len(template) > MAX_TEMPLATE_CHARACTERS:
         raise BadInputError(f"The chat template is longer than the limit of {MAX_TEMPLATE_CHARACTERS:,} characters.")
     environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
     try:
         tree = environment.parse(template)
@@ -240,9 +241,8 @@ class _Translator:
             case nodes.List() | nodes.Tuple():
                 return f"[{', '.join(map(self.value, node.items))}]"
             case nodes.Dict():
-                return (
-                    "{" + ", ".join(f"{self.value(item.key)}: {self.value(item.value)}" for item in node.items) + " }"
-                )
+                pairs = (f"{self.value(item.key)}: {self.value(item.value)}" for item in node.items)
+                return "{" + ", ".join(pairs) + " }"
             case nodes.Getattr():
                 return f"{self.value(node.node)}.{node.attr}"
             case nodes.Getitem():
@@ -283,9 +283,8 @@ class _Translator:
             options = dict(zip(names, node.args, strict=False)) | {option.key: option.value for option in node.kwargs}
             if options.pop("ensure_ascii", nodes.Const(False)) != nodes.Const(False):
                 raise _refuse(node, "tojson(ensure_ascii=True)")
-            return (
-                f"py_json({', '.join([self.value(node.node), *(f'{k}={self.value(v)}' for k, v in options.items())])})"
-            )
+            keywords = (f"{key}={self.value(value)}" for key, value in options.items())
+            return f"py_json({', '.join([self.value(node.node), *keywords])})"
         if node.name not in _SAME_FILTERS:
             return self.rewrite(_FILTERS, node.name, node.node, node, f"this use of the filter `{node.name}`")
         name, arguments = node.name, self.arguments(node)
@@ -313,14 +312,7 @@ class _Translator:
                 return self.rewrite(_METHODS, method, subject, node, f"this use of Python's `.{method}()`")
         raise _refuse(node, f"the function `{getattr(node.node, 'name', '?')}`")
 
-    def rewrite(
-        self,
-        table: dict[tuple[str, int], str],
-        name: str,
-        subject: nodes.Node | None,
-        node: nodes.Call | nodes.Filter | nodes.Test,
-        what: str,
-    ) -> str:
+    def rewrite(self, table: _Rewrites, name: str, subject: nodes.Node | None, node: _Call, what: str) -> str:
         if node.kwargs or node.dyn_args or node.dyn_kwargs or (name, len(node.args)) not in table:
             raise _refuse(node, what)
         text = table[name, len(node.args)].format(self.value(subject), *map(self.value, node.args))
@@ -328,7 +320,7 @@ class _Translator:
             raise RecursionError
         return text
 
-    def arguments(self, node: nodes.Call | nodes.Filter | nodes.Test) -> str:
+    def arguments(self, node: _Call) -> str:
         if node.dyn_args or node.dyn_kwargs:
             raise _refuse(node, "* and ** in a call")
         return ", ".join([*map(self.value, node.args), *(f"{k.key}={self.value(k.value)}" for k in node.kwargs)])

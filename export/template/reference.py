@@ -135,9 +135,8 @@ class Reference:
 
     def second_turn(self, history: Sequence[Message], tools: Sequence[Any] = ()) -> str:
         """What follows the first reply in the prompt for a second."""
-        return self.try_render([*history, user(QUESTION), assistant(ANSWER), user(FOLLOW_UP)], tools).partition(ANSWER)[
-            2
-        ]
+        chat = [*history, user(QUESTION), assistant(ANSWER), user(FOLLOW_UP)]
+        return self.try_render(chat, tools).partition(ANSWER)[2]
 
     def moves_system(self) -> bool:
         """Whether the template puts the system message in the last user turn, as Mistral's do."""

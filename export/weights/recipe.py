@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, model_validator
 
@@ -17,10 +17,7 @@ MAX_RULES = 4096
 
 
 class _Table(BaseModel, frozen=True, extra="forbid"):
-    @model_validator(mode="before")
-    @classmethod
-    def _keys_in_any_case(cls, value: Any) -> Any:
-        return lower_keys(value)
+    _keys_in_any_case = model_validator(mode="before")(lower_keys)
 
 
 class Rule(_Table, frozen=True):

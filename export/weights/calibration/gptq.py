@@ -95,6 +95,5 @@ def _best(block: Tensor, scales: Tensor, limits: tuple[int, int], carry: Tensor,
         errors[j] -= level
         loss.addcmul_(wanted.sub_(level).square_(), cost[j])
     best = (loss.view_as(scales) * (scales / scales[0]).square()).min(0, keepdim=True).indices
-    return levels.view(len(block), *scales.shape).gather(1, best.expand(len(block), 1, -1))[:, 0], scales.gather(
-        0, best
-    )[0]
+    chosen = levels.view(len(block), *scales.shape).gather(1, best.expand(len(block), 1, -1))
+    return chosen[:, 0], scales.gather(0, best)[0]

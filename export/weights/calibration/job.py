@@ -77,13 +77,8 @@ def calibrate(
         if not all(map(store.has, parts(job.shape))):
             _require_space(job, store, formats, tokens.size)
             _worker(job, tensors).quantize(tokens, formats, store)
-    record = Calibration(
-        method=VERSION,
-        text=job.text.name if job.text else None,
-        tokens=tokens.size,
-        tokens_sha256=tokens_sha256,
-        upgraded=upgraded,
-    )
+    name = job.text.name if job.text else None
+    record = Calibration(method=VERSION, text=name, tokens=tokens.size, tokens_sha256=tokens_sha256, upgraded=upgraded)
     return calibrated_weights(store, job.shape, Weights(tensors, formats)), record
 
 

@@ -124,5 +124,5 @@ class Original:
 
     def _stack(self, projection: Projection) -> Stacked:
         linears = projection.linears
-        bias = torch.cat([self.read(linear.bias) for linear in linears]) if linears[0].biased else None
+        bias = torch.cat([self.read(linear.bias) for linear in linears if linear.bias]) if linears[0].bias else None
         return Stacked(projection, torch.cat([self.read(linear.weight) for linear in linears]), bias)
