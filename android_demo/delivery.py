@@ -13,13 +13,15 @@ from mobilize.android_demo import apk, folder, signing
 from mobilize.android_demo.apk import App
 from mobilize.android_demo.install import install as install_on
 from mobilize.android_demo.toolchain import find_toolchain
-from mobilize.bundle import Bundle, read_bundle
+from mobilize.bundle import BACKENDS, Bundle, read_bundle
+from mobilize.cache_size import cache_bytes
 from mobilize.device.runner.library import RUNTIME_VERSION, android_library
 from mobilize.device.targets.base import Device
 from mobilize.device.targets.discovery import using
 from mobilize.device.targets.phone import MIN_API_LEVEL, Phone
 from mobilize.errors import BadInputError
 from mobilize.files import require_space, sha256_file
+from mobilize.integrity import verified_sha256
 from mobilize.memory import APP_RAM_SHARE
 from mobilize.progress import SILENT, Progress
 from mobilize.units import format_bytes
@@ -73,7 +75,13 @@ def build_app(
         if phone is None:
             return built
         hashes = built.manifest["app"]["sha256"], built.manifest["bundle"]["sha256"]
-        return replace(built, serial=phone.serial, bundle_on_phone=install_on(phone, app, built.apk, *hashes, progress))
+        on_phone = install_on(phone, app, built.apk, *hashes, _cache_bytes(read), progress)
+        return replace(built, serial=phone.serial, bundle_on_phone=on_phone)
+
+
+def _cache_bytes(bundle: Bundle) -> int:
+    """The app may use any of the bundle's backends."""
+    return max(cache_bytes(bundle, backend) for backend in bundle.backends if backend in BACKENDS)
 
 
 def _require_usable(app: App, bundle: Bundle) -> None:
@@ -86,6 +94,8 @@ def _require_usable(app: App, bundle: Bundle) -> None:
         )
     if bundle.path.name.lower() in (folder.MANIFEST, README.lower(), f"{app.package}.apk".lower()):
         raise BadInputError(f"{bundle.path} has the name of another file of the app's. Rename it to end in .litertlm.")
+    if not app.embed:  # the app gives its own copy a name
+        bundle.require_loadable_name()
 
 
 def _require_phone(device: Device, bundle: Bundle, progress: Progress) -> Phone:
@@ -102,8 +112,7 @@ def _require_phone(device: Device, bundle: Bundle, progress: Progress) -> Phone:
 
 def _build(app: App, bundle: Bundle, key: signing.Key | None, out: Path, progress: Progress) -> BuiltApp:
     apk_name = f"{app.package}.apk"
-    with progress.task("hash"):
-        sha256 = sha256_file(bundle.path)
+    sha256 = verified_sha256(bundle, progress)
     beside = {} if app.embed else {bundle.path.name: sha256}
     present = folder.require_replaceable(out, {apk_name: None, README: None, **beside})
     copy = not app.embed and bundle.path.name not in present
@@ -161,7 +170,8 @@ def _instructions(app: App, bundle: Bundle, apk_name: str) -> str:
         ]
     peak = bundle.manifest and bundle.manifest.predicted_peak_bytes
     ram = f", {format_bytes(peak / APP_RAM_SHARE)} of RAM," if peak else ""
+    storage = format_bytes(2 * bundle.size + _cache_bytes(bundle))  # the download, the app's copy, and the cache
     return (
         f"{app.name}: a chat with a language model that runs on the phone, with no network.\n"
-        f"It needs Android 8 or later{ram} and {format_bytes(3 * bundle.size)} of free storage for the model.\n\n"
+        f"It needs Android 8 or later{ram} and {storage} of free storage for the model.\n\n"
     ) + "".join(f"{number}. {step}\n" for number, step in enumerate(steps, 1))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import json
 import re
 import sys
 from collections.abc import Generator, Iterable
@@ -12,9 +13,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from mobilize.cli import streams
 from mobilize.cli.console import TerminalProgress, err, out
 from mobilize.cli.device_console import stop_cleanly_on_termination
 from mobilize.errors import BadInputError
+from mobilize.text import printable
 from mobilize.units import parse_tokens
 
 if TYPE_CHECKING:
@@ -43,17 +46,22 @@ def chat(
     """Talk to a bundle, on this computer or on a phone."""
     from mobilize.bundle import read_bundle
     from mobilize.chat import ContextFullError
+    from mobilize.messages import for_runtime, read_history
     from mobilize.runtime import Engine
 
     found = read_bundle(bundle)
     no_switch = f"{bundle} has no thinking switch."
     if (think and not found.metadata.supports_thinking) or (think_budget and not found.metadata.channels):
         raise BadInputError(f"{no_switch} Leave out {'--think' if think else '--think-budget'}.")
+    if think is False and found.manifest and found.metadata.channels and not found.metadata.supports_thinking:
+        TerminalProgress().note(f"{no_switch} --think-budget limits its thoughts, and --no-think doesn't.")
     if think is None:
         think = True if think_budget else found.manifest.think if found.manifest else None
-    history = [{"role": "system", "content": system}] if system else []
+    history = read_history([{"role": "system", "content": system}] if system else [])
+    for_runtime(prompt or "")  # refuses a wrong encoding before the model is loaded
 
     options: dict[str, Any] = {"backend": backend.lower(), "context": parse_tokens(ctx) if ctx else None}
+    progress = TerminalProgress()
     with ExitStack() as stack:
         if device is None:
             engine: ChatEngine = stack.enter_context(Engine(found, **options))
@@ -61,9 +69,11 @@ def chat(
             from mobilize.device import load
 
             stop_cleanly_on_termination()
-            engine = stack.enter_context(load(found, device, progress=TerminalProgress(), **options))
+            engine = stack.enter_context(load(found, device, progress=progress, **options))
         current = engine.chat(history, temperature=temperature, seed=seed)
         if prompt is not None:
+            if streams.input_is_waiting():
+                progress.note("With -p, standard input isn't read. To include a file, put its text in the prompt.")
             _show(current.send(prompt, think=think, budget=think_budget, max_tokens=max_tokens))
             return
         err.print(COMMANDS, style="dim")
@@ -81,7 +91,7 @@ def chat(
                 try:
                     _show(current.send(line, think=think, budget=think_budget, max_tokens=max_tokens))
                 except ContextFullError as error:
-                    err.print(f"{error} /new starts one.", style="yellow")
+                    err.print(f"{error} /new starts over.", style="yellow")
                 except KeyboardInterrupt:
                     err.print("Stopped.", style="dim")
 
@@ -101,16 +111,21 @@ def _show(reply: Generator[Chunk, None, None]) -> None:
     last = None
     try:
         for chunk in reply:
-            text = chunk.text.lstrip("\n") if chunk.kind != last else chunk.text
+            text = chunk.text.replace("\r", "")  # it would let a reply overwrite its own line
+            text = text.lstrip("\n") if chunk.kind != last else text
+            if chunk.kind == "tool_call":
+                text += f"({json.dumps(chunk.arguments, ensure_ascii=False)})"
             if not text:
                 continue
             if last == "thought" and chunk.kind != "thought":
                 err.print()
             last = chunk.kind
             if last == "thought":
-                err.out(text, style="dim", end="")
+                err.print(text, style="dim", end="")
             else:
-                print(text, end="", flush=True)
+                print(printable(text), end="", flush=True)
+            if streams.reader_has_gone():
+                raise typer.Exit
     finally:
         reply.close()
         (err if last == "thought" else out).print()

@@ -39,7 +39,7 @@ def compare(
     if regressed:
         raise CheckFailedError(f"{regressed} of {len(comparisons)} results got worse.")
     if mismatch := next((each.mismatches[0] for each in comparisons if each.mismatches), None):
-        raise BadInputError(printable(f"The runs measured different things. {mismatch} Measure both the same way."))
+        raise BadInputError(f"The runs measured different things. {mismatch} Measure both the same way.")
     if not any(comparison.changes for comparison in comparisons):
         raise BadInputError(f"Nothing in {old} finished, so there is nothing to compare with. Measure it again.")
     if not as_json:

@@ -17,9 +17,18 @@ from rich.text import Text
 from mobilize.progress import Advance, Progress, Unit
 from mobilize.text import printable
 
-# Markup and emoji codes are off, so that file names, device names and model output stay text.
-out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+
+class _Console(Console):
+    """File names, device names and model output stay text: there is no markup, and control codes are replaced."""
+
+    def __init__(self, stderr: bool) -> None:
+        super().__init__(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=stderr)
+
+    def print(self, *objects: Any, **options: Any) -> None:
+        super().print(*(printable(item) if isinstance(item, str) else item for item in objects), **options)
+
+
+out, err = _Console(stderr=False), _Console(stderr=True)
 
 STYLES = {"ok": "green", "passed": "green", "warning": "yellow", "failed": "red", "error": "red", "regression": "red"}
 

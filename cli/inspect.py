@@ -28,6 +28,8 @@ def inspect(
         rows = _rows(facts) + [("check", f"{c.name}: {c.outcome}{c.detail and f' ({c.detail})'}") for c in checks]
         for index, (label, value) in enumerate(rows):
             out.print(f"{'' if index and rows[index - 1][0] == label else label:<14}{value}")
+    if damage := next((result.detail for result in checks if result.name == "contents"), None):
+        raise CheckFailedError(damage)
     if failed := [result.name for result in checks if result.outcome == "failed"]:
         raise CheckFailedError(
             f"{bundle} failed these checks: {', '.join(failed)}. Export its checkpoint with mobilize."

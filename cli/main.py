@@ -1,6 +1,5 @@
 """The `mobilize` program. A verb's module imports what does the work only when the verb runs."""
 
-import io
 import logging
 import pkgutil
 import sys
@@ -10,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from mobilize.cli import streams
 from mobilize.cli.console import err
 from mobilize.cli.flags import with_flags
 from mobilize.errors import MobilizeError, PlatformError
@@ -43,9 +43,7 @@ def program(only: str | None = None) -> typer.Typer:
 
 
 def main() -> None:
-    for stream in (sys.stdin, sys.stdout, sys.stderr):  # a pipe on Windows would get a code page
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding="utf-8", errors="replace")
+    streams.prepare()
     # --verbose is accepted after the verb too, which is where people add it once a command has failed.
     arguments = [argument for argument in sys.argv[1:] if argument != "--verbose"]
     verbose = "--verbose" in sys.argv[1:]
@@ -53,11 +51,16 @@ def main() -> None:
         logging.basicConfig(format="%(name)s: %(message)s")
         logging.getLogger("mobilize").setLevel(logging.DEBUG)
     try:
-        program(only=arguments[0] if arguments else "")(arguments, prog_name="mobilize")
+        try:
+            program(only=arguments[0] if arguments else "")(arguments, prog_name="mobilize")
+        finally:
+            sys.stdout.flush()  # so that a failure to write the result is reported like any other
     except Exception as error:
         if verbose:
             traceback.print_exc()
-        if isinstance(error, MobilizeError | OSError):
+        if isinstance(error, OSError) and error.filename:
+            err.print(f"error: {error.filename}: {error.strerror}.")
+        elif isinstance(error, MobilizeError | OSError):
             err.print(f"error: {error}")
         else:
             err.print(f"error: unexpected {type(error).__name__}: {error}\nRun again with --verbose to see where.")

@@ -20,6 +20,7 @@ from mobilize.manifest import SCHEMA, SECTION_NAME, Manifest
 MAX_HEADER_BYTES = 1 << 20
 MAX_METADATA_BYTES = 16 << 20  # for each of the metadata and the manifest
 MAX_TOKENIZER_BYTES = 200_000_000
+SUFFIX = ".litertlm"
 DECODER = "tf_lite_prefill_decode"
 BACKENDS = ("cpu", "gpu")
 _VALUE_TYPES = {number: name for name, number in vars(schema.VData).items() if isinstance(number, int)}
@@ -62,6 +63,13 @@ class Bundle:
         declared = self.decoder.items.get("backend_constraint")
         return tuple(name.strip().lower() for name in str(declared).split(",")) if declared else BACKENDS
 
+    def require_loadable_name(self) -> None:
+        if not self.path.name.endswith(SUFFIX):
+            raise BadInputError(
+                f"LiteRT-LM loads a bundle only if its name ends in {SUFFIX}, and {self.path} doesn't. Rename it, or "
+                "make a link to it with such a name."
+            )
+
     def require_backend(self, backend: str) -> None:
         if backend not in BACKENDS:
             raise BadInputError(f"{backend!r} is not a backend. Choose {' or '.join(BACKENDS)}.")
@@ -73,6 +81,8 @@ class Bundle:
 
     def capped(self, context: int | None) -> int | None:
         """The cap to load with: the one asked for, which may not be higher than the bundle's, or else the bundle's."""
+        if context is not None and not 0 <= context < 2**31:
+            raise BadInputError(f"The context is {context} tokens. Give a positive number, or None for the bundle's.")
         if context and self.context and context > self.context:
             raise BadInputError(
                 f"{self.path} holds at most {self.context} tokens. Export it again with --ctx {context}."
@@ -102,7 +112,7 @@ class Bundle:
             text = unpacker.decompress(self.read(section)[8:], MAX_TOKENIZER_BYTES).decode()
             if unpacker.eof:
                 return text
-        raise _damaged(self.path, "its tokenizer can't be unpacked, or is larger than the limit of 200 MB")
+        raise damaged(self.path, "its tokenizer can't be unpacked, or is larger than the limit of 200 MB")
 
 
 def read_bundle(path: str | Path) -> Bundle:
@@ -113,10 +123,10 @@ def read_bundle(path: str | Path) -> Bundle:
     except OSError as error:
         raise BadInputError(f"Can't read {path}: {error.strerror}. Give the path of a .litertlm file.") from error
     except (struct.error, DecodeError, IndexError, KeyError, TypeError, ValueError, AttributeError) as error:
-        raise _damaged(path, "its header or metadata can't be read") from error
+        raise damaged(path, "its header or metadata can't be read") from error
 
 
-def _damaged(path: Path, why: str) -> BadInputError:
+def damaged(path: Path, why: str) -> BadInputError:
     return BadInputError(f"{path} is damaged: {why}. Copy or export it again.")
 
 
@@ -128,7 +138,7 @@ def _read(path: Path) -> Bundle:
             raise BadInputError(f"{path} is not a LiteRT-LM bundle. `mobilize export` makes one from a checkpoint.")
         major, minor, patch, header_end = struct.unpack("<8x3I4xQ", start)
         if not len(start) < header_end <= min(size, MAX_HEADER_BYTES):
-            raise _damaged(path, "its header is cut short")
+            raise damaged(path, "its header is cut short")
         header = schema.LiteRTLMMetaData.GetRootAs(file.read(header_end - len(start)), 0)
         listing, system = header.SectionMetadata(), header.SystemMetadata()
         items = _items(map(system.Entries, range(system.EntriesLength()))) if system else {}
@@ -142,15 +152,15 @@ def _read(path: Path) -> Bundle:
             for entry in map(listing.Objects, range(listing.ObjectsLength()))
         )
         if any(section.size < 0 for section in sections):
-            raise _damaged(path, "a section ends before it begins")
+            raise damaged(path, "a section ends before it begins")
         if (end := max(section.offset + section.size for section in sections)) > size:
-            raise _damaged(path, f"it has {size:,} of its {end:,} bytes")
+            raise damaged(path, f"it has {size:,} of its {end:,} bytes")
 
         def content(kind: str, name: str | None = None) -> bytes:
             if (section := _find(sections, kind, name)) is None:
                 return b""
             if section.size > MAX_METADATA_BYTES:
-                raise _damaged(path, f"its {kind} section claims {section.size:,} bytes")
+                raise damaged(path, f"its {kind} section claims {section.size:,} bytes")
             file.seek(section.offset)
             return file.read(section.size)
 
@@ -159,7 +169,8 @@ def _read(path: Path) -> Bundle:
     graphs = [s for s in sections if s.kind == "TFLiteModel" and s.items.get("model_type", DECODER).lower() == DECODER]
     if not graphs:
         raise BadInputError(f"{path} holds no text decoder, so it isn't a language model that mobilize can run.")
-    return Bundle(path, size, f"{major}.{minor}.{patch}", items, sections, graphs[0], metadata, manifest)
+    decoder = graphs[-1]  # of several, the runtime takes the last
+    return Bundle(path, size, f"{major}.{minor}.{patch}", items, sections, decoder, metadata, manifest)
 
 
 def _find(sections: tuple[Section, ...], kind: str, name: str | None) -> Section | None:

@@ -12,7 +12,10 @@ import subprocess
 import sys
 import tempfile
 import threading
+import traceback
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import psutil
@@ -21,10 +24,21 @@ from mobilize.errors import MobilizeError, PlatformError
 
 Item = TypeVar("Item")
 LOG_TAIL_LINES = 3
+MAX_MESSAGE_CHARACTERS = 600
+SIGKILL = 9  # Windows has no name for it
 
 
 class ChildError(PlatformError):
     """The child crashed, ran out of time, or raised something other than a MobilizeError."""
+
+
+class KilledError(ChildError):
+    """The system killed the child, as it does when memory runs out."""
+
+
+@dataclass(frozen=True)
+class _Raised:
+    line: str  # the exception's type and message
 
 
 def in_child(
@@ -36,7 +50,14 @@ def in_child(
 ) -> Iterator[Item]:
     """Yield what a module-level generator function yields. `task` names the work in errors."""
     verbose = logging.getLogger("mobilize").isEnabledFor(logging.DEBUG)
-    command = [sys.executable, "-P", "-m", __name__, *(["--torch"] * torch), *(["--verbose"] * verbose)]
+    command = [
+        sys.executable,
+        "-P",
+        "-c",
+        f"from {__name__} import _serve; _serve()",
+        *(["--torch"] * torch),
+        *(["--verbose"] * verbose),
+    ]
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen(
@@ -48,10 +69,15 @@ def in_child(
         deadline = threading.Timer(seconds, child.kill)
         deadline.start()
         try:
-            pickle.dump((os.getpid(), function, arguments), child.stdin)
-            child.stdin.flush()
-            while child.stdout.peek(1):  # type: ignore[attr-defined]
-                item = pickle.load(child.stdout)
+            with suppress(BrokenPipeError), child.stdin:  # if the child has ended, its status says why
+                pickle.dump((os.getpid(), function, arguments), child.stdin)
+            while True:
+                try:
+                    item = pickle.load(child.stdout)
+                except (EOFError, pickle.UnpicklingError):  # it has ended, perhaps in the middle of an item
+                    break
+                if isinstance(item, _Raised):
+                    raise ChildError(f"{task} failed with {item.line}\n--verbose shows its whole log.")
                 if isinstance(item, MobilizeError):
                     raise item
                 yield item
@@ -64,7 +90,8 @@ def in_child(
         if status:
             log.seek(0)
             tail = "\n".join(log.read().decode(errors="replace").strip().splitlines()[-LOG_TAIL_LINES:])
-            raise ChildError(f"{task} {_ending(status)}. --verbose shows its whole log.\n{tail}".strip())
+            kind = KilledError if status == -SIGKILL else ChildError
+            raise kind(f"{task} {_ending(status)}. --verbose shows its whole log.\n{tail}".strip())
 
 
 def _ending(status: int) -> str:
@@ -72,6 +99,12 @@ def _ending(status: int) -> str:
         return "failed"
     name = signal.Signals(-status).name
     return "was killed, most likely for lack of memory" if name == "SIGKILL" else f"crashed with {name}"
+
+
+def _own_line(error: BaseException) -> str:
+    """The start of the message. Libraries add pages of advice to it, and log more as they shut down."""
+    paragraph = " ".join(str(error).strip().partition("\n\n")[0].split())
+    return f"{type(error).__name__}: {paragraph[:MAX_MESSAGE_CHARACTERS]}".removesuffix(": ")
 
 
 def _serve() -> None:
@@ -94,8 +127,7 @@ def _serve() -> None:
             results.flush()
     except MobilizeError as error:
         pickle.dump(error, results)
+    except Exception as error:
+        traceback.print_exc()
+        pickle.dump(_Raised(_own_line(error)), results)
     results.close()
-
-
-if __name__ == "__main__":
-    _serve()

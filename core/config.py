@@ -59,6 +59,8 @@ def load_toml(path: Path) -> dict[str, Any]:
 
 def read_json(path: Path) -> dict[str, Any]:
     """One of a checkpoint's JSON files, or an empty dict where there is no such file."""
+    if path.is_symlink() and not path.exists():
+        raise BadInputError(f"{path} is a link to a file that is gone. Download it again, or copy it with `cp -L`.")
     if not path.is_file():
         return {}
     if path.stat().st_size > MAX_JSON_BYTES:

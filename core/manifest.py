@@ -1,17 +1,20 @@
 """The manifest that a bundle carries: what it was made from, and how. docs/formats.md lists the fields."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from mobilize.memory import Precision
+from mobilize.text import printable
 
 SCHEMA = 1
 SECTION_NAME = "mobilize.manifest"
 
+FileName = Annotated[str, AfterValidator(printable)]  # JSON can't hold the bytes of a name that isn't UTF-8
+
 
 class Source(BaseModel, frozen=True):
-    model: str  # a hub id, or a folder's name
+    model: FileName  # a hub id, or a folder's name
     revision: str | None  # the commit on the hub
     architecture: str
     weights: dict[str, str]  # the SHA-256 of each safetensors file
@@ -19,7 +22,7 @@ class Source(BaseModel, frozen=True):
 
 class Calibration(BaseModel, frozen=True):
     method: int  # the version of the method
-    text: str | None  # the name of the user's file; None if the model wrote its own
+    text: FileName | None  # the name of the user's file; None if the model wrote its own
     tokens: int
     tokens_sha256: str  # of the ids, as little-endian int32
     upgraded: list[str]  # the matrices that measurement moved from int4 to int8

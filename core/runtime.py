@@ -1,23 +1,37 @@
 """LiteRT-LM on this computer. This is the only module that imports it."""
 
 import ctypes
-import hashlib
 import logging
 import os
 import platform
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from mobilize.bundle import Bundle, read_bundle
-from mobilize.chat import Chat, ChatEngine, ChatSetup, Chunk, ContextFullError, Conversation, Message, RefusedError
+from mobilize.chat import (
+    Chat,
+    ChatEngine,
+    ChatSetup,
+    Chunk,
+    ContextFullError,
+    Conversation,
+    RefusedError,
+    require_threads,
+)
 from mobilize.errors import PlatformError
-from mobilize.files import cache_dir
+from mobilize.messages import Message
+from mobilize.weight_cache import WeightCache, file_label
 
 __all__ = ["Chat", "Chunk", "ContextFullError", "Engine", "library_path", "native_logs_hidden"]
+
+_NO_FILES = (":nocache", ":memory")  # the runtime's names for keeping the repacked weights in RAM
+
+# The runtime looks at a path's size and date once in a process, and keeps them even if the file is replaced.
+_labels: dict[Path, str] = {}
 
 
 def _litert_lm() -> Any:
@@ -57,15 +71,6 @@ def native_logs_hidden() -> Iterator[None]:
             os.close(original)
 
 
-def _weight_cache(bundle: Bundle) -> Path:
-    """The folder for the runtime's repacked weights. Deletes caches that an earlier version of this bundle left."""
-    folder = cache_dir(f"weights/{hashlib.sha256(bytes(bundle.path.resolve())).hexdigest()[:16]}")
-    for file in folder.iterdir():
-        if file.stat().st_mtime < bundle.path.stat().st_ctime:
-            file.unlink(missing_ok=True)
-    return folder
-
-
 @contextmanager
 def _calling(action: str, bundle: Bundle) -> Iterator[None]:
     """The Python binding drops the runtime's reason for a failure, so this asks the C API for it."""
@@ -80,7 +85,7 @@ def _calling(action: str, bundle: Bundle) -> Iterator[None]:
 
 
 class Engine(ChatEngine):
-    """A bundle that is loaded on this computer."""
+    """A bundle that is loaded on this computer. `cache` is a folder for its weight cache, in place of the usual."""
 
     def __init__(
         self,
@@ -93,19 +98,28 @@ class Engine(ChatEngine):
     ) -> None:
         bundle = bundle if isinstance(bundle, Bundle) else read_bundle(bundle)
         bundle.require_backend(backend)
+        bundle.require_loadable_name()
         super().__init__(bundle, bundle.capped(context))
-        lm = _litert_lm()
+        require_threads(threads)
+        lm, path = _litert_lm(), bundle.path.absolute()
         lm.set_min_log_severity(lm.LogSeverity.VERBOSE if _verbose() else lm.LogSeverity.SILENT)
-        with _calling(f"load it on the {backend.upper()}", bundle), native_logs_hidden():
-            self._engine = lm.Engine(
-                str(bundle.path),
-                backend=lm.Backend.CPU(thread_count=threads) if backend == "cpu" else lm.Backend.GPU(),
-                max_num_tokens=self.context,  # the GPU backend's default is at most 4096
-                cache_dir=str(cache or _weight_cache(bundle)),
-            )
+        with ExitStack() as stack:
+            folder: AbstractContextManager[str] = nullcontext(str(cache))
+            if str(cache) not in _NO_FILES:
+                label = _labels.setdefault(path, file_label(path))
+                kept = WeightCache(bundle, library_path(), backend, self.context, cache, label)
+                folder = stack.enter_context(kept).loading()
+            with folder as files, _calling(f"load it on the {backend.upper()}", bundle), native_logs_hidden():
+                self._engine = lm.Engine(
+                    bytes(path),
+                    backend=lm.Backend.CPU(thread_count=threads) if backend == "cpu" else lm.Backend.GPU(),
+                    max_num_tokens=self.context,  # the GPU backend's default is at most 4096
+                    cache_dir=os.fsencode(files),
+                )
+            self._held = stack.pop_all()
 
     def close(self) -> None:
-        with native_logs_hidden():
+        with self._held, native_logs_hidden():
             super().close()
             self._engine.close()
 

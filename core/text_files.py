@@ -56,7 +56,7 @@ def read_rows(path: Path, schema: type[Row]) -> Iterator[tuple[int, Row]]:
         where = f"{path}, line {number}"
         too_deep = BadInputError(f"{where} nests more than {MAX_DEPTH} levels deep, which is the limit. Flatten it.")
         try:
-            value = json.loads(line.strip())
+            value = json.loads(line.strip(), object_pairs_hook=_without_repeats)
             json.dumps(value, ensure_ascii=False).encode()  # refuses half of a surrogate pair, as tokenizers do
         except RecursionError as error:
             raise too_deep from error
@@ -71,7 +71,19 @@ def read_rows(path: Path, schema: type[Row]) -> Iterator[tuple[int, Row]]:
 
 
 def lower_keys(value: Any) -> Any:
-    return {key.strip().lower(): item for key, item in value.items()} if isinstance(value, dict) else value
+    if not isinstance(value, dict):
+        return value
+    return _without_repeats([(key.strip().lower(), item) for key, item in value.items()])
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Of two values for one key, JSON's parser would keep the last."""
+    table: dict[str, Any] = {}
+    for key, item in pairs:
+        if table.get(key) not in (None, item) and item is not None:
+            raise ValueError(f"the key `{key}` is given twice, with different values")
+        table[key] = table.get(key) if item is None else item
+    return table
 
 
 def _is_deeper(value: Any, levels: int) -> bool:

@@ -77,7 +77,8 @@ def prepare(settings: ExportSettings, progress: Progress) -> ExportPlan:
 
 
 def _output_path(settings: ExportSettings, source: Checkpoint, recipe: Recipe, context: int) -> Path:
-    model = re.sub(r"[^\w.-]+", "-", source.name.rpartition("/")[2].lower())
+    # A name that starts with a dash would be taken for a flag, and one that starts with a dot is hidden.
+    model = re.sub(r"[^\w.-]+", "-", source.name.rpartition("/")[2].lower()).strip("-.") or "model"
     name = f"{model}-{Path(recipe.name).name}-{format_tokens(context)}-{settings.backend}.litertlm"
     output = (settings.output or Path()).expanduser()
     output = output / name if output.is_dir() else output

@@ -1,6 +1,8 @@
 """Graphs from litert-torch, for the architectures that the direct writer doesn't cover."""
 
+import re
 from collections.abc import Iterator
+from importlib.metadata import PackageNotFoundError, requires, version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from mobilize.families import architecture_of
 PACKAGES = ("litert-torch", "ai-edge-quantizer", "torch")
 _RECIPES = {"int8": "dynamic_wi8_afp32", "fp32": "none"}
 _COPY_BYTES = 1 << 24
+_INSTALL = 'run `pip install ".[litert-torch]"` in mobilize\'s clone'
 
 
 def require(name: str, config: dict[str, Any], recipe: Recipe, why: str) -> None:
@@ -30,7 +33,7 @@ def require(name: str, config: dict[str, Any], recipe: Recipe, why: str) -> None
             f"{why} litert-torch can export it, but only with --quant {' or '.join(_RECIPES)}, uncalibrated."
         )
     if find_spec("litert_torch") is None:
-        raise PlatformError(f'{why} It needs litert-torch: run `pip install ".[litert-torch]"` in mobilize\'s clone.')
+        raise PlatformError(f"{why} It needs litert-torch: {_INSTALL}.")
 
 
 def _is_causal(model_type: object, architecture: str) -> Iterator[bool]:
@@ -53,7 +56,7 @@ def write_graphs(name: str, checkpoint: Path, work: Path, recipe: Recipe, form: 
             torch=True,
         )
     except ChildError as error:
-        raise ChildError(f"{name} wasn't exported: {error}") from error
+        raise ChildError(f"{name} wasn't exported: {error}{_other_versions()}") from error
     bundle, parts = read_bundle(path), {}
     with path.open("rb") as source:
         for section in bundle.sections:
@@ -66,6 +69,20 @@ def write_graphs(name: str, checkpoint: Path, work: Path, recipe: Recipe, form: 
                         part.write(source.read(min(_COPY_BYTES, section.size - done)))
     path.unlink()
     return parts
+
+
+def _other_versions() -> str:
+    """litert-torch declares no bound on transformers, and fails in obscure ways with another version."""
+    pins = (re.fullmatch(r'([\w-]+)==(\S+); extra == "litert-torch"', line) for line in requires("mobilize") or ())
+    others = [f"{pin[1]} {pin[2]} (here: {found})" for pin in pins if pin and (found := _version(pin[1])) != pin[2]]
+    return f"\nlitert-torch needs {', '.join(others)}. To get that, {_INSTALL}." if others else ""
+
+
+def _version(package: str) -> str:
+    try:
+        return version(package).partition("+")[0]  # as in torch's 2.13.0+cpu
+    except PackageNotFoundError:
+        return "not installed"
 
 
 def _export(checkpoint: Path, work: Path, recipe: str, slots: int, lengths: list[int]) -> Iterator[Path]:

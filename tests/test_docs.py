@@ -25,7 +25,7 @@ from mobilize.device import bench
 from mobilize.device.farms.suite import Suite
 from mobilize.export import export
 from mobilize.export.fidelity.compare import SAMPLE_TEXT
-from mobilize.export.fidelity.tasks import read_tasks
+from mobilize.export.fidelity.task_file import read_tasks
 from mobilize.export.settings import ExportSettings
 from mobilize.export.weights.calibration.own_text import read_documents
 from mobilize.export.weights.recipe import load_recipe

@@ -8,12 +8,12 @@ tolerated as long as more probes pass than miss. Wrong digits, an empty reply an
 import hashlib
 import re
 import tempfile
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from filelock import FileLock
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from mobilize.chat import Chunk, ContextFullError, RefusedError, joined
 from mobilize.device.benchmarking.recorder import Recorder
@@ -58,8 +58,9 @@ def ask(engine: DeviceEngine, prompt: str, think: bool, max_tokens: int | None =
     """One question in a chat of its own. Thinking samples with a fixed seed, because greedy thoughts tend to loop."""
     answer = Answer(prompt=prompt)
     chunks: list[Chunk] = []
+    switch = think if engine.bundle.metadata.supports_thinking or not engine.bundle.manifest else None
     try:
-        with engine.chat(think=think, temperature=None if think else 0, seed=0) as chat:
+        with engine.chat(think=switch, temperature=None if think else 0, seed=0) as chat:
             chunks += chat.send(prompt, max_tokens=max_tokens)
     except ContextFullError as error:
         answer.ending, answer.error = "context full", str(error)
@@ -93,13 +94,21 @@ def host_answers(on_device: DeviceEngine, timeout_s: float, recorder: Recorder) 
         key = hashlib.sha256(repr((sha256, runner.runtime.sha256, context, asked)).encode()).hexdigest()
         cached = cache_dir("reference") / f"{key[:32]}.json"
         with FileLock(f"{cached}.lock"), closing(host.transport):
-            if not cached.exists():
-                engine = DeviceEngine(bundle, str(bundle.path.resolve()), f"{home}/cache", "cpu", None, context)
-                job = RunnerJob(runner, runner.worker(), timeout_s)
-                with progress.task("reference", len(asked)) as advance, job:
-                    engine.load(job)
-                    write_file(cached, _ANSWERS.dump_json(answer_all(engine, advance)))
-            return _ANSWERS.validate_json(cached.read_bytes())
+            with suppress(FileNotFoundError, ValidationError):
+                return _ANSWERS.validate_json(cached.read_bytes())
+            placed = host.place(bundle.path, sha256, progress)
+            engine = DeviceEngine(bundle, placed.path, "cpu", None, context)
+            cache, job = (
+                host.weight_cache(bundle, placed, "cpu", context),
+                RunnerJob(runner, runner.worker(), timeout_s),
+            )
+            with progress.task("reference", len(asked)) as advance, cache, job:
+                with cache.loading() as folder:
+                    engine.load(job, folder)
+                answers = answer_all(engine, advance)
+            if not any(answer.ending == "error" for answer in answers):  # an error may not come again
+                write_file(cached, _ANSWERS.dump_json(answers))
+            return answers
 
 
 def judge(asked: list[Question], host: list[Answer], device: list[Answer]) -> AnswerCheck:

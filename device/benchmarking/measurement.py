@@ -81,14 +81,14 @@ def _sustained(runs: list[Run], seconds: float) -> Sustained:
 class Measurement:
     """Fills in the recorder's result as it goes, so that a failure doesn't lose earlier measurements."""
 
-    def __init__(self, recorder: Recorder, engine: DeviceEngine, settings: BenchSettings) -> None:
-        self.recorder, self.engine, self.settings = recorder, engine, settings
+    def __init__(self, recorder: Recorder, engine: DeviceEngine, cache: str, settings: BenchSettings) -> None:
+        """`cache` is an empty folder on the device, in which the cold load writes its weight cache."""
+        self.recorder, self.engine, self.cache, self.settings = recorder, engine, cache, settings
         self.result, self.progress, self.device = recorder.result, recorder.progress, recorder.device
         self._added_tokens = 0  # what the runtime puts in front of a prompt: a start token, or nothing
 
     def run(self) -> None:
         try:
-            self.device.transport.remove(self.engine.cache)
             self.recorder.cool_down(None, self.settings.cooldown)
             with self.progress.task("cold load"), self._loaded(cold=True) as job:
                 pass
@@ -112,7 +112,7 @@ class Measurement:
     def _loaded(self, cold: bool = False, decode_tokens: int = 0) -> Iterator[RunnerJob]:
         recorder = self.recorder
         with recorder.job(recorder.runner.worker(IDLE_S + self.settings.cooldown), self.settings.timeout) as job:
-            first, *_, last = self.engine.load(job, decode_tokens)
+            first, *_, last = self.engine.load(job, self.cache, decode_tokens)
             took = recorder.phase("cold load" if cold else "warm load", recorder.seconds(first), recorder.seconds(last))
             if cold:
                 self.result.load.cold_s = took

@@ -1,14 +1,15 @@
 """`mobilize bench`: lists the cases (a model with a backend and a thread count), and runs each."""
 
 import os
+import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from mobilize.bundle import Bundle, read_bundle
+from mobilize.cache_size import cache_bytes
 from mobilize.device.benchmarking.llama_bench import measure_gguf
 from mobilize.device.benchmarking.measurement import Measurement
 from mobilize.device.benchmarking.recorder import Recorder
@@ -20,9 +21,12 @@ from mobilize.device.targets.base import Device
 from mobilize.device.targets.discovery import using
 from mobilize.device.targets.models import is_gguf
 from mobilize.errors import BadInputError, PlatformError
-from mobilize.files import sha256_file
+from mobilize.files import WriteError, require_space
+from mobilize.integrity import verified_sha256
 from mobilize.memory import APP_RAM_SHARE
 from mobilize.progress import SILENT, Progress
+
+REPORT_BYTES = 2_000_000  # of a short run, with its traces
 
 
 @dataclass(frozen=True)
@@ -79,10 +83,16 @@ def bench(
 
 
 def make_output_folder(out: Path) -> None:
+    """Finds out now, and not after the measurements, that the results can't be saved."""
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise BadInputError(f"Can't make the folder {out}: {error.strerror}. Choose another --out.") from error
+    require_space(out, REPORT_BYTES, "a report", "or choose another --out")
+    try:
+        tempfile.TemporaryFile(dir=out).close()
+    except OSError as error:
+        raise WriteError(f"Can't write in {out}: {error.strerror}. Choose another --out.") from error
 
 
 def plan_cases(paths: Sequence[Path], settings: BenchSettings, progress: Progress) -> list[BenchCase]:
@@ -93,13 +103,16 @@ def plan_cases(paths: Sequence[Path], settings: BenchSettings, progress: Progres
     if None in bundles.values() and not (settings.llama_bench and settings.llama_bench.is_file()):
         problem = f"{settings.llama_bench} is not a file" if settings.llama_bench else "A GGUF needs llama-bench"
         raise BadInputError(f"{problem}. Give --llama-bench the path of one that is built for the device.")
+    for read in filter(None, bundles.values()):
+        read.require_loadable_name()
+    for note in _unused_settings(settings, list(bundles.values())):
+        progress.note(note)
     first_context = next((bundle.context for bundle in bundles.values() if bundle), None)
     setups = {path: _setups(path, bundle, settings, first_context) for path, bundle in bundles.items()}
 
     cases = []
     for path, bundle in bundles.items():
-        with progress.task("hash"):
-            sha256 = sha256_file(path)
+        sha256 = verified_sha256(bundle or path, progress)
         # The predicted peak holds only for the cap that the bundle was exported with.
         manifest = bundle.manifest if bundle and settings.ctx in (None, bundle.context) else None
         model = ModelInfo(
@@ -113,6 +126,19 @@ def plan_cases(paths: Sequence[Path], settings: BenchSettings, progress: Progres
     if all(case.skipped for case in cases):
         raise BadInputError(str(cases[0].skipped))
     return cases
+
+
+def _unused_settings(settings: BenchSettings, bundles: Sequence[Bundle | None]) -> list[str]:
+    gguf, only_gguf = None in bundles, not any(bundles)
+    unused = {
+        "--think-budget needs --think": "think_budget" in settings.model_fields_set and not settings.think,
+        "--threads is for the CPU": settings.threads and set(settings.backends) == {"gpu"},
+        "--llama-bench is for GGUFs": settings.llama_bench and not gguf,
+        "--sustain is not for GGUFs": settings.sustain and only_gguf,
+        "--think is not for GGUFs": settings.think and only_gguf,
+        "--system-trace is not for GGUFs": settings.system_trace and only_gguf,
+    }
+    return [f"{reason}, so it has no effect here." for reason, applies in unused.items() if applies]
 
 
 def _name(path: Path, paths: Sequence[Path]) -> str:
@@ -152,25 +178,22 @@ def run_case(case: BenchCase, device: Device, info: DeviceInfo, settings: BenchS
     result = case.blank_result(info)
     if case.skipped:
         return result
-    cache = device.cache_folder(case.path.name, case.model.sha256)
     try:
         result.device = device.describe()  # the battery level has changed since the last case
         runner = device.install(progress)
-        spare = case.model.size_bytes if case.bundle else 0
+        spare = cache_bytes(case.bundle, case.setup.backend) if case.bundle else 0
         pushed = device.place(case.path, case.model.sha256, progress, spare)
         recorder = Recorder(device, runner, result, progress)
         if case.bundle:
             result.runtime = runner.runtime
             setup = case.setup
-            engine = DeviceEngine(case.bundle, pushed.path, cache, setup.backend, setup.threads, setup.context)
-            Measurement(recorder, engine, settings).run()
+            engine = DeviceEngine(case.bundle, pushed.path, setup.backend, setup.threads, setup.context)
+            with device.scratch_cache(case.bundle, setup.backend) as cache:
+                Measurement(recorder, engine, cache, settings).run()
         elif settings.llama_bench:
             measure_gguf(recorder, settings.llama_bench, pushed.path, settings)
     except PlatformError as error:
         result.error = str(error)
-    finally:
-        with suppress(PlatformError):
-            device.transport.remove(cache)  # it is as large as the bundle, and every run starts without one
     result.warnings += _warnings(result)
     return result
 

@@ -105,6 +105,12 @@ def compare_pair(old: Result, new: Result, tolerance_percent: float) -> Comparis
         "device": (old.device.model, new.device.model),
     }
     comparison.mismatches = [f"Different {what}: {a} and {b}." for what, (a, b) in settings.items() if a != b]
+    for which, result in {"old": old, "new": new}.items():
+        if not result.runs:
+            comparison.mismatches.append(f"The {which} result has no runs, so nothing was compared.")
+    ran = [[speed.prompt for speed in result.speeds] for result in (old, new)]
+    if not comparison.mismatches and ran[0] != ran[1]:
+        comparison.mismatches.append(f"Different prompt lengths were run: {ran[0]} and {ran[1]}.")
     if comparison.mismatches:
         return comparison
 
@@ -113,6 +119,8 @@ def compare_pair(old: Result, new: Result, tolerance_percent: float) -> Comparis
         comparison.broke.append(new.check.reason)
     if new.fallbacks and not old.fallbacks:
         comparison.broke.append(f"Part of the GPU's work now runs on the CPU: {new.fallbacks[0]}")
+    if old.check and old.check.verdict == "passed" and (not new.check or new.check.verdict == "undecided"):
+        comparison.notes.append("The new run's answers were not checked.")
     if old.runtime != new.runtime:
         comparison.notes.append("The runtime differs.")
     if old.device.os != new.device.os:

@@ -146,11 +146,14 @@ class RunnerJob:
         data = data[: data.rfind(b"\n") + 1]  # the last line may still be arriving
         if not data:
             return
-        events = []
-        for line in data.split(b"\n"):
-            with suppress(ValueError):  # a full disk cuts a line short
-                events.append(json.loads(line.decode(errors="replace")))
         self._offset, self._last_event = self._offset + len(data), time.monotonic()
+        try:
+            events = [json.loads(line.decode(errors="replace")) for line in data.split(b"\n")[:-1]]
+        except ValueError as error:  # going on would lose a part of a reply, or of a measurement
+            raise PlatformError(
+                f"The runner's record on {self.link.serial} has a gap, as it does when the storage fills up. "
+                "Free some, and run the command again."
+            ) from error
         for event in events:
             self.peak_rss = max(self.peak_rss, event.get("rss") or 0, event.get("peak_rss") or 0)
             if event["kind"] == "start":

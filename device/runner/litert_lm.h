@@ -76,6 +76,7 @@ enum { INPUT_TEXT = 0, MODALITY_TEXT = 0, SAMPLER_TOP_P = 2 };
     F(void, conversation_optional_args_delete, Handle)                                                        \
     F(int, conversation_send_message_stream, Handle, const char *json, const char *context, Handle options,   \
       StreamCallback, void *)                                                                                 \
+    F(const char *, conversation_render_message_to_string, Handle, const char *json)                          \
     F(void, conversation_cancel_process, Handle)                                                              \
     F(int, conversation_get_token_count, Handle)                                                              \
     F(Handle, conversation_get_benchmark_info, Handle)                                                        \

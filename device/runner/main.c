@@ -4,17 +4,24 @@ static const char USAGE[] =
     "usage: mobilize-runner watch SECONDS [SENSOR_FILE]... -- PROGRAM [ARGUMENT]...\n"
     "       mobilize-runner work SECONDS\n"
     "       mobilize-runner append PIECE FILE\n"
+    "       mobilize-runner checksum FILE...\n"
     "\n"
     "mobilize starts this program in a job's folder. The first two modes write lines of JSON to `events`.\n"
     "  watch  Runs PROGRAM, samples its memory and the sensors, and records how it ends. Ends it when a file\n"
     "         `stop` appears, or when it has written no event for SECONDS.\n"
     "  work   Drives LiteRT-LM through the steps in the files 0.step, 1.step and so on, and gives up when\n"
     "         no step has come for SECONDS.\n"
-    "  append Adds PIECE to the end of FILE, several times faster than Android's `cat`. Not on Windows.\n";
+    "  append Adds PIECE to the end of FILE, several times faster than Android's `cat`. Not on Windows.\n"
+    "  checksum Prints a 64-bit checksum of each FILE, as fast as the storage reads. Not on Windows.\n";
 
 int run(int argc, char **argv) {
 #ifndef _WIN32
     if (argc == 4 && equal(argv[1], "append")) return append(argv[2], argv[3]);
+    if (argc >= 3 && equal(argv[1], "checksum")) {
+        int failed = 0;
+        for (int i = 2; i < argc; i++) failed |= checksum(argv[i]);
+        return failed;
+    }
 #endif
     if (argc == 3 && equal(argv[1], "work") && open_events()) return work(parse_number(argv[2]));
     for (int i = 3; i + 1 < argc && equal(argv[1], "watch"); i++) {

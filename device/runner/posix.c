@@ -69,17 +69,47 @@ bool open_events(void) { return (events = open("events", O_WRONLY | O_CREAT | O_
 
 void append_event(const char *line, size_t size) { (void)!write(events, line, size); }
 
+static union {
+    char bytes[1 << 20];
+    uint64_t words[1 << 17];
+} block;
+
 int append(const char *piece, const char *file) {
-    static char buffer[1 << 20];
+    char *buffer = block.bytes;
     int from = open(piece, O_RDONLY), to = open(file, O_WRONLY | O_APPEND);
     int64_t size = from < 0 || to < 0 ? -1 : 1;
-    while (size > 0 && (size = read(from, buffer, sizeof buffer)) > 0) {
+    while (size > 0 && (size = read(from, buffer, sizeof block)) > 0) {
         for (int64_t done = 0, written; done < size; done += written) {
             if ((written = write(to, buffer + done, (size_t)(size - done))) < 0) size = -1;
         }
     }
     if (size < 0) perror(file);
     return size < 0;
+}
+
+/* Each step can be undone, so a change to any one word always changes the result. */
+static uint64_t mix(uint64_t sum, uint64_t word) {
+    sum = (sum ^ word) * 0x9e3779b97f4a7c15u;
+    return sum << 31 | sum >> 33;
+}
+
+int checksum(const char *name) {
+    int file = open(name, O_RDONLY);
+    uint64_t lanes[4] = {1, 2, 3, 4}, total = 0; /* four sums, because one would wait for each multiplication */
+    int64_t size = file < 0 ? -1 : 1;
+    while (size > 0 && (size = read(file, block.bytes, sizeof block)) > 0) {
+        size_t padded = ((size_t)size + 31) / 32 * 32;
+        memset(block.bytes + size, 0, padded - (size_t)size);
+        for (size_t word = 0; word < padded / 8; word += 4) {
+            for (size_t lane = 0; lane < 4; lane++) lanes[lane] = mix(lanes[lane], block.words[word + lane]);
+        }
+        total += (uint64_t)size;
+    }
+    if (size < 0) return perror(name), 1;
+    close(file);
+    unsigned long long sum = mix(mix(mix(mix(0, lanes[0]), lanes[1]), lanes[2]), lanes[3]);
+    size = snprintf(block.bytes, sizeof block, "%016llx %llu %s\n", sum, (unsigned long long)total, name);
+    return write(1, block.bytes, (size_t)size) != size;
 }
 
 void *open_library(const char *path) {

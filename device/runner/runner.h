@@ -52,3 +52,4 @@ int run(int argc, char **argv);
 int watch(int64_t silence_s, char **sensors, char **command);
 int work(int64_t idle_s);
 int append(const char *piece, const char *file);
+int checksum(const char *name);

@@ -130,9 +130,17 @@ static bool generate(char **field) {
 /* converse TOP_K TOP_P TEMPERATURE SEED HISTORY_JSON: start a new conversation. Fractions come in millionths. */
 static bool converse(char **field) {
     if (conversation) litert_lm_conversation_delete(conversation);
-    float top_p = (float)number(field[1]) / 1e6f, temperature = (float)number(field[2]) / 1e6f;
+    float top_p = (float)number(field[1]) / 1e6f, temperature = (float)((double)parse_number(field[2]) / 1e6);
     conversation = create_conversation(engine, field[4], "", number(field[0]), top_p, temperature, number(field[3]));
     return conversation || runtime_failed();
+}
+
+/* render MESSAGE_JSON: the text that sending the message would add to the prompt. */
+static bool render(char **field) {
+    const char *text = litert_lm_conversation_render_message_to_string(conversation, field[0]);
+    if (!text) return runtime_failed();
+    say("prompt", text);
+    return true;
 }
 
 /* send MESSAGE_JSON THINK THOUGHT_TOKENS REPLY_TOKENS LIMIT_MS. THINK is 1, 0, or empty for the bundle's default,
@@ -165,8 +173,8 @@ static const struct {
     bool (*run)(char **field);
     int arguments;
 } VERBS[] = {
-    {"library", library, 1},   {"load", load, 6}, {"generate", generate, 2},
-    {"converse", converse, 5}, {"send", send, 5}, {"quit", quit, 0},
+    {"library", library, 1}, {"load", load, 6}, {"generate", generate, 2}, {"converse", converse, 5},
+    {"render", render, 1},   {"send", send, 5}, {"quit", quit, 0},
 };
 
 /* Runs the next step if its file is complete, and returns its verb. */

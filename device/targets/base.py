@@ -1,9 +1,15 @@
 """The interface of a device, which is a phone or this computer."""
 
+import secrets
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
+from mobilize.bundle import Bundle
+from mobilize.cache_size import cache_bytes
 from mobilize.device.results.result import DeviceInfo
 from mobilize.device.runner.job import Runner
 from mobilize.device.transport.base import Transport
@@ -41,6 +47,11 @@ class Conditions:
     gpu_bytes: int | None = None
 
 
+class KeptCache(Protocol):
+    def loading(self) -> AbstractContextManager[str]:
+        """Yield the folder for the runtime, which must load the bundle inside the block."""
+
+
 class Device(ABC):
     """A phone or this computer, as `connect` gives it. Only `serial` and `describe` are public."""
 
@@ -51,10 +62,6 @@ class Device(ABC):
     @property
     def serial(self) -> str:
         return self.transport.serial
-
-    def cache_folder(self, name: str, sha256: str = "") -> str:
-        """Where the runtime keeps the weight cache of one version of a bundle; with no hash, of all versions."""
-        return f"{self.home}/cache/{name}/{sha256[:16]}".rstrip("/")
 
     def install(self, progress: Progress) -> Runner:
         """Put the runner and the runtime in place, once, and check that the runner starts."""
@@ -80,7 +87,34 @@ class Device(ABC):
 
     @abstractmethod
     def place(self, file: Path, sha256: str, progress: Progress, spare: int = 0) -> PushedFile:
-        """Make a file readable on the device, with room for `spare` more bytes of weight cache."""
+        """Make a file readable on the device. It isn't sent unless there is also room for `spare` bytes of cache."""
+
+    @abstractmethod
+    def weight_cache(
+        self, bundle: Bundle, placed: PushedFile, backend: str, context: int | None
+    ) -> AbstractContextManager[KeptCache]:
+        """The weight cache that lasts from one chat to the next. The runner must be installed."""
+
+    @contextmanager
+    def scratch_cache(self, bundle: Bundle, backend: str) -> Iterator[str]:
+        """An empty folder for a weight cache that nothing else uses. Like a job's, it never outlasts the next run."""
+        self.require_room(cache_bytes(bundle, backend), f"the weight cache of {bundle.path.name}")
+        self.transport.make_folder(folder := f"{self.home}/jobs/cache-{secrets.token_hex(6)}")
+        try:
+            yield folder
+        finally:
+            with suppress(PlatformError):
+                self.transport.remove(folder)
+
+    @abstractmethod
+    def require_room(self, needed: int, what: str) -> None:
+        """Refuse work that would fill the storage, unless deleting idle weight caches makes room for it."""
+
+    def remove_files(self) -> int:
+        """Remove all of mobilize's files. Returns the bytes freed."""
+        freed, self.runner = self.used_bytes(), None
+        self.transport.remove(self.home)
+        return freed
 
     @abstractmethod
     def program(self, file: Path, progress: Progress) -> list[str]:

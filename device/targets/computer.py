@@ -7,15 +7,18 @@ from pathlib import Path
 
 import psutil
 
+from mobilize import cache
+from mobilize.bundle import Bundle
 from mobilize.device.results.result import DeviceInfo, RuntimeInfo
 from mobilize.device.runner.build import TARGETS, runner_binary
 from mobilize.device.runner.job import Runner
 from mobilize.device.targets.base import Device, PushedFile
 from mobilize.device.transport.local import LOCAL, Local
 from mobilize.errors import PlatformError
-from mobilize.files import cache_dir, replacing, require_space, sha256_file
+from mobilize.files import cache_dir, cache_root, replacing, require_space, sha256_file
 from mobilize.progress import Progress
 from mobilize.runtime import library_path
+from mobilize.weight_cache import WeightCache, is_useless
 
 
 class Computer(Device):
@@ -49,9 +52,24 @@ class Computer(Device):
         return Runner(self.transport, self.home, str(runner), str(library), runtime)
 
     def place(self, file: Path, sha256: str, progress: Progress, spare: int = 0) -> PushedFile:
-        """Nothing is copied: the file is used in place."""
-        require_space(Path(self.home), spare, f"the weight cache of {file.name}", "or move MOBILIZE_CACHE")
-        return PushedFile(LOCAL, str(file.resolve()), file.stat().st_size, sha256, sent_bytes=0)
+        """Nothing is copied. A link isn't followed, because the runtime goes by the end of the name."""
+        return PushedFile(LOCAL, str(file.absolute()), file.stat().st_size, sha256, sent_bytes=0)
+
+    def weight_cache(self, bundle: Bundle, placed: PushedFile, backend: str, context: int | None) -> WeightCache:
+        """The same cache as `mobilize.runtime.Engine` has."""
+        self.transport.remove(f"{self.home}/cache")  # where version 0.1.0 kept them
+        return WeightCache(bundle, library_path(), backend, context)
+
+    def require_room(self, needed: int, what: str) -> None:
+        if self.free_bytes() < needed:
+            cache.prune(cache_dir(cache.WEIGHTS), needed, is_useless)
+        require_space(Path(self.home), needed, what, "or set MOBILIZE_CACHE to a folder on another disk")
+
+    def remove_files(self) -> int:
+        """Calibrations stay, and so does a weight cache that is in use."""
+        freed, self.runner = cache.size_of(Path(self.home)), None
+        cache.remove_folder(Path(self.home))
+        return freed + cache.empty(cache_root() / cache.WEIGHTS)
 
     def program(self, file: Path, progress: Progress) -> list[str]:
         return [str(file.resolve())]
@@ -61,4 +79,4 @@ class Computer(Device):
         return shutil.disk_usage(self.home).free
 
     def used_bytes(self) -> int:
-        return sum(file.stat().st_size for file in Path(self.home).rglob("*") if file.is_file())
+        return cache.size_of(Path(self.home)) + cache.size_of(cache_root() / cache.WEIGHTS)

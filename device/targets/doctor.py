@@ -85,7 +85,7 @@ def _examine(serial: str, progress: Progress, on_failure: Level) -> list[Finding
 def _resources(device: Device, report: Callable[[str, str, object], None]) -> None:
     info, free, ours = device.describe(), device.free_bytes(), device.used_bytes()
     space = f"{format_bytes(free)} free, and mobilize's files take {format_bytes(ours)}"
-    report("storage", f"{space}; a bundle needs twice its size", free < LOW_SPACE_BYTES)
+    report("storage", f"{space}; a bundle needs twice its size, or three times in 16 bits", free < LOW_SPACE_BYTES)
     if info.ram_bytes and info.kind == "android":
         share = info.ram_bytes * APP_RAM_SHARE
         ram = f"{format_bytes(info.ram_bytes)}, of which an app can count on about {format_bytes(share)}"

@@ -6,11 +6,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mobilize.bundle import Bundle, read_bundle
+from mobilize.cache_size import cache_bytes
+from mobilize.chat import require_threads
 from mobilize.device.runner.engine import DeviceEngine
 from mobilize.device.runner.job import RunnerJob
 from mobilize.device.targets.base import Device, PushedFile
 from mobilize.device.targets.discovery import using
-from mobilize.files import sha256_file
+from mobilize.integrity import verified_sha256
 from mobilize.progress import SILENT, Progress
 
 CHAT_POLL_S = 0.05
@@ -29,12 +31,9 @@ def push(
 ) -> PushedFile:
     """Send a bundle or a GGUF and check its SHA-256 there. A file that is already there is left untouched."""
     path = Path(model)
-    if not is_gguf(path):
-        read_bundle(path)
+    read = path if is_gguf(path) else read_bundle(path)
     with using(device, progress) as held:
-        with progress.task("hash"):
-            sha256 = sha256_file(path)
-        return held.place(path, sha256, progress)
+        return held.place(path, verified_sha256(read, progress), progress)
 
 
 @contextmanager
@@ -50,25 +49,22 @@ def load(
     """Push a bundle if it isn't there, and keep it loaded on the device until the block ends."""
     bundle = bundle if isinstance(bundle, Bundle) else read_bundle(bundle)
     bundle.require_backend(backend)
+    bundle.require_loadable_name()
     context = bundle.capped(context)
+    require_threads(threads)
     with using(device, progress) as held:
-        with progress.task("hash"):
-            sha256 = sha256_file(bundle.path)
-        runner = held.install(progress)
-        pushed = held.place(bundle.path, sha256, progress, spare=bundle.size)
-        cache = held.cache_folder(bundle.path.name, sha256)
-        engine = DeviceEngine(bundle, pushed.path, cache, backend, threads, context)
+        sha256, runner = verified_sha256(bundle, progress), held.install(progress)
+        pushed = held.place(bundle.path, sha256, progress, spare=cache_bytes(bundle, backend))
+        engine = DeviceEngine(bundle, pushed.path, backend, threads, context)
         engine.poll_s = CHAT_POLL_S
-        with RunnerJob(runner, runner.worker(CHAT_IDLE_S), CHAT_HANG_S) as job, engine:
-            with progress.task("load"):
-                engine.load(job)
+        job = RunnerJob(runner, runner.worker(CHAT_IDLE_S), CHAT_HANG_S)
+        with held.weight_cache(bundle, pushed, backend, context) as cache, job, engine:
+            with progress.task("load"), cache.loading() as folder:
+                engine.load(job, folder)
             yield engine
 
 
 def clean(device: Device | str | None = None, *, progress: Progress = SILENT) -> int:
-    """Remove mobilize's folder from a device, and nothing else. Returns the bytes freed."""
+    """Remove mobilize's files from a device, and nothing else. Returns the bytes freed."""
     with using(device, progress) as held:
-        freed = held.used_bytes()
-        held.transport.remove(held.home)
-        held.runner = None
-        return freed
+        return held.remove_files()

@@ -1,21 +1,25 @@
 """An Android device."""
 
+import os
 import posixpath
 from pathlib import Path
-from shlex import quote
 
+from mobilize.bundle import Bundle
+from mobilize.cache_size import cache_bytes
 from mobilize.device.results.result import DeviceInfo, RuntimeInfo
 from mobilize.device.runner.build import runner_binary
 from mobilize.device.runner.job import Runner
 from mobilize.device.runner.library import RUNTIME_VERSION, SHA256, android_library
 from mobilize.device.targets import readings
 from mobilize.device.targets.base import Conditions, Device, PushedFile, Sensor
+from mobilize.device.targets.phone_caches import PhoneCache, PhoneCaches
 from mobilize.device.targets.transfer import Transfer, holds, remote_size
 from mobilize.device.transport.android import STORAGE, AndroidTransport
 from mobilize.errors import PlatformError
 from mobilize.files import sha256_file
 from mobilize.progress import SILENT, Progress
 from mobilize.units import format_bytes
+from mobilize.weight_cache import variant
 
 MIN_API_LEVEL = 26  # Android 8, the first with sha256sum
 HOME = f"{STORAGE}/mobilize"
@@ -24,11 +28,17 @@ CPU_FREQUENCIES = "/sys/devices/system/cpu/cpufreq/policy*/scaling_cur_freq"
 BATTERY = "/sys/class/power_supply/battery"
 
 
+def _model_path(file: Path) -> str:
+    """adb-shell can send only names that are UTF-8."""
+    return f"{MODELS}/{os.fsencode(file.name).decode(errors='replace')}"
+
+
 class Phone(Device):
     transport: AndroidTransport
 
     def __init__(self, transport: AndroidTransport) -> None:
         self.transport, self.home = transport, HOME
+        self._caches = PhoneCaches(transport, f"{HOME}/cache")
         self._props = readings.parse_props(transport.check("getprop"))
 
     def describe(self) -> DeviceInfo:
@@ -62,14 +72,27 @@ class Phone(Device):
 
     def place(self, file: Path, sha256: str, progress: Progress, spare: int = 0) -> PushedFile:
         self.require_supported()
-        pushed = self.push(file, sha256, f"{MODELS}/{file.name}", progress, spare)
+        pushed = self.push(file, sha256, _model_path(file), progress, spare)
         if pushed.sent_bytes:
-            self.transport.remove(self.cache_folder(file.name))
+            self._caches.forget(pushed.path)
         return pushed
+
+    def weight_cache(self, bundle: Bundle, placed: PushedFile, backend: str, context: int | None) -> PhoneCache:
+        assert self.runner is not None
+        size = cache_bytes(bundle, backend)
+
+        def make_room() -> None:
+            self._caches.prune(adding=size)
+            self.require_room(size, f"the weight cache of {bundle.path.name}")
+
+        # An update of Android can bring another GPU driver.
+        build = self.runner.runtime.sha256, self._props.get("ro.build.fingerprint")
+        identity = f"{placed.sha256} {build} {variant(backend, context)}"
+        return PhoneCache(self._caches, self.runner.program, placed.path, identity, size, make_room)
 
     def room_to_place(self, file: Path, sha256: str) -> int:
         """The free space that `place` needs, estimated from file sizes alone. `place` checks again by hash."""
-        there = remote_size(self.transport, f"{MODELS}/{file.name}") == file.stat().st_size
+        there = remote_size(self.transport, _model_path(file)) == file.stat().st_size
         return 0 if there else self._transfer(file, sha256).room_bytes
 
     def _transfer(self, file: Path, sha256: str) -> Transfer:
@@ -88,22 +111,21 @@ class Phone(Device):
         size, sent = file.stat().st_size, 0
         with progress.task("look for it"):
             there = holds(self.transport, target, size, sha256)
-        spare = max(0, spare - self._size_of(self.cache_folder(file.name, sha256))) if spare else 0
-        if there:
-            self.require_room(spare, f"the weight cache of {file.name} needs")
-        else:
+        if not there:
             transfer = self._transfer(file, sha256)
             needed = max(transfer.room_bytes, size - transfer.kept + spare)
-            self.require_room(needed, f"{file.name} {'and its weight cache need' if spare else 'needs'}")
+            self.require_room(needed, file.name + " with its weight cache" * bool(spare))
             sent = transfer.finish(target, progress)
         return PushedFile(self.serial, target, size, sha256, sent)
 
     def require_room(self, needed: int, what: str) -> None:
         if needed and needed > (free := self.free_bytes()):
+            self._caches.prune(adding=0, freeing=needed - free)
+        if needed and needed > (free := self.free_bytes()):
             ours = self.used_bytes()
             clean = f" (`mobilize clean --device {self.serial}` frees {format_bytes(ours)})" if ours > 1e6 else ""
             raise PlatformError(
-                f"{self.serial} has {format_bytes(free)} free in {STORAGE}; {what} {format_bytes(needed)}.\n"
+                f"{self.serial} has {format_bytes(free)} free in {STORAGE}; {what} needs {format_bytes(needed)}.\n"
                 f"Free {format_bytes(needed - free)}{clean}, or use a smaller bundle."
             )
 
@@ -111,10 +133,7 @@ class Phone(Device):
         return self.transport.free_bytes()
 
     def used_bytes(self) -> int:
-        return self._size_of(self.home)
-
-    def _size_of(self, folder: str) -> int:
-        output = self.transport.shell(f"du -sk {quote(folder)} 2>/dev/null").text.split()
+        output = self.transport.shell(f"du -sk {self.home} 2>/dev/null").text.split()
         return int(output[0]) * 1024 if output else 0
 
     def sensors(self) -> list[Sensor]:

@@ -3,6 +3,7 @@
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
@@ -10,8 +11,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from mobilize.bundle import read_bundle
-from mobilize.child import ChildError, in_child
-from mobilize.errors import MobilizeError
+from mobilize.chat import RefusedError
+from mobilize.child import ChildError, KilledError, in_child
+from mobilize.errors import BadInputError, MobilizeError
 from mobilize.export.template.reference import (
     ANSWER,
     SYSTEM,
@@ -23,6 +25,7 @@ from mobilize.export.template.reference import (
     assistant,
     user,
 )
+from mobilize.integrity import verified_sha256
 from mobilize.progress import Progress
 from mobilize.runtime import ContextFullError, Engine, library_path
 
@@ -49,27 +52,38 @@ class _SkippedError(Exception):
 def run_checks(bundle: Path, checkpoint: Path | None, template: str | None, progress: Progress) -> list[PromptCheck]:
     """Check a bundle against its checkpoint or, without one, against the template and tokenizer inside it."""
     library_path()  # a computer without the runtime is no fault of the bundle
+    if not checkpoint:
+        read = read_bundle(bundle)
+        try:
+            verified_sha256(read, progress)
+        except BadInputError as error:
+            return [PromptCheck("contents", "failed", str(error))]
+        read.require_loadable_name()
     checks = []
     with (
         progress.task("checks", len(_Suite.NAMES) + 1) as advance,
-        tempfile.TemporaryDirectory(dir=bundle.parent if checkpoint else None) as cache,
+        # An export's bundle has a temporary name, so its weight cache would be of no later use.
+        tempfile.TemporaryDirectory(dir=bundle.parent) if checkpoint else nullcontext() as cache,
     ):
         try:
-            for check in in_child("The runtime", _run, bundle, checkpoint, template, Path(cache)):
+            for check in in_child("The runtime", _run, bundle, checkpoint, template, cache and Path(cache)):
                 checks.append(check)
                 advance(1)
+        except KilledError:
+            raise  # a lack of memory here is no fault of the bundle
         except ChildError as error:
             checks.append(PromptCheck("runs", "failed", str(error)))
     return checks
 
 
-def _run(bundle: Path, checkpoint: Path | None, template: str | None, cache: Path) -> Iterator[PromptCheck]:
+def _run(bundle: Path, checkpoint: Path | None, template: str | None, cache: Path | None) -> Iterator[PromptCheck]:
     try:
         engine = Engine(bundle, backend="cpu" if "cpu" in read_bundle(bundle).backends else "gpu", cache=cache)
-    except MobilizeError as error:
+    except RefusedError as error:
         yield PromptCheck("loads", "failed", str(error))
         return
     yield PromptCheck("loads", "passed")
+    engine.refuses_what_is_left_out = False  # the prompt has only to equal transformers'
     with engine:
         if checkpoint:
             reference: Reference | None = Reference.of_checkpoint(checkpoint, template)

@@ -1,10 +1,8 @@
 """Packing graphs, tokenizer, metadata and manifest into one .litertlm file. The same inputs give the same bytes."""
 
 import contextlib
-import hashlib
 import io
 import struct
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,9 +17,9 @@ from mobilize.bundle import DECODER, Bundle, read_bundle
 from mobilize.export.model.forms import FORMS
 from mobilize.export.template import reference
 from mobilize.export.template.chat_format import ChatFormat
+from mobilize.integrity import AUTHOR, NO_TIME, content_uuid
 
 EXECUTOR_METADATA = "executor_metadata"
-_NO_TIME = "1970-01-01T00:00:00+00:00"
 
 
 def pack(path: Path, parts: Mapping[str, Path], chat: ChatFormat, manifest: manifests.Manifest) -> None:
@@ -32,7 +30,7 @@ def pack(path: Path, parts: Mapping[str, Path], chat: ChatFormat, manifest: mani
         return str(path.with_name(name))
 
     builder = lm.LitertLmFileBuilder()
-    builder.add_system_metadata(lm.Metadata("Authors", "mobilize", lm.DType.STRING))
+    builder.add_system_metadata(lm.Metadata("Authors", AUTHOR, lm.DType.STRING))
     builder.add_llm_metadata(staged("metadata.pb", chat.metadata))
     builder.add_hf_tokenizer(staged("tokenizer.json", chat.tokenizer))
     for name, content in (
@@ -62,9 +60,8 @@ def _replace_stamps(bundle: Bundle) -> None:
         return [lm.Metadata(key, value, lm.DType.STRING).to_key_value_pair() for key, value in items.items()]
 
     with bundle.path.open("r+b") as file:
-        contents = file.seek(bundle.sections[0].offset)
-        digest = hashlib.file_digest(file, "sha256").digest()
-        stamps = {"uuid": str(uuid.UUID(bytes=digest[:16], version=4)), "creation_timestamp": _NO_TIME}
+        contents = bundle.sections[0].offset
+        stamps = {"uuid": content_uuid(bundle), "creation_timestamp": NO_TIME}
         sections = [
             schema.SectionObjectT(
                 pairs(s.items), s.offset, s.offset + s.size, getattr(schema.AnySectionDataType, s.kind)

@@ -15,16 +15,15 @@ _CHOICE = r"(?<![A-Za-z0-9'])([A-H])(?![A-Za-z0-9'])"
 def is_correct(reply: str, expected: str) -> bool:
     """A number must be the reply's last, a letter from A to H its choice, and other text must appear in it.
 
-    Where the reply has a \\boxed{...}, only the last of those counts.
+    Where either has a \\boxed{...}, only the last of those counts.
     """
-    reply, expected = _plain(reply), _plain(expected)
-    reply = (_BOXED.findall(reply) or [reply])[-1]
-    if number := re.fullmatch(rf"({_NUMBER}) ?%?", expected, re.ASCII):
+    reply, expected = ((_BOXED.findall(text) or [text])[-1].strip() or text for text in map(_plain, (reply, expected)))
+    if number := re.fullmatch(rf"({_NUMBER}) ?%?\.?", expected, re.ASCII):
         return _value(number[1]) in map(_value, re.findall(_NUMBER, reply, re.ASCII)[-1:])
-    if re.fullmatch("[A-Ha-h]", expected):
+    if choice := re.fullmatch(r"\(?([A-Ha-h])[.)]?", expected):
         stated = re.findall(rf"(?:(?i:answer)(?: is)?|答案[是为]?)[ :*(]*{_CHOICE}", reply)
         leading = re.findall(r"^\W*([A-H])(?:[.):*]|$)", reply)
-        return (stated or leading or re.findall(_CHOICE + "(?! [a-z])", reply))[-1:] == [expected.upper()]
+        return (stated or leading or re.findall(_CHOICE + "(?! [a-z])", reply))[-1:] == [choice[1].upper()]
     # Chinese has no spaces, so only Latin letters and digits mark a word as going on.
     edge = "[0-9a-z\u00df-\u024f]"
     before, after = (bool(re.match(edge, letter)) for letter in (expected.casefold()[:1], expected.casefold()[-1:]))

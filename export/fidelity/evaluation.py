@@ -10,11 +10,13 @@ from mobilize.export.checkpoint.source import Checkpoint, open_checkpoint
 from mobilize.export.checkpoint.tensors import weight_files
 from mobilize.export.fidelity.compare import SAMPLE_TEXT, compare, cut_chunks, require_same_tokens
 from mobilize.export.fidelity.scores import Fidelity
-from mobilize.export.fidelity.tasks import Accuracy, read_tasks, run_tasks
+from mobilize.export.fidelity.task_file import read_tasks
+from mobilize.export.fidelity.tasks import Accuracy, run_tasks
 from mobilize.export.settings import EvalSettings
 from mobilize.export.template.reference import Reference
 from mobilize.export.weights.calibration import require_torch
 from mobilize.files import sha256_file
+from mobilize.integrity import require_whole
 from mobilize.progress import Progress
 
 
@@ -49,16 +51,22 @@ def run(paths: Sequence[str | Path], settings: EvalSettings, progress: Progress)
     bundles = [read_bundle(path) for path in paths]
     if not bundles:
         raise BadInputError("There is nothing to evaluate. Give at least one bundle.")
-    tasks = read_tasks(settings.tasks) if settings.tasks else {}
+    tasks = read_tasks(settings.tasks, progress) if settings.tasks else {}
     _check_thinking(bundles, settings)
     method, fidelities = None, list[Fidelity | None]([None] * len(bundles))
-    if not tasks or settings.reference or settings.text or settings.max_kld is not None:
+    measures = bool(not tasks or settings.reference or settings.text or settings.max_kld is not None)
+    _note_unused(settings, measures, progress)
+    for bundle in bundles:
+        require_whole(bundle)
+        if tasks:
+            bundle.require_loadable_name()
+    if measures:
         method, fidelities[:] = _measure(bundles, settings, progress)
     accuracies = list[Accuracy | None]([None] * len(bundles))
     if tasks:
         with progress.task("tasks", len(bundles) * len(tasks)) as advance:
             sampling = settings.think, settings.max_tokens, settings.temperature
-            accuracies[:] = [run_tasks(bundle, tasks, *sampling, advance) for bundle in bundles]
+            accuracies[:] = [run_tasks(bundle, tasks, *sampling, advance, progress) for bundle in bundles]
     results = (
         BundleResult(
             path=bundle.path,
@@ -72,6 +80,13 @@ def run(paths: Sequence[str | Path], settings: EvalSettings, progress: Progress)
         for bundle, fidelity, accuracy in zip(bundles, fidelities, accuracies, strict=True)
     )
     return Evaluation(method, tuple(results))
+
+
+def _note_unused(settings: EvalSettings, measures: bool, progress: Progress) -> None:
+    needs = {} if measures else dict.fromkeys(("revision", "chunks", "chunk_size"), "--reference or --text")
+    for key, needed in (needs | ({} if settings.tasks else {"max_tokens": "--tasks"})).items():
+        if key in settings.model_fields_set:
+            progress.note(f"--{key.replace('_', '-')} has no effect without {needed}.")
 
 
 def _check_thinking(bundles: list[Bundle], settings: EvalSettings) -> None:

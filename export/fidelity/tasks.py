@@ -1,43 +1,19 @@
 """Questions with known answers, put to a bundle in the real runtime."""
 
-import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from decimal import Decimal
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Literal
 
 import numpy as np
-from pydantic import AliasChoices, BeforeValidator, Field, StringConstraints
 
 from mobilize.bundle import Bundle
+from mobilize.chat import RefusedError
+from mobilize.errors import BadInputError
 from mobilize.export.fidelity.answers import is_correct
 from mobilize.export.fidelity.scores import Estimate, mean
-from mobilize.progress import Advance
+from mobilize.export.fidelity.task_file import Task
+from mobilize.progress import Advance, Progress
 from mobilize.runtime import ContextFullError, Engine
-from mobilize.text_files import Entry, read_rows
-
-Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
-
-
-def _answers(value: Any) -> list[Any]:
-    """One answer or several, as text. GSM8K writes its own after a worked solution and `####`."""
-
-    def text(answer: Any) -> Any:
-        if isinstance(answer, int | float):
-            return str(answer).lower() if isinstance(answer, bool) else f"{Decimal(str(answer)):f}"
-        return answer.rpartition("####")[2] if isinstance(answer, str) else answer
-
-    return [text(answer) for answer in (value if isinstance(value, list) else [value])]
-
-
-class Task(Entry):
-    version: Literal[1] = 1
-    prompt: Text = Field(validation_alias=AliasChoices("prompt", "question"))
-    answer: Annotated[list[Text], BeforeValidator(_answers)] = Field(
-        min_length=1, validation_alias=AliasChoices("answer", "expected")
-    )
 
 
 @dataclass(frozen=True)
@@ -59,10 +35,6 @@ class Accuracy:
     replies: tuple[Reply, ...]
 
 
-def read_tasks(path: Path) -> dict[int, Task]:
-    return dict(read_rows(path, Task))
-
-
 def run_tasks(
     bundle: Bundle,
     tasks: dict[int, Task],
@@ -70,20 +42,35 @@ def run_tasks(
     max_tokens: int,
     temperature: float | None,
     advance: Advance,
+    progress: Progress,
 ) -> Accuracy:
     """Each task gets a chat of its own and the same seed, so its result doesn't depend on the others."""
-    replies = []
-    with tempfile.TemporaryDirectory() as cache, Engine(bundle, cache=Path(cache)) as engine:
+    replies, full = [], []
+    with Engine(bundle) as engine:
         for line, task in tasks.items():
-            parts = {"thought": "", "text": "", "tool_call": ""}
-            with engine.chat(think=think, temperature=temperature, seed=0) as chat, suppress(ContextFullError):
-                # A bundle that declares no channel for thoughts leaves them in the text.
-                if not bundle.metadata.channels and chat.render(task.prompt).rstrip().endswith("<think>"):
-                    parts["text"] = "<think>"
-                for chunk in chat.send(task.prompt, max_tokens=max_tokens):
-                    parts[chunk.kind] += chunk.text
+            parts, (*history, question) = {"thought": "", "text": "", "tool_call": ""}, task.chat
+            try:
+                with engine.chat(history, think=think, temperature=temperature, seed=0) as chat:
+                    # A bundle that declares no channel for thoughts leaves them in the text.
+                    if not bundle.metadata.channels and chat.render(question).rstrip().endswith("<think>"):
+                        parts["text"] = "<think>"
+                    for chunk in chat.send(question, max_tokens=max_tokens):
+                        parts[chunk.kind] += chunk.text
+            except ContextFullError:
+                full.append(line)
+            except BadInputError as error:
+                raise BadInputError(f"The task on line {line} can't be asked. {error}") from error
+            except RefusedError as error:
+                raise RefusedError(f"LiteRT-LM can't answer the task on line {line}", error.reason) from error
             replies.append(judge(line, parts["thought"], parts["text"], task.answer))
             advance(1)
+    if full:
+        progress.note(
+            f"{len(full)} of {len(tasks)} tasks, the first on line {full[0]}, filled the context of {bundle.path} and "
+            "were scored on what came before that. Export it with a larger --ctx."
+        )
+    if think is False and any(reply.thought != "none" for reply in replies):
+        progress.note(f"{bundle.path} thought in spite of --think off.")
     return _summarize(replies)
 
 

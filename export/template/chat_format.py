@@ -19,7 +19,13 @@ DEFAULT_TOP_K = 50  # transformers' own. The runtime's is 1, which would make ev
 MAX_TOP_K = 1024  # stands in for "no limit": the runtime sorts this many candidates at every token
 
 # Options of generation_config.json that a bundle has no place for, and the value that turns each off.
-_UNCARRIED = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_p": 0, "typical_p": 1, "num_beams": 1}
+_UNCARRIED = {
+    **dict.fromkeys(("repetition_penalty", "typical_p", "num_beams", "guidance_scale"), 1),
+    **dict.fromkeys(("no_repeat_ngram_size", "min_p", "top_h", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"), 0),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty", "min_length", "min_new_tokens"), 0),
+    **dict.fromkeys(("stop_strings", "bad_words_ids", "begin_suppress_tokens", "sequence_bias")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty")),
+}
 
 
 class _Generation(BaseModel):
@@ -49,7 +55,7 @@ def read_chat_format(folder: Path, template: str | None, think: bool, context: i
     metadata.supports_thinking = metadata.supports_function_calling = False
     metadata.llm_model_type.generic_model.SetInParent()
     generation = _read_generation(folder, notes)
-    _set_sampler(metadata, generation)
+    _set_sampler(metadata, generation, notes)
 
     stops = [*_ids(generation.eos_token_id), *_ids(tokenizer.eos_token_id)]
     starts = tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
@@ -91,18 +97,24 @@ def _read_generation(folder: Path, notes: list[str]) -> _Generation:
     name = "generation_config.json" if (folder / "generation_config.json").is_file() else "config.json"
     settings = read_json(folder / name)
     for option, off in _UNCARRIED.items():
-        if settings.get(option) not in (None, off):
+        if settings.get(option) not in (None, off, []):
             notes.append(f"{name} sets {option} = {settings[option]}, which a bundle can't carry. Set it in the app.")
     return validate(_Generation, settings, str(folder / name))
 
 
-def _set_sampler(metadata: Any, generation: _Generation) -> None:
+def _set_sampler(metadata: Any, generation: _Generation, notes: list[str]) -> None:
     sampler = metadata.sampler_params
     sampler.type, sampler.k, sampler.p, sampler.temperature = sampler_params_pb2.SamplerParameters.TOP_P, 1, 1, 1
-    if generation.do_sample and generation.temperature != 0:
+    if generation.do_sample and generation.temperature != 0 and generation.top_p != 0:
         top_k = DEFAULT_TOP_K if generation.top_k is None else generation.top_k
         sampler.k = min(top_k, MAX_TOP_K) if top_k > 0 else MAX_TOP_K
         sampler.p = 1 if generation.top_p is None else generation.top_p
         sampler.temperature = generation.temperature or 1
+        if sampler.k != top_k:
+            notes.append(
+                f"The checkpoint sets top_k = {top_k}. The bundle samples from the {MAX_TOP_K} likeliest tokens."
+            )
+    elif generation.do_sample is None and generation.temperature not in (None, 0, 1):
+        notes.append("The checkpoint sets a temperature and not do_sample, so replies are greedy, as in transformers.")
     if generation.suppress_tokens:
         metadata.suppress_tokens.ids.extend(generation.suppress_tokens)

@@ -6,7 +6,8 @@ import shutil
 import litert_lm_builder as lm
 from transformers import AutoTokenizer
 
-from mobilize.bundle import read_bundle
+from mobilize.bundle import BACKENDS, read_bundle
+from mobilize.cache_size import cache_bytes
 from mobilize.export import export
 from mobilize.export.template.chat_format import read_chat_format
 from tests.support.checkpoints import tiny_checkpoint, tiny_minicpm5, write_json
@@ -112,7 +113,15 @@ def write_bundles(folder, declaration):
     write_json(talker / "generation_config.json", {"suppress_tokens": list(range(260))})
     for name, cap, backend in (("talker", 32768, "cpu"), ("short", 256, "cpu"), ("gpu", 4400, "gpu")):
         export(talker, output=folder / f"{name}.litertlm", ctx=cap, backend=backend, verify=False)
+    export(talker, output=folder / "wide.litertlm", ctx=256, quant="fp16", verify=False)
+    retuned = tiny_checkpoint(folder / "retuned/talker", seed=1, max_position_embeddings=32768)
+    shutil.copy(talker / "generation_config.json", retuned)
+    export(retuned, output=folder / "retuned.litertlm", ctx=256, verify=False)
     _foreign(folder / "gpu.litertlm", folder / "foreign.litertlm")
 
     peak = read_bundle(folder / "short.litertlm").manifest.predicted_peak_bytes
-    (folder / "known.json").write_text(json.dumps({"chats": CHATS, "short_peak_bytes": peak}))
+    sizes = {
+        path.stem: {backend: cache_bytes(read_bundle(path), backend) for backend in BACKENDS}
+        for path in folder.glob("*.litertlm")
+    }
+    (folder / "known.json").write_text(json.dumps({"chats": CHATS, "short_peak_bytes": peak, "cache_bytes": sizes}))

@@ -47,7 +47,7 @@ def app(desktop, calculate, smol_bundle):
             shutil.copy(picture, screenshots)
 
 
-@pytest.mark.parametrize("test", junit_tests("ChatTest", "ControllerTest"))
+@pytest.mark.parametrize("test", junit_tests("ChatTest", "ControllerTest", "WeightCacheTest"))
 def test_the_chat(app, test):
     app.check(test)
 

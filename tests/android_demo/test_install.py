@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from mobilize import PlatformError
-from mobilize.android_demo import apk, build_app, signing
+from mobilize.android_demo import apk, build_app, delivery, signing
 from mobilize.device import connect, push
 from mobilize.device.targets import transfer
 from mobilize.files import sha256_file
@@ -64,6 +64,7 @@ def bundle(tiny_bundle, tmp_path, monkeypatch, small_apk):
     """Ten pieces long."""
     monkeypatch.setattr(transfer, "PIECE_BYTES", PIECE)
     os.truncate(shutil.copy(tiny_bundle, tmp_path), 10 * PIECE)
+    monkeypatch.setattr(delivery, "cache_bytes", lambda bundle, backend: bundle.size)
     return tmp_path / tiny_bundle.name
 
 
@@ -84,7 +85,9 @@ def test_an_install_that_was_cut_off_resumes_and_only_then_starts(bundle, any_ri
 def test_space_for_the_weight_cache_is_checked_before_anything_is_sent(bundle, rig, tmp_path):
     phone = rig.phone(disk="16m")
     phone.package_manager()
-    with pytest.raises(PlatformError, match="16.8 MB free .* the app, its bundle and its weight cache need 23.3 MB"):
+    with pytest.raises(
+        PlatformError, match="16.8 MB free .* the app with its bundle and its weight cache needs 23.3 MB"
+    ):
         build_app(bundle, tmp_path / "out", install=True)
     assert not list(phone.path("/data/local/tmp").iterdir())
     assert not phone.path("/rig/base.apk").exists()
@@ -95,7 +98,7 @@ def test_an_update_leaves_the_bundle_untouched_and_needs_no_room_for_it(bundle, 
     phone.package_manager("Warning: an old profile\nCompleted with warning(s)")
     placed = phone.path(push(bundle).path)
     before = placed.stat().st_mtime_ns
-    with pytest.raises(PlatformError, match="need 10.7 MB"):
+    with pytest.raises(PlatformError, match="needs 10.7 MB"):
         build_app(bundle, tmp_path / "out", install=True)
     rig.adb("shell", "touch /rig/base.apk")
     assert build_app(bundle, tmp_path / "out", install=True).serial == phone.serial

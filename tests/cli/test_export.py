@@ -15,6 +15,12 @@ def test_bars_go_to_stderr_and_the_summary_names_the_next_command(tiny_model, tm
     assert "Not calibrated" in result.stdout
 
 
+@pytest.mark.parametrize(("folder", "name"), [("=1+1 model", "1-1-model"), (".hidden", "hidden"), ("+", "model")])
+def test_a_default_name_is_one_that_a_command_can_take(tmp_path, folder, name):
+    result = mobilize("export", tiny_checkpoint(tmp_path / folder), "--ctx", 64, "--no-verify", cwd=tmp_path)
+    assert f"Next: mobilize chat {name}-int8-64-cpu.litertlm" in result.stdout
+
+
 def test_json_and_a_config_file(tiny_model, tmp_path):
     (tmp_path / "export.toml").write_text(f'model = {json.dumps(str(tiny_model))}\nctx = "2k"\nbackend = "gpu"\n')
     result = mobilize("export", "--config", "export.toml", "--ctx", "512", "--json", cwd=tmp_path)

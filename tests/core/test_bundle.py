@@ -1,5 +1,6 @@
 import itertools
 
+import litert_lm_builder as lm
 import pytest
 
 from mobilize.bundle import read_bundle
@@ -49,3 +50,13 @@ def test_a_header_with_any_byte_damaged_is_read_or_refused_and_never_crashes(tin
             except BadInputError:
                 refusals += 1
     assert refusals > 100
+
+
+def test_of_two_decoders_the_last_counts_as_it_does_in_the_runtime(tiny_bundle, tmp_path):
+    whole, builder = read_bundle(tiny_bundle), lm.LitertLmFileBuilder()
+    (tmp_path / "graph").write_bytes(whole.read(whole.decoder))
+    for backend in ("gpu", "cpu"):
+        builder.add_tflite_model(str(tmp_path / "graph"), lm.TfLiteModelType.PREFILL_DECODE, backend)
+    with (tmp_path / "two.litertlm").open("wb") as file:
+        builder.build(file)
+    assert read_bundle(tmp_path / "two.litertlm").backends == ("cpu",)

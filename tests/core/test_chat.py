@@ -6,14 +6,14 @@ import weakref
 
 import pytest
 
-from mobilize import BadInputError
+from mobilize import BadInputError, PlatformError
 from mobilize.device import load
 from mobilize.export import export
 from mobilize.runtime import ContextFullError, Engine
 from tests.rig.fixtures import rig, rig_image  # noqa: F401
 from tests.support.checkpoints import tiny_checkpoint, write_json
 from tests.support.replies import collect
-from tests.support.training import ANSWER, FOLLOW_UP, QUESTION, SECOND_ANSWER, SECOND_THOUGHT, THOUGHT
+from tests.support.training import ANSWER, FOLLOW_UP, QUESTION, SECOND_ANSWER, SECOND_THOUGHT, THOUGHT, TOOL
 
 
 @pytest.fixture(params=["host", "local", "phone"])
@@ -196,8 +196,72 @@ def test_limits_that_the_runtime_would_misread_are_refused(start, tiny_bundle):
     with start(tiny_bundle) as engine:
         with pytest.raises(BadInputError, match="temperature is -1"):
             engine.chat(temperature=-1)
+        with pytest.raises(BadInputError, match="temperature is inf"):
+            engine.chat(temperature=float("inf"))
         chat = engine.chat()
         for limit in (0, -1, 2**32 + 2):
             with pytest.raises(BadInputError, match=f"`max_tokens` is {limit}"):
                 next(chat.send("Hi", max_tokens=limit))
         assert chat.token_count == 0
+    for options, cause in (({"context": -1}, "context is -1"), ({"threads": -2}, "`threads` is -2")):
+        with pytest.raises(BadInputError, match=cause), start(tiny_bundle, **options):
+            pass
+
+
+def test_a_temperature_of_any_size_is_the_same_everywhere(start, smol_bundle):
+    def replies(engine):
+        return [collect(engine.chat(temperature=t, seed=1).send("Hi", max_tokens=60)) for t in (1e-9, 1000, 1e5)]
+
+    with Engine(smol_bundle) as host, start(smol_bundle) as engine:
+        assert (found := replies(engine)) == replies(host)
+        assert len({text for _, text, _ in found}) == 3
+
+
+def test_a_message_that_does_not_fit_is_left_out_and_the_chat_goes_on(start, trained_bundle):
+    with start(trained_bundle, context=256) as engine:
+        chat = engine.chat()
+        assert collect(chat.send(QUESTION))[1] == ANSWER
+        for words in (400, 110):  # more than the cap, and more than is left of it
+            with pytest.raises(ContextFullError, match="doesn't fit, and was left out"):
+                list(chat.send("7 " * words))
+        assert collect(chat.send(text=FOLLOW_UP))[1] == SECOND_ANSWER
+        count = chat.token_count
+        history = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
+        with engine.chat(history) as clean:
+            list(clean.send(FOLLOW_UP))
+            assert clean.token_count == count
+
+
+def test_a_message_that_the_template_refuses_gives_the_reason_and_is_left_out(start, trained_bundle):
+    with start(trained_bundle) as engine:
+        chat = engine.chat()
+        with pytest.raises(PlatformError, match="takes only text"):
+            list(chat.send({"role": "user", "content": [{"type": "file", "name": "x"}]}))
+        assert collect(chat.send(QUESTION))[1] == ANSWER
+
+
+def test_what_the_template_has_no_place_for_is_refused(start, tiny_model, tmp_path):
+    template = tmp_path / "plain.jinja"
+    template.write_text(
+        "{% for m in messages %}{% if m.role in ['user', 'assistant'] or m.role == 'system' and loop.first %}"
+        "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    system, turn = {"role": "System", "content": "Be brief."}, ["Hi", {"role": "assistant", "content": "Hello"}]
+    with start(export(tiny_model, output=tmp_path, ctx=256, chat_template=template, verify=False).path) as engine:
+        for history, what in (
+            ([{**system, "role": "developer"}], "role `developer`"),
+            ([system, *turn, system], "role `system` after the first"),
+        ):
+            with pytest.raises(BadInputError, match=f"has no place for a message with the {what}"):
+                engine.chat(history)
+        with pytest.raises(BadInputError, match="has no place for tools|takes no tools"):
+            engine.chat(tools=[TOOL])
+        chat = engine.chat([system, *turn])
+        assert "system\nBe brief." in chat.render("Hi")
+        with pytest.raises(BadInputError, match="role `tool`"):
+            next(chat.send({"role": "tool", "content": "42"}))
+        with pytest.warns(UserWarning, match="has no thinking switch"):
+            assert list(chat.send("Hi", think=True, max_tokens=8))
+    with pytest.raises(BadInputError, match="This engine has been closed"):
+        engine.chat()

@@ -1,7 +1,7 @@
 import pytest
 from pydantic import BaseModel
 
-from mobilize.config import MAX_TOML_BYTES, presets, read_toml
+from mobilize.config import MAX_TOML_BYTES, presets, read_json, read_toml
 from mobilize.errors import BadInputError
 
 
@@ -62,3 +62,10 @@ def test_a_fault_names_the_file_and_its_cause(tmp_path, content, cause):
 def test_presets_are_found_from_any_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert list(presets("models")) == ["minicpm5-1b", "minicpm5-2b"]
+
+
+def test_a_link_to_a_file_that_is_gone_is_not_taken_for_an_absent_file(tmp_path):
+    (tmp_path / "config.json").symlink_to("../blobs/1234")
+    with pytest.raises(BadInputError, match="config.json is a link to a file that is gone"):
+        read_json(tmp_path / "config.json")
+    assert read_json(tmp_path / "absent.json") == {}

@@ -1,16 +1,17 @@
 """Other architectures, through the real litert-torch."""
 
+import re
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, Olmo2Config
+from transformers import AutoModelForCausalLM, Olmo2Config, Phi3Config
 
 from mobilize.bundle import read_bundle
 from mobilize.errors import BadInputError, PlatformError
-from mobilize.export import export
+from mobilize.export import export, torch_engine
 from mobilize.export.litert.interpreter import GraphRunner
 from tests.support import tokenizers
 from tests.support import training as known
@@ -71,3 +72,20 @@ def test_without_the_extra_the_install_line_is_printed(olmo, tmp_path, monkeypat
     monkeypatch.setitem(sys.modules, "litert_torch", None)
     with pytest.raises(PlatformError, match=r"Olmo2ForCausalLM.*pip install \"\.\[litert-torch\]\""):
         export(olmo, output=tmp_path)
+
+
+def test_a_failure_gives_the_exceptions_own_line_and_names_a_wrong_transformers(tmp_path, monkeypatch):
+    """litert-torch can't trace LongRoPE's choice between its two sets of factors."""
+    sizes = {key: TINY[key] for key in TINY if isinstance(TINY[key], int) and key != "head_dim"}
+    half = sizes["hidden_size"] // sizes["num_attention_heads"] // 2
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * half, "long_factor": [2.0] * half, "rope_theta": 1e4}
+    config = Phi3Config(**sizes, pad_token_id=0, rope_parameters=rope, original_max_position_embeddings=128)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    tokenizers.save_tokenizer(tmp_path, tokenizers.chatml(), tokenizers.CHATML)
+    real = torch_engine.version
+    monkeypatch.setattr(torch_engine, "version", lambda name: "5.99.0" if name == "transformers" else real(name))
+    with pytest.raises(PlatformError) as raised:
+        export(tmp_path, output=tmp_path, ctx=256)
+    cause, _, advice = str(raised.value).splitlines()
+    assert re.search(r"litert-torch failed with \w+: .*data-dependent", cause), cause
+    assert re.match(r"litert-torch needs transformers 5\.[\d.]+ \(here: 5.99.0\)\. .*pip install", advice)

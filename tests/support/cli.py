@@ -5,9 +5,9 @@ import subprocess
 import sys
 
 
-def mobilize(*arguments, env=None, timeout=900, **options):
+def mobilize(*arguments, env=None, timeout=900, under=(), **options):
     return subprocess.run(
-        [sys.executable, "-m", "mobilize.cli", *map(str, arguments)],
+        [*under, sys.executable, "-m", "mobilize.cli", *map(str, arguments)],
         env={**os.environ, **(env or {})},
         capture_output=True,
         encoding="utf-8",

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import re
+import shutil
+import subprocess
 import tomllib
 from pathlib import Path
 
@@ -29,3 +31,12 @@ def shared_file(name):
         with contextlib.suppress(OSError):
             return Path(hf_hub_download(preset["model"], match[2], revision=preset["revision"]))
     return unavailable(f"{name} is not in {SHARED}; MOBILIZE_SHARED names the folder")
+
+
+def small_disk(folder, options="size=1m"):
+    """The start of a command under which `folder` is a new disk, which only that command sees."""
+    folder.mkdir(exist_ok=True)
+    prefix = ["unshare", "--mount", "sh", "-ec", 'mount -t tmpfs -o "$0" tmpfs "$1"; shift; exec "$@"', options, folder]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"], capture_output=True).returncode:
+        unavailable("mounting a small disk needs root on Linux")
+    return prefix

@@ -116,7 +116,9 @@ def facts(result: Result) -> list[tuple[str, str]]:
     load, memory, rows = result.load, result.memory, []
     if load.cold_s is not None:
         warm = f", {number(load.warm_s.median)} s warm" if load.warm_s else ""
-        rows.append(("Load", f"{number(load.cold_s)} s cold (peak {size(load.cold_peak_bytes)}){warm}"))
+        rows.append(
+            ("Load", f"{number(load.cold_s)} s cold (peak {size(load.cold_peak_bytes)}){warm}, in the runtime alone")
+        )
     if memory.peak_bytes:
         parts = {"anonymous": memory.anonymous_bytes, "file-backed": memory.file_backed_bytes}
         parts |= {"swap": memory.swap_bytes, "GPU": memory.gpu_bytes}

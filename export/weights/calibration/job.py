@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from litert_lm_builder.runtime.proto import llm_metadata_pb2
 from numpy.typing import NDArray
 
+from mobilize.cache import prune
 from mobilize.child import in_child
 from mobilize.export.checkpoint.tensors import WeightTensor
 from mobilize.export.litert.matrix import Format
@@ -123,6 +124,8 @@ def _locked(store: Store, progress: Progress) -> Iterator[Store]:
         lock.acquire()
     try:
         store.remove_scraps()
+        prune(store.folder.parent)
         yield store
+        prune(store.folder.parent)
     finally:
         lock.release()

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save_file
 
+from mobilize.cache import CALIBRATION, Claim
 from mobilize.errors import PlatformError
 from mobilize.export.litert.matrix import BLOCK, Packed
 from mobilize.export.weights.basis import Basis
@@ -36,10 +37,12 @@ def digest(*inputs: object) -> str:
 @dataclass(frozen=True)
 class Store:
     folder: Path
+    claim: Claim | None = None  # keeps the folder from being pruned for as long as this object lives
 
     @classmethod
     def named(cls, key: str) -> "Store":
-        return cls(cache_dir(f"calibration/{key}"))
+        claim = Claim(cache_dir(CALIBRATION) / key)
+        return cls(claim.path, claim)
 
     def path(self, part: str) -> Path:
         return self.folder / f"{part}.safetensors"
@@ -77,14 +80,14 @@ def parts(shape: Shape) -> list[str]:
 def calibrated_weights(store: Store, shape: Shape, weights: Weights) -> Weights:
     """`weights`, with what calibration made in place of the matrices that it covered."""
     bases, matrices = {}, {}
-    for path in map(store.path, parts(shape)):
-        with safe_open(path, "np") as file:
+    for part in parts(shape):
+        with safe_open(store.path(part), "np") as file:
             for name in shape.matrices.keys() & file.keys():
                 bases[name] = Basis(file.get_tensor(f"{name}.basis"), BLOCK)
-                matrices[name] = partial(_read_matrix, path, name)
+                matrices[name] = partial(_read_matrix, store, part, name)
     return replace(weights, bases=bases, calibrated=matrices)
 
 
-def _read_matrix(path: Path, name: str) -> Packed:
-    with safe_open(path, "np") as file:
+def _read_matrix(store: Store, part: str, name: str) -> Packed:
+    with safe_open(store.path(part), "np") as file:
         return Packed(*(file.get_tensor(key) for key in (name, f"{name}.scales") if key in file.keys()))  # noqa: SIM118

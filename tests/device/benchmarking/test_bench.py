@@ -8,7 +8,7 @@ from google.protobuf import text_format
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import TraceConfig
 
 from mobilize import BadInputError
-from mobilize.device import bench, read_results
+from mobilize.device import bench, load, read_results
 from mobilize.device.benchmarking.run import plan_cases
 from mobilize.device.benchmarking.settings import BenchSettings
 from mobilize.device.results.result import write_results
@@ -19,6 +19,7 @@ from tests.device.helpers import QUICK, QUICK_FLAGS
 from tests.rig import dumps
 from tests.rig.phones import HOME
 from tests.support.cli import mobilize
+from tests.support.notes import Notes
 
 
 def test_export_push_bench_and_pull(tiny_bundle, any_rig, tmp_path):
@@ -211,3 +212,30 @@ def test_the_phones_own_trace_is_pulled(tiny_bundle, rig, tmp_path):
     config = text_format.Parse(pulled.read_text(), TraceConfig())
     assert "sched/sched_switch" in config.data_sources[0].config.ftrace_config.ftrace_events
     assert list(phone.path("/data/misc/perfetto-traces").iterdir()) == []
+
+
+def test_a_flag_that_has_no_effect_gets_a_note(tiny_bundle, tmp_path):
+    notes, settings = Notes(), BenchSettings.read({"think_budget": "5s", "llama_bench": tmp_path})
+    plan_cases([tiny_bundle], settings, notes)
+    assert [note.split()[0] for note in notes] == ["--think-budget", "--llama-bench"]
+    plan_cases([tiny_bundle], BenchSettings.read({"think_budget": "5s", "think": True, "threads": 2}), notes)
+    assert len(notes) == 2
+
+
+def test_a_link_to_a_file_with_no_extension_is_measured_and_checked(trained_bundle, rig, tmp_path):
+    """As in the hub's cache."""
+    (link := tmp_path / "model.litertlm").symlink_to(shutil.copy(trained_bundle, tmp_path / "0a1b2c"))
+    assert bench(link, "local", **QUICK)[0].status == "passed"
+    (result,) = bench(link, rig.phone().serial, **QUICK | {"check": True, "ctx": 768})
+    assert (result.status, len(result.check.probes)) == ("passed", 3), result.check.reason
+    with pytest.raises(BadInputError, match="only if its name ends in .litertlm"):
+        bench(link.resolve(), "local", **QUICK)
+
+
+def test_a_bench_has_a_cold_load_of_its_own_and_leaves_a_chats_cache(tiny_bundle, any_rig, tmp_path):
+    phone, bundle = any_rig.phone(), shutil.copy(tiny_bundle, tmp_path / "caf\udce9.litertlm")
+    with load(bundle, phone.serial):
+        (kept,) = phone.path(HOME).rglob("*.xnnpack_cache")
+    (result,) = bench(bundle, phone.serial, out=tmp_path / "out", **QUICK)
+    assert (result.status, "weight cache build for" in result.log) == ("passed", True), result.error
+    assert list(phone.path(HOME).rglob("*.xnnpack_cache")) == [kept]

@@ -71,8 +71,9 @@ def test_a_missed_budget_fails_an_override_relaxes_it_and_other_backends_are_ski
 
 def test_absent_and_lost_devices_are_errors_that_stop_no_other_and_resume_does_the_rest(suite, rig, tmp_path):
     steady, flaky, out = rig.phone(), rig.phone(), tmp_path / "out"
-    # The second case on this phone waits where it looks for the bundle, so that the test can cut it off there.
-    flaky.program("du", "if [ -e /rig/first ]; then touch /rig/waiting; sleep 600; fi; touch /rig/first")
+    # The second case on this phone waits where it makes its cache's folder, so that the test can cut it off there.
+    wait = "if [ -e /rig/first ]; then touch /rig/waiting; sleep 600; fi; touch /rig/first"
+    flaky.program("mkdir", f'case "$*" in *jobs/cache-*) {wait};; esac; exec toybox mkdir "$@"')
     chosen = [word for serial in (steady.serial, flaky.serial, "127.0.0.1:6002") for word in ("--device", serial)]
     with started("farm", suite("threads = [1, 2]\n"), "--out", out, *chosen) as process:
         wait_until((flaky.root / "rig/waiting").exists, "the second case")
@@ -84,7 +85,7 @@ def test_absent_and_lost_devices_are_errors_that_stop_no_other_and_resume_does_t
     assert first[3].error.startswith(f"Lost {flaky.serial}")
     assert first[4].error.startswith("Can't reach 127.0.0.1:6002")
 
-    (flaky.root / "rig/bin/du").unlink()
+    (flaky.root / "rig/bin/mkdir").unlink()
     flaky.start_adbd()
     steady.power_off()  # it has nothing left to do
     assert rig.phone(attach=False).serial == "127.0.0.1:6002"

@@ -119,3 +119,23 @@ def test_what_could_not_be_judged_is_not_called_fine(run_with, tmp_path):
     write_results([run_with((10, 10, 10), throttled=True)], tmp_path / "new")
     done = mobilize("compare", tmp_path / "old", tmp_path / "new")
     assert done.stdout.splitlines()[-1] == "No regression, but 2 of 2 results could not be judged."
+
+
+@pytest.mark.parametrize("empty", [["old"], ["new"], ["old", "new"]])
+def test_a_result_with_no_runs_does_not_pass(run_with, tmp_path, empty):
+    for name in ("old", "new"):
+        write_results([run_with(()) if name in empty else run_with()], tmp_path / name)
+    done = mobilize("compare", tmp_path / "old", tmp_path / "new")
+    assert (done.returncode, "No regression" in done.stdout) == (2, False)
+    assert f"The {empty[0]} result has no runs, so nothing was compared" in done.stderr
+
+
+def test_speeds_at_different_prompt_lengths_are_never_set_side_by_side(measured):
+    new = measured.model_copy(update={"runs": [run for run in measured.runs if run.prompt != 32]})
+    (comparison,) = compare([measured], [new])
+    assert (comparison.changes, comparison.mismatches[0][:33]) == ([], "Different prompt lengths were run")
+
+
+def test_answers_that_are_no_longer_checked_get_a_note(run_with):
+    old = run_with(check=AnswerCheck(verdict="passed", reason=""))
+    assert compare([old], [run_with(check=None)])[0].notes == ["The new run's answers were not checked."]

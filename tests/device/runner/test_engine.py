@@ -1,5 +1,7 @@
 """What is particular to a chat on a device. tests/core/test_chat.py has what holds everywhere."""
 
+from pathlib import Path
+
 import pytest
 
 from mobilize import BadInputError, PlatformError
@@ -58,9 +60,13 @@ def test_a_chat_that_another_has_replaced_does_not_talk_into_it(tiny_bundle):
         assert list(second.send("Hello", max_tokens=8))
 
 
-def test_a_message_that_the_runtime_refuses_gives_its_reason(tiny_bundle):
-    with load(tiny_bundle, "local") as engine, pytest.raises(PlatformError, match="Failed to parse message JSON"):
-        next(engine.chat().send("half a character: \udce9"))
+def test_a_gap_in_the_runners_record_is_an_error_and_not_a_shorter_reply(tiny_bundle):
+    with load(tiny_bundle, "local") as engine:
+        chat = engine.chat()
+        with Path(engine.job.folder, "events").open("ab") as events:
+            events.write(b'{"us":1,"kind":"chunk","te')
+        with pytest.raises(PlatformError, match="has a gap"):
+            list(chat.send("Hi", max_tokens=8))
 
 
 def test_tools_are_refused_and_not_dropped(tiny_bundle):
@@ -72,7 +78,7 @@ def test_a_bundle_that_the_runtime_refuses_gives_its_reason(tiny_bundle, tmp_pat
     broken = bytearray(tiny_bundle.read_bytes())
     offset = read_bundle(tiny_bundle).decoder.offset
     broken[offset : offset + 64] = bytes(64)
-    (tmp_path / "broken.litertlm").write_bytes(broken)
+    (tmp_path / "broken.litertlm").write_bytes(broken.replace(b"1970-01-01", b"2026-01-01"))  # as another tool's
     with (
         pytest.raises(PlatformError, match=r"LiteRT-LM failed to load on local: \w+"),
         load(tmp_path / "broken.litertlm", "local"),

@@ -9,6 +9,7 @@ import pytest
 from mobilize import BadInputError, PlatformError
 from mobilize.device import connect, push
 from mobilize.device.targets import transfer
+from mobilize.device.targets.phone_caches import PhoneCaches
 from mobilize.device.transport import adb, direct
 from mobilize.files import sha256_file
 from mobilize.progress import Progress
@@ -46,8 +47,9 @@ def test_what_is_no_model_is_refused_before_a_device_is_looked_for(tmp_path):
 def test_a_fine_tune_of_the_same_size_is_pushed_and_an_identical_file_is_untouched(rig, model):
     phone = rig.phone()
     there = phone.path(push(model).path)
-    cache = phone.path(f"{HOME}/cache/model.gguf/weights")
-    rig.adb("shell", f"mkdir -p {HOME}/cache/model.gguf; touch {HOME}/cache/model.gguf/weights")
+    folder = PhoneCaches(None, f"{HOME}/cache").prefix(f"{HOME}/models/{model.name}", "")
+    rig.adb("shell", f"mkdir -p {folder}")
+    cache = phone.path(folder)
     before = there.stat()
     assert push(model).sent_bytes == 0
     assert (there.stat().st_ino, there.stat().st_ctime_ns, cache.exists()) == (before.st_ino, before.st_ctime_ns, True)

@@ -6,6 +6,7 @@ import json
 import pytest
 from litert_lm_builder.runtime.proto import llm_metadata_pb2
 
+from mobilize import PlatformError
 from mobilize.bundle import DECODER, read_bundle
 from mobilize.export import check, export
 from mobilize.export.bundle.checks import run_checks
@@ -74,4 +75,13 @@ def test_a_damaged_graph_is_caught(good, tmp_path):
     content, at = bytearray(done.path.read_bytes()), read_bundle(done.path).decoder.offset
     content[at : at + 4096] = bytes(4096)
     (tmp_path / "bad.litertlm").write_bytes(content)
-    assert [result.outcome for result in check(tmp_path / "bad.litertlm")] == ["failed"]
+    (tmp_path / "other.litertlm").write_bytes(content.replace(b"1970-01-01", b"2026-01-01"))  # as another tool's
+    for name, failing in (("bad", "contents"), ("other", "loads")):
+        assert [(r.name, r.outcome) for r in check(tmp_path / f"{name}.litertlm")] == [(failing, "failed")]
+
+
+def test_a_cache_folder_that_cannot_be_written_is_no_fault_of_the_bundle(good, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("MOBILIZE_CACHE", str(tmp_path / "file"))
+    with pytest.raises(PlatformError, match="Can't write the weight cache"):
+        check(good[1].path)

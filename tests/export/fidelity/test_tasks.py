@@ -9,11 +9,13 @@ from hypothesis import strategies as st
 from mobilize.errors import BadInputError
 from mobilize.export import evaluate
 from mobilize.export.fidelity.answers import is_correct
-from mobilize.export.fidelity.tasks import judge, read_tasks
+from mobilize.export.fidelity.task_file import read_tasks
+from mobilize.export.fidelity.tasks import judge
 from mobilize.export.template.chat_format import read_chat_format
 from mobilize.export.template.reference import Reference, user
 from tests.support import training as known
 from tests.support.checkpoints import tiny_minicpm5
+from tests.support.notes import Notes
 from tests.support.puppet import puppet_bundle
 
 
@@ -40,6 +42,9 @@ def task_file(folder, *tasks):
             ["B", "(B) is right", "B. Vitamin C.", "A is wrong. The answer is **B**.", "答案是B"],
             ["A", "Because", "B is wrong, so C."],
         ),
+        ("(C)", ["C", "The answer is (C)."], ["(B)"]),
+        (r"So it is $\boxed{7}$.", ["7", r"\boxed{7}"], ["17"]),
+        ("12.", ["It is 12"], ["12.5"]),
         ("New York", ["It's NEW  york!"], ["New Yorker", "York"]),
         ("no", ["No."], ["I know", "noël"]),
         ("北京", ["首都是北京市"], ["南京"]),
@@ -89,7 +94,7 @@ def test_a_misspelled_key_of_a_task_suggests_the_right_one(tmp_path):
         read_tasks(tmp_path / "tasks.jsonl")
 
 
-@pytest.mark.parametrize("answer", ["", None, [], {"a": 1}, "#### "])
+@pytest.mark.parametrize("answer", ["", None, [], {"a": 1}, "#### ", float("nan")])
 def test_a_task_without_an_answer_is_refused(tmp_path, answer):
     with pytest.raises(BadInputError, match="line 2: `answer"):
         read_tasks(task_file(tmp_path, ("a", 1), ("b", answer)))
@@ -137,9 +142,65 @@ def test_a_real_graph_with_thinking_on_and_off(trained_bundle, tmp_path, think, 
     assert (scored.thoughts, evaluation.method) == (thoughts, None)
 
 
-def test_a_prompt_that_overflows_the_cap_is_no_answer_and_the_rest_go_on(trained_bundle, tmp_path):
-    tasks = task_file(tmp_path, ("1 " * 2000, "x"), (known.QUESTION, "Paris"))
-    assert [r.outcome for r in evaluate(trained_bundle, tasks=tasks).results[0].tasks.replies] == [
-        "no answer",
-        "correct",
+def test_a_prompt_that_overflows_the_cap_is_no_answer_with_a_note_and_the_rest_go_on(trained_bundle, tmp_path):
+    tasks, notes = task_file(tmp_path, ("1 " * 2000, "x"), (known.QUESTION, "Paris")), Notes()
+    replies = evaluate(trained_bundle, tasks=tasks, chunks=2, progress=notes).results[0].tasks.replies
+    assert [reply.outcome for reply in replies] == ["no answer", "correct"]
+    assert "--chunks has no effect without --reference" in notes[0]
+    assert "1 of 2 tasks, the first on line 1, filled the context" in notes[1]
+
+
+def rows_file(folder, *rows):
+    (folder / "rows.jsonl").write_text("".join(f"{row if isinstance(row, str) else json.dumps(row)}\n" for row in rows))
+    return folder / "rows.jsonl"
+
+
+def test_a_real_model_gets_the_system_message_and_the_earlier_turns(smol_bundle, tmp_path):
+    fact, question = "The door code is 48271.", "What is the door code?"
+    earlier = [{"Role": "User", "content": fact}, {"role": "assistant", "content": "Noted."}]
+    rows = [
+        {"prompt": question},
+        {"prompt": question, "system": fact},
+        {"prompt": question, "messages": earlier},
+        {"messages": [*earlier, {"role": "user", "content": question}], "system": None},
     ]
+    tasks = rows_file(tmp_path, *({**row, "answer": 48271} for row in rows))
+    replies = evaluate(smol_bundle, tasks=tasks, temperature=0, max_tokens=14).results[0].tasks.replies
+    assert [reply.outcome for reply in replies] == ["wrong", "correct", "correct", "correct"], replies
+
+
+@pytest.mark.parametrize(
+    ("more", "cause"),
+    [
+        ({"choices": ["x", "y"]}, "would never see `choices`"),
+        ({"A": "x"}, "would never see `a`"),
+        ({"background": "Ann has two cats."}, "would never see `background`.* rename it `_background`"),
+        ({"材料": "安有两只猫"}, "would never see `材料`"),
+        ({"tools": [{"type": "function"}]}, "would never see `tools`"),
+        ({"temperature": 0}, "give --temperature"),
+        ({"question": "Another?"}, "`question` is another name"),
+        ({"expected": 2}, "`expected` is another name"),
+        ({"Prompt": "Another?"}, "`prompt` is given twice"),
+        ({"sytem": "x"}, "Did you mean `system`"),
+        ({"messages": [{"content": "x"}]}, "needs a `role`"),
+        ({"prompt": None}, "`prompt` is missing"),
+        ({"prompt": None, "messages": [{"role": "assistant", "content": "1"}]}, "End with the user's question"),
+        ({"system": "x", "messages": [{"role": "system", "content": "y"}]}, "both have a system message"),
+    ],
+)
+def test_a_key_that_would_change_the_question_is_refused(tmp_path, more, cause):
+    with pytest.raises(BadInputError, match=f"line 1: .*{cause}"):
+        read_tasks(rows_file(tmp_path, {"prompt": "How many?", "answer": 1, **more}))
+
+
+def test_a_key_that_is_given_twice_is_refused(tmp_path):
+    with pytest.raises(BadInputError, match="`answer` is given twice"):
+        read_tasks(rows_file(tmp_path, '{"prompt": "a", "answer": 1, "answer": 2}'))
+
+
+def test_keys_that_only_describe_a_task_may_stay(tmp_path):
+    row = {"prompt": "Q: How many?", "question": "How many?", "answer": 1, "expected": "1", "input": ""}
+    row |= {"solution": "Count them all.", "_mine": [1], "tags": ["a"], "batch": "b-7"}
+    notes = Notes()
+    assert read_tasks(rows_file(tmp_path, row), notes)[1].chat == [{"role": "user", "content": "Q: How many?"}]
+    assert [note.rpartition(": ")[2] for note in notes] == ["batch."]

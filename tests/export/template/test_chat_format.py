@@ -41,6 +41,7 @@ def test_a_reply_stops_at_the_end_of_its_turn_and_not_at_a_newline(tmp_path, gen
         ({"do_sample": True, "temperature": 0}, (1, 1, 1)),
         ({"do_sample": True, "temperature": 0.5}, (50, 1, 0.5)),
         ({"do_sample": True, "top_k": 20, "top_p": 0.75}, (20, 0.75, 1)),
+        ({"do_sample": True, "top_p": 0}, (1, 1, 1)),
         ({"do_sample": True, "top_k": 0}, (MAX_TOP_K, 1, 1)),
     ],
 )
@@ -48,6 +49,21 @@ def test_the_sampler_is_the_one_that_transformers_would_use(tmp_path, generation
     write_json(tiny_checkpoint(tmp_path) / "generation_config.json", generation)
     sampler = metadata(tmp_path).sampler_params
     assert (sampler.k, sampler.p, sampler.temperature) == expected
+
+
+@pytest.mark.parametrize(
+    ("generation", "note"),
+    [
+        ({"stop_strings": ["END"]}, "sets stop_strings"),
+        ({"presence_penalty": 1.5}, "sets presence_penalty"),
+        ({"do_sample": True, "top_k": 0}, f"from the {MAX_TOP_K} likeliest"),
+        ({"temperature": 0.6}, "replies are greedy"),
+        ({"min_length": 0, "bad_words_ids": [], "repetition_penalty": 1.0, "temperature": 1.0}, None),
+    ],
+)
+def test_a_generation_setting_that_the_bundle_does_not_follow_gets_a_note(tmp_path, generation, note):
+    write_json(tiny_checkpoint(tmp_path) / "generation_config.json", generation)
+    assert [note in found for found in chat_format(tmp_path).notes] == [True] * bool(note)
 
 
 def test_with_a_temperature_and_no_top_k_an_app_that_sets_nothing_really_samples(tmp_path):

@@ -1,17 +1,21 @@
 """Calibrated exports from end to end, measured on the written graph."""
 
+import gc
 import json
+import os
 import shutil
 import subprocess
 import sys
 
 import pytest
 
+from mobilize import cache
 from mobilize.bundle import read_bundle
 from mobilize.errors import CheckFailedError
 from mobilize.export import evaluate, export
 from mobilize.export.template.reference import Reference
 from mobilize.export.weights.calibration import worker
+from mobilize.files import cache_root
 from tests.export.model.test_gpu import on_gpu
 from tests.export.model.test_logits import family
 from tests.export.weights.calibration.helpers import Recorded, edited_weights, quick, stored_matrices, with_outliers
@@ -117,6 +121,26 @@ def test_an_interrupted_run_resumes_and_gives_the_same_bytes(model, calibrated, 
     (damaged,) = tmp_path.glob("cache/calibration/*/block-1.safetensors")
     damaged.write_bytes(damaged.read_bytes()[:-9])
     assert export(model, **options).sha256 == calibrated.sha256
+
+
+def test_old_calibrations_are_pruned_and_never_the_one_being_exported(model, calibrated, tmp_path, monkeypatch):
+    class Cleaning(Recorded):
+        def task(self, label, *arguments):
+            cache.empty(folder)  # as another process might, at any time
+            return super().task(label, *arguments)
+
+    folder = shutil.copytree(cache_root() / cache.CALIBRATION, tmp_path / "cache" / cache.CALIBRATION)
+    monkeypatch.setenv("MOBILIZE_CACHE", str(folder.parent))
+    options = {"quant": quick(tmp_path, "int4"), "output": tmp_path, **FAST}
+    monkeypatch.setenv(cache.LIMIT_SETTING, "50MB")
+    (old := folder / ("0" * 24)).mkdir()
+    (old / "head.safetensors").write_bytes(bytes(50_000_000))
+    os.utime(old, (0, 0))
+    assert export(model, progress=(progress := Recorded()), **options).sha256 == calibrated.sha256
+    assert ("calibrate" in progress.totals, old.exists()) == (False, False)
+    assert export(model, progress=Cleaning(), **options).sha256 == calibrated.sha256
+    gc.collect()
+    assert not any(entry.in_use for entry in cache.entries(folder))
 
 
 def test_other_weights_or_text_never_meet_the_cache(model, calibrated, tmp_path):

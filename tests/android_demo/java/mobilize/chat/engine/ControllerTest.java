@@ -253,6 +253,9 @@ public final class ControllerTest {
             assertEquals(List.of(Phase.READY, Notice.PICK_FAILED), List.of(state.phase, state.notice));
             assertTrue(state.detail, state.detail.contains(length < 32 ? "not a LiteRT-LM bundle" : "cut short"));
         }
+        byte[] zeroed = whole.clone();
+        Arrays.fill(zeroed, whole.length - 40_000, whole.length - 10_000, (byte) 0);
+        assertTrue(app.pick(Files.write(file("zeroed"), zeroed).toFile()).detail.contains("differ from the hash"));
         assertEquals(Notice.PICK_FAILED, app.pick(file("gone").toFile()).notice);
         assertEquals("First.", last(app.send("One?", true)).answer());
         assertArrayEquals(Files.readAllBytes(Known.bundle("puppet").toPath()), Files.readAllBytes(file("model.litertlm")));
@@ -291,7 +294,7 @@ public final class ControllerTest {
                 damaged[random.nextInt(headerEnd)] = (byte) random.nextInt(256);
             }
             try {
-                BundleHeader.manifest(Files.write(file("damaged"), damaged).toFile());
+                new BundleHeader(Files.write(file("damaged"), damaged).toFile());
             } catch (ChatException e) {
                 refused++;
             }
@@ -308,7 +311,7 @@ public final class ControllerTest {
         Source newer = Running.source(Known.bundle("talker"));
         assertEquals(256, start(null, newer, 0, MUCH_RAM).open().model.context);
         assertEquals(32768, start(null, newer, Long.MAX_VALUE, MUCH_RAM).open().model.context);
-        assertEquals(1, file("cache/weights").toFile().list().length);
+        assertEquals(1, file("weights").toFile().list().length);
     }
 
     @Test

@@ -7,26 +7,52 @@ import java.io.IOException;
 import java.io.RandomAccessFile;
 import java.nio.ByteBuffer;
 import java.nio.ByteOrder;
+import java.security.MessageDigest;
+import java.security.NoSuchAlgorithmException;
+import java.util.ArrayList;
+import java.util.List;
+import java.util.UUID;
 import org.json.JSONException;
 import org.json.JSONObject;
 
-/** Reads the table of sections at the start of a .litertlm file, which is a FlatBuffer. */
+/** The table of sections at the start of a .litertlm file, and the manifest. */
 final class BundleHeader {
     static final String MAGIC = "LITERTLM";
     private static final String MANIFEST = "mobilize.manifest";
+    private static final String NO_TIME = "1970-01-01T00:00:00+00:00";
     private static final int TABLE_START = 32;
     private static final int MAX_HEADER_BYTES = 1 << 20;
     private static final int MAX_MANIFEST_BYTES = 16 << 20;
     private static final int STRING_VALUE = 9;
 
-    private final ByteBuffer table;
+    static final class Section {
+        static final int GRAPH = 3;
+        static final int WEIGHTS = 7;
 
-    private BundleHeader(ByteBuffer table) {
-        this.table = table;
+        final int kind;
+        final long begin;
+        final long end;
+
+        Section(int kind, long begin, long end) {
+            this.kind = kind;
+            this.begin = begin;
+            this.end = end;
+        }
     }
 
-    /** Checks that the file is complete, and returns its manifest, which is empty for another tool's bundle. */
-    static JSONObject manifest(File bundle) throws IOException {
+    final List<Section> sections = new ArrayList<>();
+    /** Empty for another tool's bundle. */
+    final JSONObject manifest;
+    /** mobilize writes a hash of the contents here, and other tools a random number. */
+    final String uuid;
+
+    private final File bundle;
+    private final FlatBuffer table;
+    private final boolean uuidIsHash;
+
+    /** Checks that the file isn't cut short. */
+    BundleHeader(File bundle) throws IOException {
+        this.bundle = bundle;
         try (RandomAccessFile file = new RandomAccessFile(bundle, "r")) {
             if (file.length() < TABLE_START || !MAGIC.equals(text(read(file, 0, MAGIC.length())))) {
                 throw notABundle();
@@ -35,7 +61,12 @@ final class BundleHeader {
             if (end <= TABLE_START || end > Math.min(file.length(), MAX_HEADER_BYTES)) {
                 throw damaged("its header is cut short");
             }
-            return new BundleHeader(read(file, TABLE_START, (int) end - TABLE_START)).findManifest(file);
+            table = new FlatBuffer(read(file, TABLE_START, (int) end - TABLE_START));
+            int system = table.child(table.root(), 0);
+            uuid = item(system, "uuid");
+            uuidIsHash = item(system, "Authors").equals("mobilize")
+                    && item(system, "creation_timestamp").equals(NO_TIME);
+            manifest = readSections(file);
         } catch (IndexOutOfBoundsException | JSONException e) {
             throw damaged("its header or manifest can't be read");
         }
@@ -45,66 +76,70 @@ final class BundleHeader {
         return new ChatException("This is not a LiteRT-LM bundle. Choose a .litertlm file.");
     }
 
-    private JSONObject findManifest(RandomAccessFile file) throws IOException, JSONException {
-        JSONObject manifest = new JSONObject();
-        int sections = child(child(follow(0), 1), 0);
-        for (int i = 0; i < table.getInt(sections); i++) {
-            int section = element(sections, i);
-            long begin = number(section, 1);
-            long end = number(section, 2);
+    /** Reads the whole file, if mobilize made it, and checks it against the hash in its header. */
+    void requireWhole() throws IOException {
+        if (!uuidIsHash) {
+            return;
+        }
+        long end = 0;
+        for (Section section : sections) {
+            end = Math.max(end, section.end);
+        }
+        try (RandomAccessFile file = new RandomAccessFile(bundle, "r")) {
+            MessageDigest digest = MessageDigest.getInstance("SHA-256");
+            byte[] buffer = new byte[1 << 20];
+            file.seek(sections.get(0).begin);
+            for (long left = end - sections.get(0).begin; left > 0; left -= buffer.length) {
+                int count = (int) Math.min(left, buffer.length);
+                file.readFully(buffer, 0, count);
+                digest.update(buffer, 0, count);
+            }
+            ByteBuffer hash = ByteBuffer.wrap(digest.digest());
+            // Six of a UUID's bits give its version and its variant.
+            UUID found = new UUID(hash.getLong() & ~0xf000L | 0x4000L, hash.getLong() & ~(3L << 62) | 1L << 63);
+            if (!found.toString().equals(uuid)) {
+                throw damaged("its contents differ from the hash in its header");
+            }
+        } catch (NoSuchAlgorithmException e) {
+            throw new IllegalStateException("Every Android has SHA-256", e);
+        }
+    }
+
+    /** Returns the manifest. */
+    private JSONObject readSections(RandomAccessFile file) throws IOException, JSONException {
+        JSONObject found = new JSONObject();
+        int listing = table.child(table.child(table.root(), 1), 0);
+        for (int i = 0; i < table.length(listing); i++) {
+            int entry = table.tableAt(listing, i);
+            long begin = table.getLong(entry, 1);
+            long end = table.getLong(entry, 2);
             if (begin < 0 || end < begin || end > file.length()) {
                 throw damaged("it is cut short at " + file.length() + " bytes");
             }
-            if (isManifest(section)) {
+            sections.add(new Section(table.getByte(entry, 3), begin, end));
+            if (item(entry, "name").equals(MANIFEST)) {
                 if (end - begin > MAX_MANIFEST_BYTES) {
                     throw damaged("its manifest is larger than 16 MiB");
                 }
-                manifest = Json.parse(text(read(file, begin, (int) (end - begin))));
+                found = Json.parse(text(read(file, begin, (int) (end - begin))));
             }
         }
-        return manifest;
+        if (sections.isEmpty()) {
+            throw damaged("it has no sections");
+        }
+        return found;
     }
 
-    private boolean isManifest(int section) {
-        int items = field(section, 0) == 0 ? 0 : child(section, 0);
-        for (int i = 0; items != 0 && i < table.getInt(items); i++) {
-            int item = element(items, i);
-            if (table.get(field(item, 1)) == STRING_VALUE
-                    && isString(child(item, 0), "name")
-                    && isString(child(child(item, 2), 0), MANIFEST)) {
-                return true;
+    /** A text from the keys and values that are a table's first field, or an empty one. */
+    private String item(int owner, String key) {
+        int items = owner == 0 ? 0 : table.child(owner, 0);
+        for (int i = 0; i < table.length(items); i++) {
+            int item = table.tableAt(items, i);
+            if (table.getByte(item, 1) == STRING_VALUE && table.getString(item, 0).equals(key)) {
+                return table.getString(table.child(item, 2), 0);
             }
         }
-        return false;
-    }
-
-    /** Where a field of a table is, or 0 if it has its default value. */
-    private int field(int at, int index) {
-        int layout = at - table.getInt(at);
-        int slot = 4 + 2 * index;
-        int offset = slot < (table.getShort(layout) & 0xffff) ? table.getShort(layout + slot) & 0xffff : 0;
-        return offset == 0 ? 0 : at + offset;
-    }
-
-    private int follow(int at) {
-        return at + table.getInt(at);
-    }
-
-    private int child(int at, int index) {
-        return follow(field(at, index));
-    }
-
-    private int element(int vector, int index) {
-        return follow(vector + 4 + 4 * index);
-    }
-
-    private long number(int at, int index) {
-        return field(at, index) == 0 ? 0 : table.getLong(field(at, index));
-    }
-
-    private boolean isString(int at, String ascii) {
-        return table.getInt(at) == ascii.length()
-                && new String(table.array(), at + 4, ascii.length(), UTF_8).equals(ascii);
+        return "";
     }
 
     private static ByteBuffer read(RandomAccessFile file, long offset, int size) throws IOException {

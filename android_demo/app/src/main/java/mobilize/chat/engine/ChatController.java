@@ -213,10 +213,9 @@ public final class ChatController {
         }
         backend = preferredBackend();
         publish(Phase.LOADING);
-        File cache = store.cacheFolder(model);
         loadingMark.createNewFile();
         try {
-            chat = new Chat(new Engine(model, backend, cache), tools);
+            chat = new Chat(store.load(model, backend), tools);
         } catch (ChatException e) {
             if (backend == Backend.CPU || !model.backends.contains(Backend.CPU)) {
                 throw e;
@@ -224,7 +223,7 @@ public final class ChatController {
             backend = Backend.CPU;
             note(Notice.GPU_FAILED, e.getMessage());
             publish(Phase.LOADING);
-            chat = new Chat(new Engine(model, backend, cache), tools);
+            chat = new Chat(store.load(model, backend), tools);
         } finally {
             loadingMark.delete();
         }

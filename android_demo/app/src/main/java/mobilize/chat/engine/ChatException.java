@@ -17,11 +17,12 @@ public final class ChatException extends IOException {
         return new ChatException(plain.isEmpty() ? "LiteRT-LM's reason is in the system log." : plain);
     }
 
-    /** The runtime has no code for a full context, and words it in three ways. */
+    /** The runtime has no code for a full context, and words it in four ways. */
     boolean isContextFull() {
         String message = getMessage();
         return message.contains("exceeds available state entries")
                 || message.contains("too long")
+                || message.contains("Not enough space")
                 || message.contains("Max number of tokens reached");
     }
 }

@@ -10,7 +10,7 @@ final class Engine implements AutoCloseable {
     final Backend backend;
     final long handle;
 
-    /** Takes seconds. The first load also writes a weight cache, of about the bundle's size, to the folder. */
+    /** Takes seconds. The first load also writes a {@link WeightCache} to the folder. */
     Engine(Model model, Backend backend, File cacheFolder) throws ChatException {
         this.model = model;
         this.backend = backend;

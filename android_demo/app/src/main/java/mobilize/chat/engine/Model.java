@@ -24,12 +24,14 @@ public final class Model {
     /** The RAM that mobilize predicted. Without a prediction, the file's size, which is the least it can take. */
     public final long peakBytes;
 
+    final BundleHeader header;
     final int topK;
     final float topP;
     final float temperature;
 
     Model(File file, String fileName) throws IOException {
-        JSONObject manifest = BundleHeader.manifest(file);
+        header = new BundleHeader(file);
+        JSONObject manifest = header.manifest;
         double[] facts = LiteRtLm.describe(LiteRtLm.bytes(file.getPath()));
         if (facts == null) {
             throw LiteRtLm.failure();

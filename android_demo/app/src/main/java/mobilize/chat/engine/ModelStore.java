@@ -7,7 +7,6 @@ import java.io.FileOutputStream;
 import java.io.IOException;
 import java.io.InputStream;
 import java.nio.file.Files;
-import java.util.UUID;
 
 /**
  * Finds the bundle to run. The runtime maps a file by its path, so one from the APK or the file picker is copied to
@@ -21,12 +20,15 @@ public final class ModelStore {
 
     private final File copy;
     private final File copyName;
-    private final File caches;
+    private final WeightCache cache;
+    private final File oldCaches;
     private final File pushed;
     private final Source embedded;
     private final long installedAt;
 
     /**
+     * @param filesFolder one that Android neither empties nor backs up
+     * @param cacheFolder where earlier versions of the app kept the weight cache
      * @param pushed where `mobilize app --install` puts the app's own bundle, or null
      * @param embedded the app's own bundle if it is inside the APK, or null
      * @param installedAt when the APK was last installed. Its own bundle replaces a copy made before that.
@@ -34,7 +36,8 @@ public final class ModelStore {
     public ModelStore(File filesFolder, File cacheFolder, File pushed, Source embedded, long installedAt) {
         this.copy = new File(filesFolder, "model.litertlm");
         this.copyName = new File(filesFolder, "model.name");
-        this.caches = new File(cacheFolder, "weights");
+        this.cache = new WeightCache(new File(filesFolder, "weights"), installedAt);
+        this.oldCaches = new File(cacheFolder, "weights");
         this.pushed = pushed;
         this.embedded = embedded;
         this.installedAt = installedAt;
@@ -43,6 +46,7 @@ public final class ModelStore {
     /** Returns null if there is no bundle yet. */
     Model find(Progress progress) throws IOException {
         Disk.partial(copy).delete();
+        Disk.delete(oldCaches);
         if (!copy.exists() || copy.lastModified() < installedAt) {
             if (embedded != null) {
                 return adopt(embedded, progress);
@@ -81,7 +85,8 @@ public final class ModelStore {
                 }
                 out.getFD().sync();
             }
-            new Model(partial, name);
+            new Model(partial, name).header.requireWhole();
+            cache.clear();
             Disk.replace(copyName, name.getBytes(UTF_8));
             Disk.finish(copy);
         } finally {
@@ -90,17 +95,8 @@ public final class ModelStore {
         return new Model(copy, name);
     }
 
-    /** The folder for this file's weight cache. Deletes other files' caches, since a stale one gives wrong answers. */
-    File cacheFolder(Model model) throws IOException {
-        File file = model.file;
-        String identity = file + " " + file.length() + " " + file.lastModified();
-        File folder = new File(caches, UUID.nameUUIDFromBytes(identity.getBytes(UTF_8)).toString());
-        if (!folder.exists()) {
-            Disk.delete(caches);
-            Files.createDirectories(caches.toPath());
-            Disk.requireSpace(caches, file.length(), "The model's weight cache");
-            Files.createDirectories(folder.toPath());
-        }
-        return folder;
+    /** Takes seconds. No other engine may be open. */
+    Engine load(Model model, Backend backend) throws IOException {
+        return cache.load(model, backend);
     }
 }
