@@ -64,9 +64,6 @@ class ChatEngine(Model):
     def spelling(self) -> Spelling:
         return Spelling(self.bundle)
 
-    def prepare(self) -> None:
-        """Called before each use. An engine that can lose its model loads it again here."""
-
     def chat(
         self,
         history: Sequence[Message] = (),
@@ -104,7 +101,6 @@ class ChatEngine(Model):
         if self.one_chat_at_a_time and self.chats:
             self.chats[0].close()
         if template:
-            self.prepare()
             self.template.require_shown(setup, [*history, for_runtime("Hi")])
         self.chats.append(chat := Chat(self, setup, history, drop_oldest, template))
         return chat

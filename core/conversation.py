@@ -102,11 +102,14 @@ class Model(ABC):
         """The tokens of each text, as far as its first NUL."""
 
     @abstractmethod
-    def detokenize(self, tokens: Sequence[int]) -> str: ...
+    def detokenize_each(self, lists: Sequence[Sequence[int]]) -> list[str]: ...
 
     @abstractmethod
     def clock(self) -> float:
         """Seconds where the model runs. On a device, time spent waiting for this computer doesn't count."""
+
+    def prepare(self) -> None:  # noqa: B027
+        """Called before each use. One that can lose its model loads it again here."""
 
     def most_prefilled(self, position: int) -> float:
         """The most tokens that a conversation at this position may be fed at once."""
@@ -119,11 +122,15 @@ class Model(ABC):
     def tokenize(self, text: str) -> list[int]:
         return self.tokenize_each([text])[0]
 
-    def text_of(self, tokens: list[int]) -> str | None:
-        """A text that has exactly these tokens, if there is one. Some tokenizers strip a space when they decode."""
-        text = self.detokenize(tokens)
-        texts = [text, f" {text}"] if self.adds_space else [text]
-        return next((each for each, ids in zip(texts, self.tokenize_each(texts), strict=True) if ids == tokens), None)
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        return self.detokenize_each([tokens])[0]
+
+    def texts_of(self, *lists: list[int]) -> list[str | None]:
+        """For each list, a text with exactly its tokens, if there is one. Some tokenizers strip a space in decoding."""
+        spaces = ("", " ") if self.adds_space else ("",)
+        texts = [space + text for text in self.detokenize_each(lists) for space in spaces]
+        found = {tuple(ids): text for text, ids in reversed([*zip(texts, self.tokenize_each(texts), strict=True)])}
+        return [found.get(tuple(tokens)) for tokens in lists]
 
     def tokenize_pieces(self, texts: Sequence[str]) -> list[list[int]]:
         """The tokens that each text would have in the middle of a longer one."""

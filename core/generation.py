@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from mobilize.conversation import ChatSetup, Decoding, Piece
 from mobilize.prefix_cache import PrefixCache, Seat
-from mobilize.prompts import Prompt, tokens_of
+from mobilize.prompts import Prompt
 from mobilize.reply import Chunk, Ending, StopTexts, Usage, chunk_tokens, chunks_of, joined, with_markers, within
 from mobilize.reply_format import amended
 
@@ -52,7 +52,7 @@ class Generation:
 
     def _chunks(self, seat: Seat, cancel: threading.Event) -> Iterator[Chunk]:
         if not cancel.is_set():
-            tokens = tokens_of(self.model, seat.rest) if seat.tokens else self.prompt.tokens
+            tokens = seat.rest_tokens
             self._prompt_tokens = len(seat.tokens) + len(tokens)
             seat.reach = self._prompt_tokens + (self.decoding.max_tokens or math.inf) + self._overshoot
             for piece in seat.conversation.send({"role": "user", "content": seat.rest}, self.decoding):

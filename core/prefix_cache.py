@@ -43,6 +43,7 @@ class Seat:
     setup: ChatSetup
     tokens: list[int] = field(default_factory=list)
     rest: str = ""  # the text that it still needs of the prompt
+    rest_tokens: list[int] = field(default_factory=list)
     reused: int = 0  # the prompt's tokens that were not prefilled for it
     reach: float = 0  # it has written nothing past this position
     text: str = ""  # after a reply: the prompt and the reply
@@ -109,7 +110,7 @@ class PrefixCache:
 
     def _fresh(self, setup: ChatSetup, prompt: Prompt) -> Seat:
         self.forget()  # or the runtime would keep a second cache
-        return Seat(self.model.converse(setup), setup, rest=prompt.text)
+        return Seat(self.model.converse(setup), setup, rest=prompt.text, rest_tokens=prompt.tokens)
 
     def extend(self, seat: Seat, tokens: Sequence[int]) -> None:
         """Record what a conversation has been fed, or has written."""
@@ -159,7 +160,7 @@ class PrefixCache:
                 seat.rest = prompt.text[len(seen) :]
                 if (tokens := tokens_of(self.model, seat.rest)) and prompt.tokens[-len(tokens) :] == tokens:
                     self.extend(seat, stop)
-                    seat.at_stop, seat.reused = False, len(seat.tokens)
+                    seat.at_stop, seat.reused, seat.rest_tokens = False, len(seat.tokens), tokens
                     return seat.tokens + tokens
         return None
 
@@ -208,8 +209,8 @@ class PrefixCache:
             last = self.model.detokenize(prompt.tokens[end - 1 : end])
             if not last or prompt.tokens[end - 1] in self.model.stop_texts or not set(last).isdisjoint("<>\ufffd"):
                 continue  # the runtime would parse this token, or hold it back
-            rest = self.model.text_of(prompt.tokens[end:])
-            if rest and self._opens(prompt, rest) and (lead := self.model.text_of(prompt.tokens[start : end - 1])):
+            lead, rest = self.model.texts_of(prompt.tokens[start : end - 1], prompt.tokens[end:])
+            if lead and rest and self._opens(prompt, rest):
                 return _Split(end, lead, last, rest)
         return None
 
@@ -229,7 +230,7 @@ class PrefixCache:
         if not arrived:
             return None
         self.extend(seat, prompt.tokens[len(seat.tokens) : split.end])
-        seat.rest, seat.reach = split.rest, split.end
+        seat.rest, seat.rest_tokens, seat.reach = split.rest, prompt.tokens[split.end :], split.end
         return seat
 
 

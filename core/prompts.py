@@ -77,6 +77,7 @@ class Template:
         """Whether the space that a reply begins with is put there again when it is rendered as an earlier turn."""
         if (manifest := self.model.bundle.manifest) and manifest.leading_space:
             return False  # the reply's chunks come without it
+        self.model.prepare()
         setup, question = ChatSetup(self.model.bundle.sampler()), {"role": "user", "content": "Hi"}
         with suppress(RefusedError):
             later = self.render(setup, [question, {"role": "assistant", "content": _MARKER.format("a")}, question])
@@ -91,6 +92,7 @@ class Template:
         kinds |= {_MARKER.format("t"): "tools"} if tools else {}
         if not kinds or (shape := (*(message["role"] for message in messages), *kinds)) in self._shown:
             return
+        self.model.prepare()
         with suppress(RefusedError):  # the chat itself then fails, and says why
             prompt = self.render(replace(setup, tools=tools), marked)
             if missing := next((kind for marker, kind in kinds.items() if marker not in prompt), None):

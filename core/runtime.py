@@ -199,9 +199,9 @@ class Engine(ChatEngine):
     def clock(self) -> float:
         return time.monotonic()
 
-    def detokenize(self, tokens: Sequence[int]) -> str:
+    def detokenize_each(self, lists: Sequence[Sequence[int]]) -> list[str]:
         with _calling("decode tokens", self.bundle):
-            return str(self._engine.detokenize(list(tokens)))
+            return [str(self._engine.detokenize(list(tokens))) for tokens in lists]
 
     def converse(self, setup: ChatSetup, history: Sequence[Message] = ()) -> Conversation:
         """The binding's own conversations can't be cloned, nor stopped while they wait for a token."""

@@ -23,6 +23,7 @@ from mobilize.errors import PlatformError
 from mobilize.messages import Message
 
 SLOTS = 8  # for conversations, in the worker
+MAX_POSTED = 8  # a job remembers 16 steps
 END_OF_TEXT = "\udcff"  # is sent as the byte 0xFF
 
 
@@ -40,6 +41,7 @@ class DeviceEngine(ChatEngine):
         self.streaming: _DeviceConversation | None = None
         self.slots: dict[int, _DeviceConversation] = {}
         self._busy_s = 0.0
+        self._posted: deque[int] = deque()  # the steps that nobody has waited for yet
 
     def load(self, job: RunnerJob, cache: str, decode_tokens: int = 0) -> list[Event]:
         """`cache` is a folder on the device for the weight cache."""
@@ -47,16 +49,34 @@ class DeviceEngine(ChatEngine):
         for chat in self.chats:
             chat.release()
         self.prefix_cache.forget()
+        self._posted.clear()
         job.step("library", job.runner.library)
         limits = self.threads or 0, self.context or 0, decode_tokens, int(self.bundle.guesses > 0)
         return job.step("load", self.path, cache, self.backend, *limits)
 
     def events(self, verb: str, *arguments: object) -> Iterator[Event]:
         """Run a step. Each event gets its time by `clock` as `at`."""
+        self.post(verb, *arguments)
+        number = self._posted.pop()
+        self._await_posted()
+        yield from self._timed(number)
+
+    def post(self, verb: str, *arguments: object) -> None:
+        """Send a step without waiting, which saves a round trip. If it fails, the next step that is run says so."""
         if self.streaming:  # the worker would take this step for a cancel
             self.streaming.read_ahead()
+        if len(self._posted) >= MAX_POSTED:
+            self._await_posted()
+        self._posted.append(self.job.submit(verb, *arguments))
+
+    def _await_posted(self) -> None:
+        while self._posted:
+            if not self.job.has_passed(number := self._posted.popleft()):  # a benchmark runs steps of its own
+                list(self._timed(number))
+
+    def _timed(self, number: int) -> Iterator[Event]:
         origin_s = None
-        for event in self.job.follow(self.job.submit(verb, *arguments)):
+        for event in self.job.follow(number):
             origin_s = event["us"] / 1e6 - self._busy_s if origin_s is None else origin_s
             self._busy_s = event["us"] / 1e6 - origin_s
             yield event | {"at": self._busy_s}
@@ -71,8 +91,9 @@ class DeviceEngine(ChatEngine):
         joined = "".join(text.partition("\0")[0] + END_OF_TEXT for text in texts)
         return [event["ids"] for event in self.results("tokens", "tokenize", joined)] if texts else []
 
-    def detokenize(self, tokens: Sequence[int]) -> str:
-        return str(self.results("text", "detokenize", _listed(tokens))[0]["text"])
+    def detokenize_each(self, lists: Sequence[Sequence[int]]) -> list[str]:
+        joined = "".join(_listed(tokens) + END_OF_TEXT for tokens in lists)
+        return [event["text"] for event in self.results("text", "detokenize", joined)]
 
     def converse(self, setup: ChatSetup, history: Sequence[Message] = ()) -> Conversation:
         sampler, seed = setup.sampler, secrets.randbits(31) if setup.seed is None else setup.seed
@@ -87,7 +108,7 @@ class _DeviceConversation(Conversation):
     def __init__(self, engine: DeviceEngine, verb: str, *arguments: object) -> None:
         self._engine, self._slot, self._tokens = engine, min({*range(SLOTS)} - engine.slots.keys()), 0
         self._ahead: deque[Event] = deque()
-        engine.results("done", verb, self._slot, *arguments)
+        engine.post(verb, self._slot, *arguments)
         engine.slots[self._slot] = self
 
     def send(self, message: Message, decoding: Decoding) -> Iterator[Piece]:
@@ -135,7 +156,7 @@ class _DeviceConversation(Conversation):
             elif engine.streaming:
                 return  # the worker frees it when its slot is used again
             with suppress(PlatformError):  # if the device is lost, the next step says so
-                engine.job.submit("close", self._slot)
+                engine.post("close", self._slot)
 
 
 def _switch(think: bool | None) -> int:

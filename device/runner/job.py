@@ -111,6 +111,10 @@ class RunnerJob:
     def _deliver(self, step: bytes) -> None:
         self.link.write(f"{self.folder}/{self._sent}.step", step)
 
+    def has_passed(self, number: int) -> bool:
+        """Whether this step's events have been read or skipped, so that it can't be followed."""
+        return self._begun > number
+
     def follow(self, number: int, poll_s: float = 1.0) -> Iterator[Event]:
         """The events of one step, up to `done`."""
         verb = self._verbs[number - self._sent]

@@ -46,6 +46,9 @@ static bool fail(const char *why) {
 
 static bool runtime_failed(void) { return fail(litert_lm_get_last_error_message()); }
 
+/* The host sends the step that uses a conversation before it knows that one was made. */
+static bool is_open(const char *field) { return *slot(field) || fail("the conversation was not opened"); }
+
 /* Runs on the runtime's thread. The last chunk is final or carries an error. */
 static void on_chunk(void *unused, Handle chunk) {
     (void)unused;
@@ -165,38 +168,44 @@ static bool converse(char **field) {
 /* clone SLOT ORIGINAL_SLOT */
 static bool clone(char **field) {
     close_slot(field);
+    if (!is_open(field[1])) return false;
     return (*slot(field[0]) = litert_lm_conversation_clone(*slot(field[1]))) || runtime_failed();
 }
 
 /* render SLOT MESSAGE_JSON: the text that sending the message would add to the prompt. */
 static bool render(char **field) {
+    if (!is_open(field[0])) return false;
     const char *text = litert_lm_conversation_render_message_to_string(*slot(field[0]), field[1]);
     if (!text) return runtime_failed();
     say("text", text);
     return true;
 }
 
-/* tokenize TEXTS, each ended by the byte 0xFF, which UTF-8 doesn't use. */
-static bool tokenize(char **field) {
-    for (char *text = field[0], *end = text; *end; end++) {
+/* Runs `step` on each part of a field. A part is ended by the byte 0xFF, which UTF-8 doesn't use. */
+static bool for_each_part(char *field, bool (*step)(const char *part)) {
+    for (char *part = field, *end = field; *end; end++) {
         if ((unsigned char)*end != 0xFF) continue;
         *end = 0;
-        Handle result = litert_lm_engine_tokenize(engine, text);
-        if (!result) return runtime_failed();
-        Event tokens = event("tokens");
-        size_t count = litert_lm_tokenize_result_get_num_tokens(result);
-        put_numbers(&tokens, "ids", litert_lm_tokenize_result_get_tokens(result), count);
-        report(&tokens);
-        litert_lm_tokenize_result_delete(result);
-        text = end + 1;
+        if (!step(part)) return false;
+        part = end + 1;
     }
     return true;
 }
 
-/* detokenize IDS */
-static bool detokenize(char **field) {
+static bool report_tokens(const char *text) {
+    Handle result = litert_lm_engine_tokenize(engine, text);
+    if (!result) return runtime_failed();
+    Event tokens = event("tokens");
+    size_t count = litert_lm_tokenize_result_get_num_tokens(result);
+    put_numbers(&tokens, "ids", litert_lm_tokenize_result_get_tokens(result), count);
+    report(&tokens);
+    litert_lm_tokenize_result_delete(result);
+    return true;
+}
+
+static bool report_text(const char *listed) {
     int *ids;
-    size_t count = numbers(field[0], &ids);
+    size_t count = numbers(listed, &ids);
     Handle result = litert_lm_engine_detokenize(engine, ids, count);
     release(ids);
     if (!result) return runtime_failed();
@@ -204,6 +213,12 @@ static bool detokenize(char **field) {
     litert_lm_detokenize_result_delete(result);
     return true;
 }
+
+/* tokenize TEXTS */
+static bool tokenize(char **field) { return for_each_part(field[0], report_tokens); }
+
+/* detokenize LISTS_OF_IDS */
+static bool detokenize(char **field) { return for_each_part(field[0], report_text); }
 
 /* Suppresses the listed tokens, or with a `vocabulary`, all of it but the one listed. */
 static void suppress(Handle options, const char *listed, int vocabulary) {
@@ -233,6 +248,7 @@ static void penalize(Handle options, float presence, float frequency) {
 /* send SLOT MESSAGE_JSON THINK THOUGHT_TOKENS REPLY_TOKENS LIMIT_MS CONSTRAINT_TYPE CONSTRAINT IDS VOCABULARY PRESENCE
    FREQUENCY. A limit of zero is none. The reply is cancelled after LIMIT_MS, or when the next step arrives. */
 static bool send(char **field) {
+    if (!is_open(field[0])) return false;
     Handle conversation = *slot(field[0]);
     int64_t limit_us = parse_number(field[5]) * 1000, start_us = now_us();
     Handle options = reply_options(number(field[2]), number(field[3]), number(field[4]));

@@ -8,6 +8,7 @@ import pytest
 
 from mobilize import BadInputError, PlatformError
 from mobilize.bundle import read_bundle
+from mobilize.chat import RefusedError
 from mobilize.device import connect, load
 from mobilize.device.runner.engine import DeviceEngine
 from mobilize.device.runner.job import RunnerJob
@@ -117,3 +118,26 @@ def test_a_model_that_is_killed_says_so_and_is_loaded_again(talker):
         with pytest.raises(PlatformError, match="most likely for running out of memory"):
             list(reply)
         assert len(list(chat.send("Again", max_tokens=3))) == 3
+
+
+def test_a_first_token_after_a_shared_start_takes_few_round_trips(talker):
+    system = [{"role": "system", "content": "Answer briefly and in plain words. " * 10}]
+    with load(talker(8192), "local") as engine:
+        list(engine.chat(system, temperature=0).send("Hi", max_tokens=2))
+        with mock.patch.object(engine, "events", wraps=engine.events) as waits:
+            reply = (chat := engine.chat(system, temperature=0)).send("More", max_tokens=2)
+            next(reply)
+        list(reply)
+    assert chat.usage.reused_tokens > 50
+    assert waits.call_count <= 8
+
+
+def test_a_step_that_nobody_waited_for_gives_its_reason_at_the_next(tiny_bundle):
+    with load(tiny_bundle, "local") as engine:
+        engine.post("clone", 1, 2)
+        with pytest.raises(RefusedError, match="failed to clone on local: the conversation was not opened"):
+            engine.tokenize("Hi")
+        tokens = engine.tokenize("Hello")
+        engine.post("ping")
+        engine.job.step("ping")  # as a benchmark does, past the engine
+        assert engine.detokenize_each([tokens, [], tokens[:1]]) == ["Hello", "", engine.detokenize(tokens[:1])]
