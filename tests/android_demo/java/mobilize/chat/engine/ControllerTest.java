@@ -156,6 +156,15 @@ public final class ControllerTest {
     }
 
     @Test
+    public void aWarningDoesNotHideThatTheSavedChatWasLost() throws Exception {
+        Files.writeString(file("chat.json"), "{");
+        Running app = start(Known.bundle("short"), 0, 1000);
+        assertEquals(Notice.LOW_RAM, app.open().notice);
+        assertEquals(Notice.CHAT_UNREAD, app.after(app.controller::goOn).notice);
+        assertEquals(Notice.NONE, app.send("Hi", false).notice);
+    }
+
+    @Test
     public void aChatThatTheReleaseSavedGoesOn() throws Exception {
         Files.copy(Path.of(System.getProperty("release"), "chat.json"), file("chat.json"));
         Running app = start("puppet");
@@ -208,6 +217,7 @@ public final class ControllerTest {
         Running app = start(Known.bundle("short"), 0, enough - 8);
         State state = app.open();
         assertEquals(List.of(Phase.WAITING, Notice.LOW_RAM), List.of(state.phase, state.notice));
+        assertEquals(Notice.LOW_RAM, app.after(() -> app.controller.chooseBackend(Backend.CPU)).notice);
         assertEquals(Phase.READY, app.after(app.controller::goOn).phase);
     }
 

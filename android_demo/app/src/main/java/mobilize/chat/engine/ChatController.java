@@ -48,6 +48,8 @@ public final class ChatController {
     private List<Turn> turns = new ArrayList<>();
     private Notice notice = Notice.NONE;
     private String detail = "";
+    /** Why the saved chat can't be read. Other notices may cover that, so it is kept until the user has seen it. */
+    private String unread;
 
     public ChatController(File filesFolder, ModelStore store, Bot bot, long ramBytes) {
         this.store = store;
@@ -79,12 +81,12 @@ public final class ChatController {
             @Override
             void work() throws IOException {
                 if (state.phase == Phase.CLOSED) {
-                    note(Notice.NONE, "");
                     try {
                         turns = chatFile.load();
                     } catch (IOException e) {
-                        note(Notice.CHAT_UNREAD, e.getMessage());
+                        unread = e.getMessage();
                     }
+                    clearNotice();
                     publish(Phase.LOADING);
                     model = store.find(this);
                     loadOrAsk();
@@ -120,7 +122,7 @@ public final class ChatController {
                 }
                 unload();
                 loadingMark.delete();
-                note(Notice.NONE, "");
+                clearNotice();
                 loadOrAsk();
             }
         }.submit();
@@ -132,7 +134,7 @@ public final class ChatController {
             @Override
             void work() throws IOException {
                 boolean warned = notice.isWarning();
-                note(Notice.NONE, "");
+                clearNotice();
                 if (warned) {
                     load();
                 } else if (chat == null) {
@@ -153,8 +155,12 @@ public final class ChatController {
                 } else {
                     cpuMark.delete();
                 }
+                if (notice == Notice.LOW_RAM) {
+                    backend = preferredBackend();
+                    return;
+                }
                 unload();
-                note(Notice.NONE, "");
+                clearNotice();
                 load();
             }
         }.submit();
@@ -164,7 +170,7 @@ public final class ChatController {
         new Task() {
             @Override
             void work() {
-                note(Notice.NONE, "");
+                dismissNotice();
                 reply(message, think, stopped);
             }
         }.submit();
@@ -186,7 +192,7 @@ public final class ChatController {
                 turns.clear();
                 if (chat != null) {
                     chat.forget();
-                    note(Notice.NONE, "");
+                    dismissNotice();
                 }
                 save();
             }
@@ -273,6 +279,17 @@ public final class ChatController {
         } catch (IOException e) {
             note(Notice.CHAT_UNSAVED, e.getMessage());
         }
+    }
+
+    private void dismissNotice() {
+        if (notice == Notice.CHAT_UNREAD) {
+            unread = null;
+        }
+        clearNotice();
+    }
+
+    private void clearNotice() {
+        note(unread == null ? Notice.NONE : Notice.CHAT_UNREAD, unread);
     }
 
     private void note(Notice what, String why) {
