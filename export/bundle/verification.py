@@ -80,4 +80,4 @@ class Candidate:
 
     @property
     def _remedy(self) -> str:
-        return verdict.remedy(self.recipe, self.manifest.kv, direct=self.source.shape is not None)
+        return verdict.remedy(self.recipe, self.manifest.kv, self.source.shape is not None, self.manifest.activations)

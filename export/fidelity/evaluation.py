@@ -106,7 +106,7 @@ def remedy(bundle: Path) -> str:
     if (manifest := read_bundle(bundle).manifest) is None:
         return "Export its checkpoint with mobilize."
     recipe = Recipe.model_validate(manifest.recipe | {"calibrate": manifest.calibration is not None})
-    return verdict.remedy(recipe, manifest.kv, direct=manifest.engine == "direct")
+    return verdict.remedy(recipe, manifest.kv, manifest.engine == "direct", manifest.activations)
 
 
 def _note_unused(settings: EvalSettings, measures: bool, progress: Progress) -> None:

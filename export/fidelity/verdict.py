@@ -47,9 +47,11 @@ def judge(fidelity: Fidelity, usual: float, recipe: Recipe, remedy: str) -> Weig
     return WeightsCheck("good", f"That is normal: {usually}.", *figures)
 
 
-def remedy(recipe: Recipe, kv: Precision, direct: bool) -> str:
+def remedy(recipe: Recipe, kv: Precision, direct: bool, activations: str = "fp32") -> str:
     """The next step that this model's engine can take towards the original."""
     rounded = recipe.formats & INTEGER_FORMATS
+    if not rounded and activations == "fp16":
+        return "Export with --activations fp32."
     if not rounded and kv != "f32":
         return "Export with --kv f32."
     if not rounded:

@@ -121,6 +121,10 @@ def test_the_remedy_is_one_that_the_export_can_take(keys, kv, direct, advice):
     assert remedy(Recipe(**keys), kv, direct).endswith(advice)
 
 
+def test_a_gpu_bundle_is_not_told_to_use_a_flag_of_the_cpu():
+    assert remedy(Recipe(format="fp16"), "f16", True, "fp16") == "Export with --activations fp32."
+
+
 @pytest.mark.slow
 def test_smollm2_1_7b_is_good_by_default_and_refused_as_unrotated_int4(tmp_path):
     model = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
