@@ -272,6 +272,8 @@ def conclude(result: Result) -> Result:
 
 def _warnings(result: Result) -> list[str]:
     warnings = []
+    if result.device.virtual:
+        warnings.append("This is a virtual device, so its speeds say nothing about a phone's.")
     if result.fallbacks:
         warnings.append(f"Part of the GPU's work ran on the CPU. The runtime logged: {result.fallbacks[0]}")
     if result.lacks_gpu_memory:

@@ -35,6 +35,7 @@ class DeviceInfo(Record):
     abi: str | None = None
     ram_bytes: int | None = None
     battery: Battery | None = None
+    virtual: bool = False  # an emulator, or a cloud's virtual device
 
     @property
     def name(self) -> str:

@@ -9,6 +9,7 @@ from mobilize.fallbacks import fallback_lines
 # android.os.Temperature.TYPE_*. Types 6 to 8 are voltages, currents and percentages in the same list.
 TEMPERATURE_TYPES = {0: "cpu", 1: "gpu", 2: "battery", 3: "skin", 9: "npu", 13: "soc"}
 THERMAL_STATUS = ("NONE", "LIGHT", "MODERATE", "SEVERE", "CRITICAL", "EMERGENCY", "SHUTDOWN")
+EMULATED = ("goldfish", "ranchu", "cutf_cvm", "gce_x86", "gce_x86_64")  # values of ro.hardware
 # A line of `logcat -v threadtime`: the date and time, the process, the thread, the priority, the tag and the text.
 LOG_LINE = re.compile(r"^\d\d-\d\d [\d:.]+ +(\d+) +\d+ [A-Z] .*?: ?(.*?)\r?$", re.MULTILINE)
 
@@ -37,6 +38,7 @@ def describe(serial: str, props: dict[str, str], meminfo: str, battery: str) -> 
         abi=prop("ro.product.cpu.abi"),
         ram_bytes=int(ram[1]) * 1024 if ram else None,
         battery=parse_battery(battery),
+        virtual=prop("ro.hardware") in EMULATED,
     )
 
 

@@ -21,8 +21,6 @@ from mobilize.reply import chunks_of
 from mobilize.tasks.scoring import judge
 from mobilize.units import format_bytes
 
-EMULATED = ("goldfish", "ranchu", "cutf_cvm", "gce_x86", "gce_x86_64")  # values of ro.hardware
-
 
 class DamagedRecordError(PlatformError):
     """The file is not as the app wrote it."""
@@ -124,8 +122,6 @@ class _CaseReader:
         self.result.warnings += self.case.warnings
         if self.case.unchecked:
             self.result.check = answer_check.without_reference(self.case.unchecked)
-        if opening["properties"].get("ro.hardware") in EMULATED:
-            self.result.warnings.append("This is a virtual device, so its speeds say nothing about a phone's.")
         names = {path: posixpath.basename(posixpath.dirname(path)) for path in opening["sensors"]}
         sensors = [Sensor(f"frequency.{name}", path, "MHz", 1e-3) for path, name in names.items()]
         self.clock = Timekeeper(self.result, sensors)

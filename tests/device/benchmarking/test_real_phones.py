@@ -10,6 +10,7 @@ import pytest
 from mobilize import PlatformError
 from mobilize.device import bench, clean, compare, connect, doctor, load
 from mobilize.device.benchmarking.measurement import Measurement
+from mobilize.device.benchmarking.run import conclude
 from mobilize.device.runner import job
 from mobilize.device.runner.job import RunnerJob
 from mobilize.device.targets import screen
@@ -113,6 +114,13 @@ def test_a_phone_that_keeps_suspending_gives_no_speed(tiny_bundle, rig, during_r
     (result,) = bench(tiny_bundle, **QUICK)
     assert "slept in 3 tries in a row" in result.error
     assert result.runs == []
+
+
+def test_an_emulator_is_not_passed_off_as_a_phone(measured):
+    emulated = measured.model_copy(deep=True)
+    emulated.device.virtual = True
+    assert "This is a virtual device" in " ".join(conclude(emulated).warnings)
+    assert "virtual" not in " ".join(measured.warnings)
 
 
 @pytest.mark.slow

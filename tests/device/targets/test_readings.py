@@ -108,7 +108,8 @@ def test_a_phone_from_before_android_12():
     )
     info = readings.describe("X", props, meminfo="MemTotal:        5603412 kB\nMemFree: 1 kB\n", battery="")
     assert (info.model, info.soc, info.api_level, info.ram_bytes) == ("Pixel [4]", "msmnile", 29, 5603412 * 1024)
-    assert (info.os, info.battery) == (None, None)
+    assert (info.os, info.battery, info.virtual) == (None, None, False)
+    assert readings.describe("X", {"ro.hardware": "ranchu"}, meminfo="", battery="").virtual
 
 
 @given(st.data())
