@@ -6,6 +6,7 @@ import secrets
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from typing import Protocol
 
 from mobilize.bundle import Bundle
 from mobilize.chat import ChatEngine
@@ -18,13 +19,25 @@ from mobilize.conversation import (
     Piece,
     RefusedError,
 )
-from mobilize.device.runner.job import Event, RunnerJob, clean_reason
+from mobilize.device.runner.job import Event, clean_reason
 from mobilize.errors import PlatformError
 from mobilize.messages import Message
 
 SLOTS = 8  # for conversations, in the worker
 MAX_POSTED = 8  # a job remembers 16 steps
 END_OF_TEXT = "\udcff"  # is sent as the byte 0xFF
+
+
+class Steps(Protocol):
+    """Where an engine's steps go: to a `RunnerJob`, or into a plan for the app."""
+
+    serial: str
+    library: str
+
+    def submit(self, verb: str, *arguments: object) -> int: ...
+    def has_passed(self, number: int) -> bool: ...
+    def follow(self, number: int) -> Iterator[Event]: ...
+    def step(self, verb: str, *arguments: object) -> list[Event]: ...
 
 
 class DeviceEngine(ChatEngine):
@@ -43,14 +56,14 @@ class DeviceEngine(ChatEngine):
         self._busy_s = 0.0
         self._posted: deque[int] = deque()  # the steps that nobody has waited for yet
 
-    def load(self, job: RunnerJob, cache: str, decode_tokens: int = 0) -> list[Event]:
+    def load(self, job: Steps, cache: str, decode_tokens: int = 0) -> list[Event]:
         """`cache` is a folder on the device for the weight cache."""
-        self.job, self.device, self.streaming, self.slots = job, job.link.serial, None, {}
+        self.job, self.device, self.streaming, self.slots = job, job.serial, None, {}
         for chat in self.chats:
             chat.release()
         self.prefix_cache.forget()
         self._posted.clear()
-        job.step("library", job.runner.library)
+        job.step("library", job.library)
         limits = self.threads or 0, self.context or 0, decode_tokens, int(self.bundle.guesses > 0)
         return job.step("load", self.path, cache, self.backend, *limits)
 
@@ -126,11 +139,11 @@ class _DeviceConversation(Conversation):
             if event["kind"] in ("chunk", "tick", "decoded"):
                 yield Piece(event["at"], json.loads(event["text"]) if event["kind"] == "chunk" else {})
         if "counts" not in latest:
-            raise PlatformError(f"The reply from {engine.job.link.serial} was lost. Send the message again.")
+            raise PlatformError(f"The reply from {engine.job.serial} was lost. Send the message again.")
         self._tokens = latest["counts"]["context"] or 0
         engine.reply_s = latest["decoded"]["at"] - latest["step"]["at"]
         if reason := latest["decoded"]["text"]:
-            raise RefusedError(f"LiteRT-LM can't answer on {engine.job.link.serial}", clean_reason(reason))
+            raise RefusedError(f"LiteRT-LM can't answer on {engine.job.serial}", clean_reason(reason))
 
     def read_ahead(self) -> None:
         """Let the reply run to its end, and keep it for `send`."""

@@ -70,6 +70,7 @@ class RunnerJob:
         listener: Callable[["RunnerJob", list[Event]], None] = lambda job, events: None,
     ) -> None:
         self.runner, self.link, self.timeout_s, self.listener = runner, runner.link, timeout_s, listener
+        self.serial, self.library = runner.link.serial, runner.library
         self.folder = f"{runner.home}/jobs/{secrets.token_hex(6)}"
         self.command = [runner.program, "watch", str(round(timeout_s)), *sensor_files, "--", *command]
         self.pid: int | None = None
@@ -98,7 +99,7 @@ class RunnerJob:
                     self.read_events()
                     time.sleep(0.02)
             self.read_log()
-            log.debug("%s: the runtime's log:\n%s", self.link.serial, self.log)
+            log.debug("%s: the runtime's log:\n%s", self.serial, self.log)
             self.link.remove(self.folder)
 
     def submit(self, verb: str, *arguments: object) -> int:
@@ -125,7 +126,7 @@ class RunnerJob:
             if self._begun <= number:
                 continue  # from an earlier step that was abandoned
             if event["kind"] == "failed":
-                raise RefusedError(f"LiteRT-LM failed to {verb} on {self.link.serial}", clean_reason(event["text"]))
+                raise RefusedError(f"LiteRT-LM failed to {verb} on {self.serial}", clean_reason(event["text"]))
             yield event
             if event["kind"] == "done":
                 return
@@ -152,7 +153,7 @@ class RunnerJob:
             self.read_events()
             if time.monotonic() - self._last_event > WATCHER_SILENCE_S:
                 raise RunnerVanishedError(
-                    f"The runner vanished from {self.link.serial}: adbd or the device restarted, or the storage is "
+                    f"The runner vanished from {self.serial}: adbd or the device restarted, or the storage is "
                     f"full. `mobilize doctor` checks it.{self._log_tail()}"
                 )
 
@@ -166,7 +167,7 @@ class RunnerJob:
             events = [json.loads(line.decode(errors="replace")) for line in data.split(b"\n")[:-1]]
         except ValueError as error:  # going on would lose a part of a reply, or of a measurement
             raise PlatformError(
-                f"The runner's record on {self.link.serial} has a gap, as it does when the storage fills up. "
+                f"The runner's record on {self.serial} has a gap, as it does when the storage fills up. "
                 "Free some, and run the command again."
             ) from error
         for event in events:
@@ -180,7 +181,7 @@ class RunnerJob:
         self.listener(self, events)
 
     def _exit_error(self, ending: Event) -> PlatformError:
-        where = f"The model's process on {self.link.serial}"
+        where = f"The model's process on {self.serial}"
         if ending["reason"] == "silent":
             return PlatformError(
                 f"{where} hung: it made no progress for {self.timeout_s:g} s and was stopped. "

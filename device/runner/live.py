@@ -58,7 +58,7 @@ class ChannelJob(RunnerJob):
                 self._pending += [json.loads(line.decode(errors="replace")) for line in lines]
             except ValueError:
                 said = b" ".join(lines).decode(errors="replace")
-                self.failure = PlatformError(f"The runner on {self.link.serial} can't be understood: {said:.300}")
+                self.failure = PlatformError(f"The runner on {self.serial} can't be understood: {said:.300}")
             if not data:
                 self.failure = self._why_it_ended()
         raise self.failure
@@ -71,7 +71,7 @@ class ChannelJob(RunnerJob):
         except PlatformError as error:
             return error
         return PlatformError(
-            f"The link to {self.link.serial} dropped, so this reply is lost. Check the cable or the network, and send "
+            f"The link to {self.serial} dropped, so this reply is lost. Check the cable or the network, and send "
             "the message again."
         )
 

@@ -7,7 +7,7 @@ import secrets
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
@@ -21,7 +21,7 @@ from mobilize.device.benchmarking.measurement import PASSAGE, THINKING_PROMPTS, 
 from mobilize.device.benchmarking.settings import BenchSettings
 from mobilize.device.results.result import Answer, ModelInfo, Record, RuntimeInfo, Setup
 from mobilize.device.runner.engine import DeviceEngine
-from mobilize.device.runner.job import Event, RunnerJob, encode_step
+from mobilize.device.runner.job import Event, encode_step
 from mobilize.device.runner.library import RUNTIME_VERSION, SHA256
 from mobilize.device.targets.phone import HOME
 from mobilize.errors import PlatformError
@@ -142,11 +142,11 @@ class _Script:
     serial = "the app"
 
     def __init__(self, engine: DeviceEngine) -> None:
-        self.engine, self.runner, self.link = engine, self, self
+        self.engine = engine
         self._steps: list[str] = []
 
     def job(self, name: JobName, actions: Iterator[Action] | None = None, decode_tokens: int = 0) -> Job:
-        self.engine.load(cast(RunnerJob, self), CACHE, decode_tokens)
+        self.engine.load(self, CACHE, decode_tokens)
         load, middle = self._action("load", cool_first=name == "cold load"), list(actions or ())
         self.submit("quit")
         on_gpu = name == "timed runs" and self.engine.backend == "gpu"
@@ -199,6 +199,9 @@ class _Script:
     def step(self, verb: str, *arguments: object) -> list[Event]:
         return list(self.follow(self.submit(verb, *arguments)))
 
-    def follow(self, *_: object) -> Iterator[Event]:
+    def has_passed(self, number: int) -> bool:
+        return True
+
+    def follow(self, number: int) -> Iterator[Event]:
         """What `render` and `send` wait for."""
         yield from ({"kind": kind, "us": 0, "text": "{}"} for kind in ("text", "chunk"))
