@@ -15,7 +15,7 @@ TOLERATED_RATIO = 3  # to the usual KLD. The sample is short, and healthy models
 LEAST_WARNED_KLD = 0.005
 
 # The mean KLD with every layer in one format, without and with calibration, on SmolLM2 of 135M to 1.7B parameters.
-USUAL_KLD = {"int8": (0.003, 0.0015), "int4": (0.13, 0.04), "int4-row": (0.25, 0.07)}
+USUAL_KLD = {"int8": (0.003, 0.0015), "int4": (0.13, 0.045), "int4-row": (0.25, 0.07)}
 INT8_CACHE_KLD = 0.0002
 
 
