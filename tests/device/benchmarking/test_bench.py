@@ -47,6 +47,7 @@ def test_export_push_bench_and_pull(tiny_bundle, any_rig, tmp_path):
         "abi": "x86_64",
         "ram_bytes": None,
         "battery": {"percent": 81, "charging": True, "saver": False},
+        "virtual": False,
     }
     assert result["load"]["cold_s"] > 0
     assert result["load"]["warm_s"]["count"] == 2
