@@ -60,8 +60,8 @@ def _back_through(model: Original, spec: Block, x: Tensor, gradient: Tensor, gro
             (at_second,) = torch.autograd.grad(decoder.add_output(block, row, output, spec), output, after)
         before, at_first = torch.autograd.grad(mixed, (row, y), at_second @ second.weight)
         # The first token is left out: its activations are huge, and calibration corrects them separately.
-        seen.append(tuple(part[0, 1:].detach() for part in (normed, at_first, mixed, at_second)))
-        after += before
+        seen.append(tuple(part[0, 1:].detach() for part in (normed, at_first, mixed, at_second.clone())))
+        after += before  # `at_second` may share its memory with `after`
     normed, at_first, mixed, at_second = map(torch.cat, zip(*seen, strict=True))
     return _costs(first, normed, at_first, group) | _costs(second, mixed, at_second, group)
 
