@@ -46,6 +46,7 @@ RACES = {
     "2B": Race((256, 2048, 8000), 1, (Ours("2B"),)),
 }
 # The race, the prompt, the figure, who is set against whom, and the least ratio in our favour.
+# The prefill targets against litert-torch are for a processor with VNNI.
 TARGETS = [
     ("short", 256, "prefill", INT8, THEIRS, 4),
     ("short", 256, "decode", INT8, THEIRS, 1.9),
@@ -117,14 +118,15 @@ def judge(results: dict[str, list[dict]]) -> bool:
     """Whether every target is met. A race that hasn't run meets none."""
     met = []
     for race, prompt, figure, ours, theirs, least in TARGETS:
-        ratio = float("nan")
-        if race in results:
-            ratio = median(results[race], ours, prompt, figure) / median(results[race], theirs, prompt, figure)
-            ratio = ratio if UNITS[figure] == "tokens/s" else 1 / ratio
+        label = f"{prompt:>5} {figure:<12}against {theirs!s:<32}"
+        if race not in results:
+            met.append(False)
+            print(f"{label}not run")
+            continue
+        ratio = median(results[race], ours, prompt, figure) / median(results[race], theirs, prompt, figure)
+        ratio = ratio if UNITS[figure] == "tokens/s" else 1 / ratio
         met.append(ratio >= least)
-        print(
-            f"{prompt:>5} {figure:<12}against {theirs!s:<32}{ratio:5.2f}x  {'met' if met[-1] else 'MISSED'}: {least}x"
-        )
+        print(f"{label}{ratio:5.2f}x  {'met' if met[-1] else 'MISSED'}: {least}x")
     return all(met)
 
 
