@@ -33,7 +33,6 @@ class Calibration(BaseModel, frozen=True):
     tokens: int
     tokens_sha256: str  # of the ids, as little-endian int32
     upgraded: list[str]  # the matrices that measurement moved from int4 to int8
-    downgraded: list[str] = []  # and from int4 to int4-row
 
 
 class CallFormat(BaseModel, frozen=True):

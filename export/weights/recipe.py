@@ -38,7 +38,6 @@ class Recipe(_Table, frozen=True):
     rules: Annotated[tuple[Rule, ...], Field(max_length=MAX_RULES)] = ()
     # How much the weights may grow, as a share of their size, by moving sensitive matrices from int4 to int8.
     upgrade: Annotated[float, Field(ge=0, le=1)] = 0
-    rebalance: bool = False  # calibration may pay for more int8 by moving insensitive matrices to int4-row
     shortlist: Annotated[int, Field(ge=0, le=4096)] = 0  # the tokens that a CPU scores exactly; 0 is all of them
     untied_embedding: Annotated[Format | None, AnyCase] = None  # wins over the rules if the head is another matrix
     rotation: Literal[0, 16, 32, 64, 128, 256] = 128  # the channels that are rotated together; 0 turns it off
@@ -120,9 +119,8 @@ class Recipe(_Table, frozen=True):
         """The recipe with `calibrate` decided. What the user `asked` for wins."""
         wishes = asked, self.calibrate, bool(self.formats & INT4_FORMATS)
         calibrate = next(wish for wish in wishes if wish is not None)
-        if (self.upgrade or self.rebalance) and not self.formats & INT4_FORMATS:
-            key = "upgrade" if self.upgrade else "rebalance"
-            raise BadInputError(f"The recipe {self.name} sets `{key}`, and has nothing in int4. Leave that out.")
+        if self.upgrade and not self.formats & INT4_FORMATS:
+            raise BadInputError(f"The recipe {self.name} sets `upgrade`, and has nothing in int4. Leave that out.")
         if self.needs_calibration and not calibrate:
             raise BadInputError(
                 f"{self.name} chooses its int8 matrices by measurement, which is part of calibration. Calibrate, or "

@@ -17,7 +17,7 @@ from mobilize.export.checkpoint.chat_files import ChatFiles
 from mobilize.export.checkpoint.tensors import WeightTensor
 from mobilize.export.litert.matrix import Format
 from mobilize.export.template.chat_format import ChatFormat
-from mobilize.export.weights.budget import rebalanced, upgrades, weight_bytes
+from mobilize.export.weights.budget import upgrades, weight_bytes
 from mobilize.export.weights.calibration import own_text, script
 from mobilize.export.weights.calibration.store import VERSION, Store, calibrated_weights, digest, parts
 from mobilize.export.weights.recipe import Recipe
@@ -63,11 +63,11 @@ def calibrate(
     key = digest(identity, tokenization, written, job.rows, job.row_tokens, recipe.seed)
     with _locked(Store.named(key), job.progress) as texts:
         tokens, moved = _tokens(job, tensors, texts), dict[str, Format]()
-        if recipe.upgrade or recipe.rebalance:
+        if recipe.upgrade:
             if not texts.has(part := f"sensitivity-{group}"):
                 texts.save(part, _worker(job, tensors).sensitivity(tokens, group))
             costs = {name: float(cost[0]) for name, cost in texts.load(part).items()}
-            moved = (rebalanced if recipe.rebalance else upgrades)(job.shape, formats, costs, job.spare_bytes)
+            moved = upgrades(job.shape, formats, costs, job.spare_bytes)
     formats, coarse = formats | moved, bool(recipe.shortlist)
     tokens_sha256 = hashlib.sha256(tokens.astype("<i4").tobytes()).hexdigest()
     key = digest(identity, tokens_sha256, tokens.shape, formats, group, coarse)
@@ -80,8 +80,7 @@ def calibrate(
         text=job.text.name if job.text else None,
         tokens=tokens.size,
         tokens_sha256=tokens_sha256,
-        upgraded=[name for name in formats if moved.get(name) == "int8"],
-        downgraded=[name for name in formats if moved.get(name) == "int4-row"],
+        upgraded=[name for name in formats if name in moved],
     )
     return calibrated_weights(store, job.shape, Weights(tensors, formats), group), record
 

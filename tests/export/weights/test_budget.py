@@ -1,9 +1,9 @@
-"""Moving matrices between formats within a size."""
+"""Moving matrices from int4 to int8 within a size."""
 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mobilize.export.weights.budget import ROW_NOISE, rebalanced, upgrades, weight_bytes
+from mobilize.export.weights.budget import upgrades, weight_bytes
 from mobilize.export.weights.recipe import load_recipe
 from mobilize.families import read_shape
 from tests.support.checkpoints import TINY
@@ -13,22 +13,23 @@ FORMATS = load_recipe("int4").plan(SHAPE)
 LAYERS = [name for name, format in FORMATS.items() if format == "int4"]
 
 
-def kld(costs, moved):
-    return sum(cost * {"int8": 0, "int4": 1, "int4-row": ROW_NOISE}[moved.get(n, "int4")] for n, cost in costs.items())
+def growth(moved):
+    return weight_bytes(SHAPE, FORMATS | moved) - weight_bytes(SHAPE, FORMATS)
 
 
-@given(st.lists(st.floats(-6, 6), min_size=len(LAYERS), max_size=len(LAYERS)), st.integers(0, 200_000))
-def test_rebalancing_never_costs_more_bytes_nor_more_kld(powers, spare):
-    costs = {name: 2**power for name, power in zip(LAYERS, powers, strict=True)}
-    moved = rebalanced(SHAPE, FORMATS, costs, spare)
-    assert weight_bytes(SHAPE, FORMATS | moved) <= weight_bytes(SHAPE, FORMATS) + spare
-    assert kld(costs, moved) <= kld(costs, upgrades(SHAPE, FORMATS, costs, spare)) * (1 + 1e-9)
+@given(st.lists(st.floats(-6, 6), min_size=len(LAYERS), max_size=len(LAYERS)), st.integers(0, 400_000))
+def test_upgrades_fit_and_leave_no_room_for_another(powers, spare):
+    moved = upgrades(SHAPE, FORMATS, {name: 2**power for name, power in zip(LAYERS, powers, strict=True)}, spare)
+    assert growth(moved) <= spare
+    assert all(growth(moved | {name: "int8"}) > spare for name in LAYERS if name not in moved)
 
 
-def test_one_sensitive_matrix_is_paid_for_and_equal_ones_stay_as_they_are():
-    equal = {name: SHAPE.matrices[name].rows * SHAPE.matrices[name].columns for name in LAYERS}
-    assert rebalanced(SHAPE, FORMATS, equal, 0) == {}
-    moved = rebalanced(SHAPE, FORMATS, equal | {LAYERS[1]: 100 * equal[LAYERS[1]]}, 0)
-    assert moved.pop(LAYERS[1]) == "int8"
-    assert set(moved.values()) == {"int4-row"}
-    assert len(moved) < len(LAYERS) / 2
+def test_the_most_kld_for_each_byte_goes_first():
+    costs = {name: growth({name: "int8"}) for name in LAYERS}
+    smallest, largest = min(costs, key=costs.get), max(costs, key=costs.get)
+    spare = costs[largest]
+    costs[smallest] *= 1.1
+    assert costs[smallest] < costs[largest]
+    moved = upgrades(SHAPE, FORMATS, costs, spare)
+    assert smallest in moved
+    assert largest not in moved
