@@ -11,6 +11,7 @@ from itertools import cycle, islice
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from mobilize.export.weights.calibration.model import Original, rms_norm
 from mobilize.export.weights.calibration.script import Script
@@ -19,7 +20,8 @@ from mobilize.shape import Attention, Block, Shape, ShortConv
 
 TEMPERATURE = 0.9
 MAX_ROWS, MAX_CACHE_BYTES = 48, 2_400_000_000  # for the rows that advance together
-PIECE_VALUES = 1 << 21  # widened to float32 at a time, so that they stay in the processor's cache
+PIECE_VALUES = 1 << 19  # widened to float32 at a time, so that they stay in the processor's cache
+ROW_MULTIPLE = 16  # torch multiplies 16 rows twice as fast as 15
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,10 @@ class _Int8Matrix:
 
     def __call__(self, x: Tensor) -> Tensor:
         pieces = torch.split(self.codes, max(1, PIECE_VALUES // self.codes.shape[1]))
-        columns = x.flatten(0, -2).T
-        y = torch.cat([piece.float() @ columns for piece in pieces]).T.reshape(*x.shape[:-1], -1).contiguous()
+        rows, widened = x.flatten(0, -2), x.new_empty(pieces[0].shape)  # new memory for each piece costs page faults
+        columns = functional.pad(rows, (0, 0, 0, -len(rows) % ROW_MULTIPLE)).T
+        y = torch.cat([widened[: len(piece)].copy_(piece) @ columns for piece in pieces])
+        y = y.T[: len(rows)].reshape(*x.shape[:-1], -1).contiguous()
         return y * self.scales if self.bias is None else y * self.scales + self.bias
 
 
