@@ -1,6 +1,6 @@
-"""What `--draft lookup` gains on real prompts, and what it costs an app that leaves it off.
+"""What a drafter gains on real prompts, and what it costs an app that leaves it off.
 
-python -m benchmarks.drafter MODEL [--quant RECIPE]
+python -m benchmarks.drafter MODEL [--draft learned] [--quant RECIPE]
 """
 
 import argparse
@@ -13,19 +13,21 @@ from mobilize.device import bench
 from mobilize.device.results.result import DraftSpeed
 from mobilize.export import export
 
-TARGETS, LEAST_WHEN_OFF, THREADS = {"copy": 1.6, "chat": 0.97}, 0.97, 2
+TARGETS = {"lookup": {"copy": 1.6, "chat": 0.97}, "learned": {"copy": 1.6, "chat": 1.15}}
+LEAST_WHEN_OFF, THREADS = 0.97, 2
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
+    parser.add_argument("--draft", choices=TARGETS, default="lookup")
     parser.add_argument("--quant", default="int8")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         options = {"quant": arguments.quant, "calibrate": False, "verify": False}
         plain, drafted = (
             export(arguments.model, output=Path(folder, f"{draft}.litertlm"), draft=draft, **options).path
-            for draft in (None, "lookup")
+            for draft in (None, arguments.draft)
         )
         prefill, decode = speed_ratios(plain, drafted)
         (result,) = bench(drafted, "local", prompts=[32], repeats=1, threads=THREADS, draft_prompts=10)
@@ -36,11 +38,12 @@ def main() -> int:
         notes = " loops" * each.loops + " differs" * (each.plain.text != each.drafted.text)
         print(f"{each.kind} {each.plain.tokens:4} tokens, {each.copied:4.0%} copied {gain:5.2f}x{notes}")
     print(f"switched off: {prefill:.2f} of the plain prefill, and {decode:.2f} of its decode (target {LEAST_WHEN_OFF})")
-    met = [min(prefill, decode) >= LEAST_WHEN_OFF, len(result.drafting.speeds) == len(TARGETS)]
+    targets = TARGETS[arguments.draft]
+    met = [min(prefill, decode) >= LEAST_WHEN_OFF, len(result.drafting.speeds) == len(targets)]
     for speed in result.drafting.speeds:
-        met.append((gain := speed.drafted_tps / speed.plain_tps) >= TARGETS[speed.kind])
+        met.append((gain := speed.drafted_tps / speed.plain_tps) >= targets[speed.kind])
         speeds = f"{speed.plain_tps:.1f} to {speed.drafted_tps:.1f} tokens/s"
-        print(f"{speed.kind}, {speed.prompts} prompts: {speeds}, {gain:.2f}x (target {TARGETS[speed.kind]}x)")
+        print(f"{speed.kind}, {speed.prompts} prompts: {speeds}, {gain:.2f}x (target {targets[speed.kind]}x)")
     return int(not all(met))
 
 

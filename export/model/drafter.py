@@ -27,8 +27,7 @@ POINTS = (6, 4, 3, 2, 1, 1, 1, 1)
 # How many tokens `verify` gets, and the least score for each. They are few, since LiteRT plans again at a change.
 WIDTHS = {1: 0, 4: 8, 8: 17}
 GUESSES = max(WIDTHS) - 1
-# Against a learned guess, a passage needs this score. It gets the bonus if it goes on with that guess.
-BEATS_LEARNED, BONUS = 13, 4
+BEATS_LEARNED = 13  # the least score for a passage to be used in place of a learned guess
 SEARCHED = 16384  # the most recent tokens
 
 
@@ -132,9 +131,7 @@ def _likely(guesses: Tensor, score: Tensor) -> Tensor:
 
 
 def _or_learned(guesses: Tensor, score: Tensor, learned: Tensor) -> Tensor:
-    g = guesses.graph
-    agrees = (1 - g.unary("ABS", guesses[..., :1] - learned)).clip(0)
-    wins = (score + agrees * BONUS - (BEATS_LEARNED - 1)).clip(0, 1)
+    g, wins = guesses.graph, (score - (BEATS_LEARNED - 1)).clip(0, 1)
     return _likely(guesses, score) * wins + g.concat([learned, g.constant([-1] * (GUESSES - 1))], 0) * (1 - wins)
 
 

@@ -12,7 +12,7 @@ from mobilize.errors import BadInputError
 from mobilize.export import export
 from mobilize.export.litert.interpreter import GraphRunner, UnsupportedGraphError
 from mobilize.export.model import drafter
-from mobilize.export.model.drafter import BEATS_LEARNED, BONUS, GUESSES, POINTS, WIDTHS
+from mobilize.export.model.drafter import BEATS_LEARNED, GUESSES, POINTS, WIDTHS
 from mobilize.export.model.positions import TILE
 from mobilize.export.model.signatures import NEVER
 from tests.export.model.test_logits import MODELS, TOLERANCE
@@ -67,7 +67,7 @@ def expected_guesses(tokens, learned=None):
     room = min(TILE - position % TILE, CAP - 1 - position)
     width = min(max(room, 1), max(width for width, least in WIDTHS.items() if points >= least))
     guesses = tokens[place:position][: width - 1]
-    if learned is not None and points + BONUS * (tokens[place] == learned) < BEATS_LEARNED:
+    if learned is not None and points < BEATS_LEARNED:
         guesses = [learned] if learned >= 0 and room > 1 else []
     guesses = guesses[: guesses.index(STOP)] if STOP in guesses else guesses
     return guesses + [NO_GUESS] * (GUESSES - len(guesses))
@@ -80,7 +80,7 @@ def test_the_graph_guesses_as_plain_python_does(guesses_after, guesses_with_lear
     tokens = np.resize(random.integers(30, size=random.integers(1, 60)), length + 20)
     tokens = np.where(random.random(len(tokens)) < 0.1, 999, tokens).tolist()
     assert guesses_after(tokens[:length], tokens[length:]) == expected_guesses(tokens[:length])
-    for learned in (-1, STOP, 500, tokens[length]):
+    for learned in (-1, STOP, 500):
         expected = expected_guesses(tokens[:length], learned)
         assert guesses_with_learned(tokens[:length], tokens[length:], learned) == expected
 
