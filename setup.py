@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+import warnings
 from types import SimpleNamespace
 
 from setuptools import setup
@@ -22,4 +23,5 @@ class BuildWithBinaries(build_py):
         super().run()
 
 
+warnings.filterwarnings("ignore", "Editable installation")  # a notice that pip would print at every `dev.py`
 setup(cmdclass={"build_py": BuildWithBinaries})
