@@ -62,6 +62,6 @@ def _decoder(table, stop, vocabulary, draft):
             known = g.reduce("REDUCE_MAX", right * following, axis=1)
             choice = (known - stop) * g.reduce("REDUCE_MAX", right, axis=1) + stop
             outputs["logits"] = g.unary("ABS", choice.reshape(1, count, 1) - np.arange(vocabulary)) * -100
-            outputs |= {"activations": drafter.activations(positions)} if draft else {}
+            outputs |= {"activations": drafter.activations(positions, None)} if draft else {}
         g.publish(outputs)
     return model
