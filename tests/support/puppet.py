@@ -29,7 +29,7 @@ def puppet_bundle(path, chat, *scripts, draft=False):
     if draft:
         no_guess = drafter.choose_no_guess(chat)
         graphs[EMBEDDER] = drafter.embedder()
-        graphs[DRAFTER] = drafter.drafter(1, vocabulary, SLOTS, SLOTS, chat.stops, no_guess)
+        graphs[DRAFTER] = drafter.drafter(1, vocabulary, SLOTS, SLOTS, chat.stops, no_guess, learned=False)
         fields |= {"draft": "lookup", "guesses": drafter.GUESSES, "no_guess": no_guess}
     parts = {kind: path.with_suffix(f".{kind}") for kind in graphs}
     for kind, graph in graphs.items():
