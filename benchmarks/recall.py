@@ -17,6 +17,7 @@ from mobilize.runtime import ContextFullError, Engine
 from tests.support.needs import shared_file
 
 CODE, ROOM = "48213", 40
+ENDLESS = "([a-z]{1,8} ){200}"  # more words than there is room for, so that the model can't stop short of the cap
 FACT, QUESTION = f"Remember this: the code of the harbour gate is {CODE}.", "What is the code of the harbour gate?"
 
 
@@ -36,8 +37,7 @@ def ask_and_fill(bundle: Path, message: str):
     with Engine(bundle) as engine, engine.chat(temperature=0) as chat:
         answer, answered = "".join(chunk.text for chunk in chat.send(message)), chat.usage
         with suppress(ContextFullError):
-            while True:
-                list(chat.send("Now tell a long story."))
+            list(chat.send("Now tell a story.", regex=ENDLESS))
         return answer, answered, chat.usage
 
 
