@@ -80,7 +80,7 @@ def test_the_graph_guesses_as_plain_python_does(guesses_after, guesses_with_lear
     tokens = np.resize(random.integers(30, size=random.integers(1, 60)), length + 20)
     tokens = np.where(random.random(len(tokens)) < 0.1, 999, tokens).tolist()
     assert guesses_after(tokens[:length], tokens[length:]) == expected_guesses(tokens[:length])
-    for learned in (-1, STOP, 500):
+    for learned in (-1, STOP, 500, tokens[length]):
         expected = expected_guesses(tokens[:length], learned)
         assert guesses_with_learned(tokens[:length], tokens[length:], learned) == expected
 
