@@ -1,6 +1,5 @@
 """A bundle with a drafter, in the runtime. It must write what the plain bundle writes, and no more."""
 
-import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
@@ -21,10 +20,10 @@ from tests.support.actor import assistant, user
 from tests.support.checkpoints import tiny_checkpoint, write_json
 from tests.support.notes import Notes
 from tests.support.replies import AppChat, collect
+from tests.support.ties import NEAR_TIE, worst_choice
 
 PASSAGE = "The harbour lights came on one by one, and the ferry, late as ever, slid past the breakwater."
 REPEAT = f"Repeat this text exactly: {PASSAGE}"
-NEAR_TIE = 0.3  # between two logits. int8 activations move them by about half of this.
 
 
 @pytest.fixture(scope="module")
@@ -42,14 +41,6 @@ def reply(engine, *messages, draft=True, temperature=0, seed=None, **options):
     """The chunks of a reply, and its usage."""
     with engine.chat(messages[:-1], temperature=temperature, seed=seed, draft=draft) as chat:
         return [chunk.text for chunk in chat.send(messages[-1], **options)], chat.usage
-
-
-def worst_choice(runner, prompt, written):
-    """How far below the best logit the worst of the written tokens is. A near tie gives little, and a fault a lot."""
-    runner.position = 0
-    runner.prefill(prompt[:-1])
-    logits = np.array([*map(runner.decode, [prompt[-1], *written[:-1]])])
-    return (logits.max(1) - logits[range(len(written)), written]).max()
 
 
 def test_each_turn_is_the_plain_bundles_greedy_text(start, drafted, smol_bundle):
