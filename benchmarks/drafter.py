@@ -4,6 +4,7 @@ python -m benchmarks.drafter MODEL [--draft learned] [--quant RECIPE]
 """
 
 import argparse
+import math
 import sys
 import tempfile
 from pathlib import Path
@@ -12,6 +13,7 @@ from benchmarks.measure import speed_ratios
 from mobilize.bundle import read_bundle
 from mobilize.device import bench
 from mobilize.device.benchmarking.answer_check import manner
+from mobilize.device.benchmarking.drafting import REPLY_TOKENS
 from mobilize.device.results.result import DraftedPrompt, DraftSpeed
 from mobilize.export import export
 from mobilize.export.litert.interpreter import GraphRunner
@@ -30,7 +32,7 @@ def gaps(plain: Path, prompts: list[DraftedPrompt]) -> dict[str, float]:
             if each.plain.text != each.drafted.text:
                 with engine.chat(think=manner(engine.bundle, think=False)[0]) as chat:
                     given, written = engine.tokenize_each([chat.render(each.prompt), each.drafted.text])
-                found[each.prompt] = worst_choice(runner, given, written)
+                found[each.prompt] = math.inf if len(written) > REPLY_TOKENS else worst_choice(runner, given, written)
     return found
 
 

@@ -11,6 +11,7 @@ from mobilize.reply import Chunk, Ending, StopTexts, Usage, chunk_tokens, chunks
 from mobilize.reply_format import amended
 
 MARKER_TOKENS = 16  # more than the start or the end of a thought takes
+SURELY_COUNTED = 32  # tokens. In a longer drafted reply, a word that the model spelt in pieces may pass for one token.
 
 
 class Generation:
@@ -90,18 +91,23 @@ class Generation:
                 yield self._written[-1]
         if self._ending == "cancelled":
             return
-        generated, limit = self.token_count - self._prompt_tokens, self._limit
+        generated, limit, every = self.token_count - self._prompt_tokens, self._limit, [*self._written, *waiting]
         if generated >= self._room and self._room == limit:
             self._ending = "context full"
-        elif generated >= limit and not self._stopped_within(limit, generated, [*self._written, *waiting]):
+        elif generated >= limit and not self._stopped_within(limit, generated, every):
             self._ending = "max_tokens"
         if self._ending != "complete" and generated > limit:
-            kept = within(self.model, [*self._written, *waiting], int(limit), self.prompt.opens_thought)
-            waiting = kept[len(self._written) :]
+            # Tokens that the text doesn't account for may lie anywhere, so they count against the limit too.
+            spare = int(limit) - self._uncounted(generated, every)
+            waiting = within(self.model, every, spare, self.prompt.opens_thought, self._drafts)[len(self._written) :]
         elif self._ending != "complete" and waiting and waiting[-1].kind == "tool_call":
             waiting.pop()
         self._written += waiting
         yield from waiting
+
+    @property
+    def _drafts(self) -> bool:
+        return self._overshoot > 0
 
     @property
     def _room(self) -> float:
@@ -111,14 +117,26 @@ class Generation:
     def _limit(self) -> float:
         return min(self.decoding.max_tokens or math.inf, self._room)
 
+    def _tokens(self, chunks: Sequence[Chunk]) -> list[list[int]]:
+        return chunk_tokens(self.model, with_markers(self.model, chunks, self.prompt.opens_thought), self._drafts)
+
     def _stopped_within(self, limit: float, generated: int, chunks: Sequence[Chunk]) -> bool:
         """The runtime doesn't say whether a reply that reached its limit had a stop token, which gives no text."""
         if any(chunk.kind == "tool_call" for chunk in chunks) or (chunks and chunks[-1].kind == "thought"):
             return False
-        visible = sum(map(len, chunk_tokens(self.model, with_markers(self.model, chunks, self.prompt.opens_thought))))
         if chunks and chunks[-1].text.endswith("\ufffd"):  # a part of a character, whose tokens can't be counted
             return False
+        tokens = self._tokens(chunks)
+        if chunks and self._drafts:
+            return generated == limit and _drafted_to_a_stop(generated, tokens)
+        visible = sum(map(len, tokens))
         return visible + 1 == limit or visible < limit < generated
+
+    def _uncounted(self, generated: int, chunks: Sequence[Chunk]) -> int:
+        if not (chunks and self._drafts) or any(chunk.kind == "tool_call" for chunk in chunks):
+            return 0
+        tokens = self._tokens(chunks)
+        return max(0, generated - sum(map(len, tokens)) - _drafted_to_a_stop(generated, tokens))
 
     def _as_text(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         channels, text = self.model.bundle.metadata.channels, self.prompt.text
@@ -130,7 +148,7 @@ class Generation:
     def usage(self, dropped: int) -> Usage:
         """After the last chunk. It also tells the prefix cache what the model wrote, where that is certain."""
         written = with_markers(self.model, self._written, self.prompt.opens_thought)
-        tokens = chunk_tokens(self.model, written)
+        tokens = chunk_tokens(self.model, written, self._drafts)
         thought = [each for chunk, each in zip(written, tokens, strict=True) if chunk.kind == "thought"]
         visible, at_stop, text = sum(map(len, tokens)), self._ending == "complete", joined(written, "text")
         generated = visible if self._ending in ("stop", "cancelled") else self.token_count - self._prompt_tokens
@@ -167,3 +185,8 @@ class Generation:
         seat, self._seat = self._seat, None
         if seat:
             self._cache.release(seat)
+
+
+def _drafted_to_a_stop(generated: int, tokens: Sequence[list[int]]) -> bool:
+    """One token that the text doesn't show is a stop token, or a miscount. Without a stop, the last one comes alone."""
+    return sum(map(len, tokens)) + 1 == generated and (len(tokens[-1]) > 1 or generated <= SURELY_COUNTED)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any, Literal
 
 from mobilize.conversation import Model
@@ -99,22 +99,29 @@ def with_markers(model: Model, chunks: Sequence[Chunk], in_thought: bool) -> lis
     return written
 
 
-def chunk_tokens(model: Model, chunks: Sequence[Chunk]) -> list[list[int]]:
+def chunk_tokens(model: Model, chunks: Sequence[Chunk], drafted: bool = False) -> list[list[int]]:
     """The runtime gives no ids. A chunk is nearly always one token, so tokenizing each by itself recovers them.
 
-    A tool call has none, because its text is not given.
+    A drafted chunk may be several, and how they split depends on what follows: two line breaks can be one token at the
+    end of a text, and two before a word. A tool call has none, because its text is not given.
     """
     texts = [chunk.text.replace("\0", "\1") if chunk.kind != "tool_call" else "" for chunk in chunks]
-    distinct = list(dict.fromkeys(texts))
+    pairs = list(pairwise(texts)) if drafted else []
+    distinct = list(dict.fromkeys([*texts, *map("".join, pairs)]))
     tokens = dict(zip(distinct, model.tokenize_pieces(distinct), strict=True))
-    return [tokens[text] for text in texts]
+    found = [tokens[text] for text in texts]
+    for index, (text, following) in enumerate(pairs):
+        both, end = tokens[text + following], tokens[following]
+        if end and both[-len(end) :] == end:
+            found[index] = both[: -len(end)]
+    return found
 
 
-def within(model: Model, chunks: Sequence[Chunk], limit: int, in_thought: bool) -> list[Chunk]:
+def within(model: Model, chunks: Sequence[Chunk], limit: int, in_thought: bool, drafted: bool) -> list[Chunk]:
     """The start of a reply that takes at most `limit` tokens. It has no tool call, whose length is unknown."""
     kept, written = list[Chunk](), with_markers(model, chunks, in_thought)
     own = {id(chunk) for chunk in chunks}
-    for chunk, tokens in zip(written, chunk_tokens(model, written), strict=True):
+    for chunk, tokens in zip(written, chunk_tokens(model, written, drafted), strict=True):
         if chunk.kind == "tool_call" or limit <= 0:
             break
         if id(chunk) in own:

@@ -1,6 +1,9 @@
 """A bundle with a drafter, in the runtime. It must write what the plain bundle writes, and no more."""
 
+from pathlib import Path
+
 import pytest
+from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from mobilize.bundle import read_bundle
@@ -10,6 +13,7 @@ from mobilize.device.benchmarking.settings import BenchSettings
 from mobilize.device.results.report.tables import facts
 from mobilize.export import export
 from mobilize.export.litert.interpreter import GraphRunner
+from mobilize.export.template.chat_format import read_chat_format
 from mobilize.prefix_cache import LONG_START, PrefixCache
 from mobilize.runtime import ContextFullError, Engine
 from tests.conftest import SMOL
@@ -19,6 +23,7 @@ from tests.support import training as known
 from tests.support.actor import assistant, user
 from tests.support.checkpoints import tiny_checkpoint, write_json
 from tests.support.notes import Notes
+from tests.support.puppet import SLOTS, puppet_bundle
 from tests.support.replies import AppChat, collect
 from tests.support.ties import NEAR_TIE, worst_choice
 
@@ -66,6 +71,25 @@ def test_no_reply_has_more_tokens_than_were_asked_for(engine):
         assert "".join(pieces) == engine.detokenize(tokens[:limit])
         assert (usage.ending, usage.reply_tokens) == ("max_tokens", limit)
     assert reply(engine, REPEAT, max_tokens=len(tokens) + 1)[1].ending == "complete"
+
+
+@pytest.mark.parametrize("pieces", [0, 2])
+def test_a_limit_holds_where_a_chunk_has_more_tokens_than_its_text_shows(tmp_path, pieces):
+    """Alone, two line breaks are one token. And a model may write in `pieces` a word that has a token of its own."""
+    folder = Path(snapshot_download(SMOL, allow_patterns=["*.json"]))
+    tokenizer, (chat,) = AutoTokenizer.from_pretrained(folder), read_chat_format(folder, None, False, SLOTS)
+    prompt = tokenizer.apply_chat_template([user(REPEAT)], add_generation_prompt=True)["input_ids"]
+    parts = [f"Well.\n\nSo\n\nthen: {PASSAGE}", *[" harbour lights came on", "e"] * pieces, " by one, and the ferry."]
+    written = [token for part in parts for token in tokenizer.encode(part)]
+    script = [*prompt, *written, tokenizer.eos_token_id]
+    with Engine(puppet_bundle(tmp_path / "puppet.litertlm", chat, script, draft=True)) as engine:
+        for limit in range(1, len(written) + 3):
+            chunks, usage = reply(engine, REPEAT, max_tokens=limit)
+            right = {tokenizer.decode(written[:count]) for count in range(max(0, limit - pieces - 1), limit + 1)}
+            assert "".join(chunks) in right
+            assert pieces or limit == len(written) or "".join(chunks) == tokenizer.decode(written[:limit])
+            assert usage.reply_tokens == min(limit, len(written) + 1)
+            assert limit == len(written) + 1 or usage.ending == ("max_tokens", "complete")[limit > len(written)]
 
 
 @pytest.mark.parametrize(
