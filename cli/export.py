@@ -49,8 +49,6 @@ def export(
         out.print(f"  Weights: {weights.verdict}, with {figures}. {weights.detail}")
     elif weights:
         out.print(f"  Not checked: the weights, since {weights.detail}")
-    if trained := manifest.draft_training:
-        out.print(f"  Drafter: {trained.accuracy:.0%} of its guesses are right on held-out text")
     if peak := manifest.predicted_peak_bytes:
         out.print(f"  {'Estimated' if manifest.backend == 'gpu' else 'Predicted'} peak RAM: {format_bytes(peak)}")
     if done.fidelity:

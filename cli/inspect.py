@@ -76,8 +76,6 @@ def _rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
         rows += [("made by", f"{manifest['engine']}: {pairs(manifest['tools'])}")]
         if manifest["draft"]:
             rows += [("drafter", f"{manifest['draft']}, up to {manifest['guesses']} tokens a step")]
-        if trained := manifest["draft_training"]:
-            rows += [("drafter", f"trained on {trained['tokens']} tokens, {trained['accuracy']:.0%} of guesses right")]
         if manifest["rewind"] is not None:
             rows += [("rewind", f"at most {manifest['rewind']} tokens")]
         if peak := manifest["predicted_peak_bytes"]:

@@ -35,11 +35,6 @@ class Calibration(BaseModel, frozen=True):
     upgraded: list[str]  # the matrices that measurement moved from int4 to int8
 
 
-class DraftTraining(BaseModel, frozen=True):
-    tokens: int  # of the model's own text
-    accuracy: float  # on held-out rows of it, the share of guesses that are the model's likeliest token
-
-
 class CallFormat(BaseModel, frozen=True):
     """How a model writes a tool call."""
 
@@ -64,8 +59,7 @@ class Manifest(BaseModel):
     activations: Literal["fp16", "fp32"]  # the precision that a GPU is asked to compute in
     kv: Precision = "f32"
     rewind: int | None = None  # the most tokens that a chat can be rewound by; None if there is no limit
-    draft: str | None = None  # the kind of drafter: "lookup" or "learned"
-    draft_training: DraftTraining | None = None
+    draft: str | None = None  # the kind of drafter: "lookup"
     guesses: int = 0  # the most tokens that it guesses at a time
     no_guess: int | None = None  # the token that it gives in place of a guess
     predicted_peak_bytes: int | None = None  # for a GPU, an estimate

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
@@ -29,7 +29,7 @@ from mobilize.export.preparation import ExportPlan, check_size, prepare
 from mobilize.export.settings import ExportSettings
 from mobilize.export.template.passages import SCORED_TOKENS
 from mobilize.export.weights.budget import weight_bytes
-from mobilize.export.weights.calibration import guesser_job, job
+from mobilize.export.weights.calibration import job
 from mobilize.export.weights.estimate import estimate_bases
 from mobilize.export.weights.stream import Weights
 from mobilize.families import architecture_of, read_shape
@@ -68,30 +68,22 @@ def run(settings: ExportSettings, progress: Progress = SILENT) -> Exported:
         def hashes() -> dict[str, str]:
             return {name: digest.result() for name, digest in hashing.items()}
 
-        def identity() -> object:
-            """Whatever changes the checkpoint's logits changes this."""
-            ropes = [spec.rope for spec in plan.shape.attentions if spec.rope] if plan.shape else []
-            return plan.config, hashes() | adapter, *sorted({rope.short_factor for rope in ropes if rope.short_factor})
-
         folder = source.folder if plan.shape else stack.enter_context(source.for_transformers(tensors, work))
         if plan.shape and plan.form:
-            weights, calibrated = _weights(plan, plan.shape, tensors, identity, work, progress)
-            guesser, trained = guesser_job.train(plan.guesser, tensors, identity()) if plan.guesser else (None, None)
-            weights = replace(weights, guesser=guesser)
+            weights, calibrated = _weights(plan, plan.shape, tensors, lambda: hashes() | adapter, work, progress)
             parts = _write_graphs(_graphs(plan, plan.shape, weights, plan.form), work, progress)
             peak = footprint(plan.shape, weights.formats, plan.form).peak_bytes
             rewind = plan.form.rewind_limit(plan.shape)
             usual = verdict.usual_kld(plan.shape, weights.formats, calibrated is not None, plan.form.kv)
         else:
-            parts, calibrated, trained, peak = _convert(plan, tensors, folder, work, progress), None, None, None
+            parts, calibrated, peak = _convert(plan, tensors, folder, work, progress), None, None
             usual = verdict.USUAL_KLD.get(plan.recipe.format, (0, 0))[0]
             if (rewind := torch_engine.rewind_limit(parts)) == 0 and plan.chat.has_thoughts:
                 progress.note(
                     "This model's state can't be rewound, as the runtime does to drop a thought. After a reply with "
                     "a thought, an app must start a new conversation with the history, or the next message fails."
                 )
-        manifest = _manifest(plan, hashes(), adapter, calibrated, trained, peak, rewind)
-        partial = work / "partial.litertlm"
+        manifest, partial = _manifest(plan, hashes(), adapter, calibrated, peak, rewind), work / "partial.litertlm"
         made_from = MadeFrom(folder, plan.shape and read_shape(plan.config, source.name), tensors)
         sample = Sample(plan.chat.passages, SCORED_TOKENS)
         candidate = Candidate(parts, output, manifest, plan.recipe, made_from, progress)
@@ -114,7 +106,7 @@ def _weights(
     plan: ExportPlan,
     shape: Shape,
     tensors: Mapping[str, WeightTensor],
-    identity: Callable[[], object],
+    hashes: Callable[[], dict[str, str]],
     work: Path,
     progress: Progress,
 ) -> tuple[Weights, manifests.Calibration | None]:
@@ -122,7 +114,8 @@ def _weights(
     fp16_bytes = sum(2 * m.rows * m.columns for name, m in shape.matrices.items() if formats[name] == "fp16")
     require_room(work, weight_bytes(shape, formats), fp16_bytes)
     if plan.calibration:
-        return job.calibrate(plan.calibration, tensors, identity())
+        long_rope = {spec.rope.short_factor for spec in shape.attentions if spec.rope and spec.rope.short_factor}
+        return job.calibrate(plan.calibration, tensors, (plan.config, hashes(), *sorted(long_rope)))
     if not (recipe.rotation and recipe.formats & INTEGER_FORMATS):
         return Weights(tensors, formats), None
     with progress.task("basis", len(shape.blocks)) as advance:
@@ -134,7 +127,7 @@ def _graphs(plan: ExportPlan, shape: Shape, weights: Weights, form: Form) -> dic
     if plan.no_guess is not None:
         graphs[EMBEDDER] = drafter.embedder()
         sizes = shape.layers, shape.vocabulary, form.slots, form.context
-        graphs[DRAFTER] = drafter.drafter(*sizes, plan.chat.stops, plan.no_guess, form.learned)
+        graphs[DRAFTER] = drafter.drafter(*sizes, plan.chat.stops, plan.no_guess)
     return graphs
 
 
@@ -166,7 +159,6 @@ def _manifest(
     hashes: dict[str, str],
     adapter_hashes: dict[str, str],
     calibrated: manifests.Calibration | None,
-    trained: manifests.DraftTraining | None,
     peak: int | None,
     rewind: int | None,
 ) -> manifests.Manifest:
@@ -190,7 +182,6 @@ def _manifest(
         kv=plan.form.kv if plan.form else "f32",
         rewind=rewind,
         draft=settings.draft,
-        draft_training=trained,
         guesses=drafter.GUESSES if settings.draft else 0,
         no_guess=plan.no_guess,
         activations=settings.activations or "fp32",

@@ -58,8 +58,7 @@ def choose_form(shape: Shape, recipe: Recipe, context: int, target: Target) -> F
     kind = FORMS[target.backend]
     kv = target.kv or kind.precision(shape, bool(recipe.formats & INTEGER_FORMATS), target.activations)
     shortlist = recipe.shortlist if kind.shortlists else 0
-    drafts, learned = target.draft is not None, target.draft == "learned"
-    return kind(context, kv, shape.tensors.values(), target.rewind_tokens, shortlist, drafts, learned)
+    return kind(context, kv, shape.tensors.values(), target.rewind_tokens, shortlist, target.draft is not None)
 
 
 def largest_context(shape: Shape, recipe: Recipe, target: Target) -> int:

@@ -19,7 +19,7 @@ from mobilize.export.settings import CHUNK_TOKENS, CHUNKS, ExportSettings
 from mobilize.export.template.chat_format import ChatFormat, read_chat_format
 from mobilize.export.template.reference import Reference
 from mobilize.export.weights.budget import weight_bytes
-from mobilize.export.weights.calibration import guesser_job, job, own_text, require_torch
+from mobilize.export.weights.calibration import job, own_text, require_torch
 from mobilize.export.weights.recipe import Recipe, load_recipe
 from mobilize.families import families, read_shape, unread_keys
 from mobilize.families.base import UnsupportedModelError
@@ -50,7 +50,6 @@ class ExportPlan:
     calibration: job.CalibrationJob | None
     kld_sample: Sample | None  # for --max-kld
     no_guess: int | None  # for --draft
-    guesser: guesser_job.GuesserJob | None  # for --draft learned
 
 
 def prepare(settings: ExportSettings, progress: Progress) -> ExportPlan:
@@ -80,7 +79,7 @@ def prepare(settings: ExportSettings, progress: Progress) -> ExportPlan:
     no_guess = drafter.choose_no_guess(chat) if settings.draft else None
     if settings.draft and chat.samples:
         progress.note("This model samples by default, and the drafter serves only greedy replies: use --temperature 0.")
-    form = calibration = guesser = kld_sample = None
+    form = calibration = kld_sample = None
     if shape:
         for note in recipe.without_effect(shape):
             progress.note(note)
@@ -99,10 +98,6 @@ def prepare(settings: ExportSettings, progress: Progress) -> ExportPlan:
             calibration = job.CalibrationJob(
                 shape, recipe, chat, source.chat_files, template, settings.calibration, spare, progress
             )
-        if form.learned:
-            require_torch("--draft learned", ", or use --draft lookup")
-            tokens = settings.draft_tokens or guesser_job.default_tokens(shape)
-            guesser = guesser_job.GuesserJob(shape, chat, source.chat_files, template, tokens, recipe.seed, progress)
     else:  # litert-torch changes no basis, and the manifest must not say that it did
         recipe = recipe.model_copy(update={"rotation": 0})
     if settings.max_kld is not None:
@@ -122,7 +117,6 @@ def prepare(settings: ExportSettings, progress: Progress) -> ExportPlan:
         calibration,
         kld_sample,
         no_guess,
-        guesser,
     )
 
 

@@ -77,8 +77,8 @@ class Target(_Based, frozen=True):
         "TOKENS|all",
         "How far a chat can be rewound if layers keep only recent tokens. Default: 128, or all if it thinks.",
     )
-    draft: Annotated[Literal["lookup", "learned"] | None, AnyCase] = setting(
-        None, "lookup|learned", "Speed up a CPU's greedy replies: those that repeat the prompt or, after training, all."
+    draft: Annotated[Literal["lookup"] | None, AnyCase] = setting(
+        None, "lookup", "Add a drafter, which speeds up greedy replies that repeat the prompt. For the CPU."
     )
     ram: Size | None = setting(None, "SIZE", "The phone's whole RAM, such as 8GB. The bundle must fit it.")
     ram_share: Annotated[float, BeforeValidator(_share), Field(gt=0, le=1)] = setting(
@@ -136,9 +136,6 @@ class ExportSettings(Target, frozen=True):
     calibration: Path | None = setting(
         None, "FILE", "Text or JSON Lines chats to calibrate on. Default: the model's own replies."
     )
-    draft_tokens: Annotated[Tokens, Field(ge=1024, le=1 << 20)] | None = setting(
-        None, "TOKENS", "How much text --draft learned trains on. Default: 48k to 192k, less for a larger model."
-    )
     max_size: Size | None = setting(
         None, "SIZE", "The most that the bundle may take, such as 1.5GB. int4-mix fills it."
     )
@@ -172,8 +169,6 @@ class ExportSettings(Target, frozen=True):
             raise ValueError("--calibration gives text to calibrate on, and --no-calibrate says not to. Leave one out")
         if self.completion and self.chat_template:
             raise ValueError("--completion leaves the template out, and --chat-template gives one. Choose one")
-        if self.draft_tokens and self.draft != "learned":
-            raise ValueError("--draft-tokens is the text for --draft learned. Add that, or leave it out")
         if self.kld_text and self.max_kld is None:
             raise ValueError("--kld-text is the text for --max-kld. Add that, or leave it out")
         return self

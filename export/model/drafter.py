@@ -5,8 +5,6 @@ The runtime has slots for an embedder and a drafter, and passes vectors between 
 decoder keeps the chat's ids as one more tensor of its state. The drafter is run once for each guess. Its first run
 finds them all, and passes the rest on in its activations.
 
-With `--draft learned`, `verify` puts a guess of its own in the activations. That is used unless a passage matches well.
-
 The runtime has no way to leave a guess out. So a token that no reply needs stands for no guess, and `verify`
 never picks that one.
 """
@@ -27,7 +25,6 @@ POINTS = (6, 4, 3, 2, 1, 1, 1, 1)
 # How many tokens `verify` gets, and the least score for each. They are few, since LiteRT plans again at a change.
 WIDTHS = {1: 0, 4: 8, 8: 17}
 GUESSES = max(WIDTHS) - 1
-BEATS_LEARNED = 13  # the least score for a passage to be used in place of a learned guess
 SEARCHED = 16384  # the most recent tokens
 
 
@@ -61,20 +58,15 @@ def ids_of(embeddings: Tensor) -> Tensor:
     return embeddings.view("int32")[..., :1].reshape(-1)
 
 
-def activations(positions: Tensor, guesses: Tensor | None) -> Tensor:
-    """Each token's position, and then its learned guess or -1."""
-    first, second = np.eye(GUESSES)[:2]
-    x: Tensor = _repeated(positions).cast("float32") * first + (-second if guesses is None else guesses * second)
-    return x
+def activations(positions: Tensor) -> Tensor:
+    return _repeated(positions).cast("float32")
 
 
 def _repeated(numbers: Tensor) -> Tensor:
     return numbers.reshape(1, -1, 1) * np.ones(GUESSES)
 
 
-def drafter(
-    layers: int, vocabulary: int, slots: int, context: int, stops: Collection[int], no_guess: int, learned: bool
-) -> ModelFile:
+def drafter(layers: int, vocabulary: int, slots: int, context: int, stops: Collection[int], no_guess: int) -> ModelFile:
     model = ModelFile()
     g = Graph(model, "mtp_drafter")
     both = g.input("activations", (1, 1, 2 * GUESSES))  # the last token's embedding, and then the last activations
@@ -88,8 +80,7 @@ def drafter(
     first, (token, state, history) = g.subgraph("first", inputs)
     position = state[..., :1] + 1
     guesses, score = _best_passage(history, token, position)
-    guesses = _or_learned(guesses, score, state[..., 1:2]) if learned else _likely(guesses, score)
-    first.returns(_allowed(guesses, position, no_guess, context, stops))
+    first.returns(_worth_checking(guesses, score, position, no_guess, context, stops))
 
     (guesses,) = g.branch(given[..., :1] < 0, later, first, inputs)
     # No guess comes second, and so wins if the runtime suppresses the first.
@@ -120,31 +111,23 @@ def _best_passage(history: Tensor, token: Tensor, position: Tensor) -> tuple[Ten
     lost = g.unary("ABS", before - last.reshape(-1, 1)).clip(high=1) * np.array(POINTS[::-1])[:, None]
     scores = ((sum(POINTS) + places / (2 * length)) - g.reduce("SUM", lost, 0).reshape(-1)) * is_known
     score, place = g.top(scores, 1)
-    return ids.narrow(0, place + lags, GUESSES), g.unary("FLOOR", score)
+    return ids.narrow(0, place + lags, GUESSES), score
 
 
-def _likely(guesses: Tensor, score: Tensor) -> Tensor:
-    """As many guesses as the score is worth, and -1 for the rest."""
-    widths = [min(width for width in WIDTHS if width > index + 1) for index in range(GUESSES)]
-    likely: Tensor = (score - (np.array([WIDTHS[width] for width in widths]) - 1)).clip(0, 1)
-    return (guesses + 1) * likely - 1
-
-
-def _or_learned(guesses: Tensor, score: Tensor, learned: Tensor) -> Tensor:
-    g, wins = guesses.graph, (score - (BEATS_LEARNED - 1)).clip(0, 1)
-    return _likely(guesses, score) * wins + g.concat([learned, g.constant([-1] * (GUESSES - 1))], 0) * (1 - wins)
-
-
-def _allowed(guesses: Tensor, position: Tensor, no_guess: int, context: int, stops: Collection[int]) -> Tensor:
+def _worth_checking(
+    guesses: Tensor, score: Tensor, position: Tensor, no_guess: int, context: int, stops: Collection[int]
+) -> Tensor:
     """The guesses that `verify` should get, and `no_guess` for the rest.
 
     A step stays in one tile and under the cap. A stop token is never guessed, since the runtime would go on past it.
     """
     g = guesses.graph
+    widths = [min(width for width in WIDTHS if width > index + 1) for index in range(GUESSES)]
     room = (TILE - position % TILE).clip(high=(context - 1) - position)
     fits = (room - np.arange(1, GUESSES + 1)).clip(0, 1)
+    likely = (g.unary("FLOOR", score) - (np.array([WIDTHS[width] for width in widths]) - 1)).clip(0, 1)
     distances = g.unary("ABS", guesses.reshape(-1, 1) - np.array([-1, *sorted(stops)]))
     barred = g.reduce("REDUCE_MAX", (1 - distances).clip(0)).reshape(1, -1)
     barred_so_far = g.reduce("REDUCE_MAX", barred * np.tri(GUESSES)).reshape(-1)
-    kept: Tensor = fits * (1 - barred_so_far)
+    kept: Tensor = fits * likely * (1 - barred_so_far)
     return (guesses - no_guess) * kept + no_guess

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from mobilize.export.litert.matrix import INTEGER_FORMATS, ROW_FORMATS, Format, stored_bytes
 from mobilize.export.model.forms import Form
 from mobilize.export.weights.budget import weight_bytes
-from mobilize.export.weights.guesser import guesser_bytes
 from mobilize.shape import Shape
 
 # Measured with LiteRT-LM 0.18.1 on a Linux host.
@@ -39,7 +38,7 @@ def bundle_bytes(shape: Shape, formats: Mapping[str, Format], form: Form, text_b
     if INTEGER_FORMATS & {*formats.values()}:  # a basis needs a vector of its own unless a norm's gain can hold it
         bases = sum(4 * projection.linears[0].columns for projection in shape.projections if not projection.norm)
         graph += ROTATING_FILE_BYTES * shape.layers + HADAMARD_FILE_BYTES + bases
-    graph += vectors + zero_points + form.table_bytes(shape) + guesser_bytes(shape) * form.learned
+    graph += vectors + zero_points + form.table_bytes(shape)
     texts = text_bytes or TOKENIZER_FILE_BYTES * shape.vocabulary
     return weight_bytes(shape, formats) + graph + texts + HEADER_FILE_BYTES
 
@@ -58,12 +57,11 @@ def footprint(shape: Shape, formats: Mapping[str, Format], form: Form) -> Footpr
     if form.shortlist:
         read[-1] = form.table_bytes(shape) + form.shortlist * shape.hidden
     bundle, runtime = bundle_bytes(shape, formats, form), RUNTIME_BYTES + TOKENIZER_RAM_BYTES * shape.vocabulary
-    packed = sum(read) + guesser_bytes(shape) * form.learned
     return Footprint(
         bundle_bytes=bundle,
         kv_bytes=form.state_bytes(shape, form.context),
-        peak_bytes=runtime + form.working_bytes(shape, stored, packed),
-        disk_bytes=bundle + packed,
+        peak_bytes=runtime + form.working_bytes(shape, stored, sum(read)),
+        disk_bytes=bundle + sum(read),
         read_bytes=sum(read),
         head_bytes=read[-1],
     )

@@ -31,7 +31,6 @@ class Form(ABC):
     rewind: int | None = None  # how far back a chat can be rewound where layers keep a ring; None is any distance
     shortlist: int = 0  # the tokens that get exact logits; 0 is all of them
     drafts: bool = False  # whether the bundle has a drafter
-    learned: bool = False  # whether `verify` has a guesser
 
     runs_on: ClassVar[str]  # the backends that the bundle declares
     reads_whole_cache: ClassVar[bool]

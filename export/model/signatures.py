@@ -14,7 +14,6 @@ from mobilize.export.model.cache import DTYPES, Cache
 from mobilize.export.model.forms import Form
 from mobilize.export.model.head import shortlisted, unrounded_product
 from mobilize.export.model.positions import TILE, NewTokens, Ring, rewound_too_far
-from mobilize.export.weights.guesser import Guesser
 from mobilize.export.weights.stream import Weights
 from mobilize.rope import Rope
 from mobilize.shape import Attention, Block, GatedMlp, Linear, Norm, Projection, Shape, ShortConv
@@ -34,10 +33,9 @@ def build(shape: Shape, weights: Weights, form: Form, no_guess: int | None = Non
     if form.drafts:
         scoring.append(Signature(Graph(model, "verify"), drafter.GUESSES + 1, shape, weights, form, no_guess))
     for s in scoring:
-        outputs = {"logits": s.logits(x := s.run(shape.blocks))}
+        outputs = {"logits": s.logits(s.run(shape.blocks))}
         if form.drafts:
-            guesses = s.guesses(x, outputs["logits"], weights.guesser) if weights.guesser and s.verifies else None
-            outputs["activations"] = drafter.activations(s.g.inputs["input_pos"], guesses)
+            outputs["activations"] = drafter.activations(s.g.inputs["input_pos"])
         s.g.publish(s.state | outputs)
     return model
 
@@ -55,7 +53,7 @@ class Signature:
     ) -> None:
         """With `no_guess`, the graph is `verify`."""
         self.g, self.length, self.shape, self.weights, self.form = g, length, shape, weights, form
-        self.no_guess, self.verifies = no_guess, no_guess is not None
+        self.no_guess = no_guess
         self.state: dict[str, Tensor] = {}
         self.tokens, self.new = self._take_tokens()
         new = self.new
@@ -118,13 +116,13 @@ class Signature:
         return lost
 
     def run(self, blocks: tuple[Block, ...]) -> Tensor:
-        x = self._embed(self.tokens)
+        x = self._embed(self.shape.embedding)
         for block in blocks:
             x = decoder.run_block(self, x, block)
         return x
 
-    def _embed(self, tokens: Tensor) -> Tensor:
-        rows = self.g.lookup(tokens, self.weights.matrix(table := self.shape.embedding))
+    def _embed(self, table: Linear) -> Tensor:
+        rows = self.g.lookup(self.tokens, self.weights.matrix(table))
         x, basis = rows.reshape(1, *rows.shape), self.weights.bases.get(table.weight)
         multiplier = self.shape.embedding_multiplier
         if basis:  # a table that is also the head is stored in the head's basis, which is undone here
@@ -145,17 +143,6 @@ class Signature:
         if self.no_guess is None:
             return logits
         return self.g.update(logits, self.g.constant([[[NEVER]] * self.length]), {2: self.no_guess})
-
-    def guesses(self, x: Tensor, logits: Tensor, guesser: Guesser) -> Tensor:
-        """For each token, what may follow the model's choice there. Only `verify` pays for this."""
-        g, arrays = self.g, guesser.arrays
-        _, chosen = g.top(g.gather(logits, self.new.offsets, 1), 1)
-        x = g.concat([self.norm(x, self.shape.norm), self._embed(chosen.reshape(-1))], 2)
-        x = (x - arrays["mean"]) * arrays["scale"]
-        gate, up = (g.fully_connected(x, guesser.matrix(name)) for name in ("gate", "up"))
-        y = g.fully_connected(g.concat([x, g.silu(gate) * up], 2), guesser.matrix("down"))
-        _, best = g.top(g.fully_connected(y, guesser.matrix("words")) + arrays["bias"], 1)
-        return g.pad(g.gather(g.constant(arrays["tokens"]), best), (1, self.length, 1))
 
     def project(self, x: Tensor, projection: Projection) -> list[Tensor]:
         x = self._in_basis(x, projection)

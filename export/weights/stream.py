@@ -8,7 +8,6 @@ from mobilize.export.checkpoint.tensors import WeightTensor
 from mobilize.export.litert.matrix import Format, Matrix, Packed
 from mobilize.export.weights import shortlist
 from mobilize.export.weights.basis import Basis
-from mobilize.export.weights.guesser import Guesser
 from mobilize.export.weights.rounding import round_rows
 from mobilize.shape import Linear
 
@@ -21,7 +20,6 @@ class Weights:
     formats: Mapping[str, Format]
     bases: Mapping[str, Basis] = field(default_factory=dict)  # the matrices of a projection share theirs
     calibrated: Mapping[str, Callable[[], Packed]] = field(default_factory=dict)  # these are rounded already
-    guesser: Guesser | None = None
 
     def matrix(self, linear: Linear) -> Matrix:
         return self._stored(linear, self.formats[linear.weight], linear.weight, None)

@@ -25,7 +25,7 @@ from tests.support.checkpoints import tiny_checkpoint, write_json
 from tests.support.notes import Notes
 from tests.support.puppet import SLOTS, puppet_bundle
 from tests.support.replies import AppChat, collect
-from tests.support.ties import NEAR_TIE, worst_choice
+from tests.support.ties import NEAR_TIE, as_written, worst_choice
 
 PASSAGE = "The harbour lights came on one by one, and the ferry, late as ever, slid past the breakwater."
 REPEAT = f"Repeat this text exactly: {PASSAGE}"
@@ -62,6 +62,17 @@ def test_each_turn_is_the_plain_bundles_greedy_text(start, drafted, smol_bundle)
                 assert ("".join(pieces), len(pieces) < len(written) / 2) == (PASSAGE, True)
             seen += written
     assert worst_choice(runner, seen[: -len(written)], written[:5] + written[6:9]) > 10 * NEAR_TIE
+
+
+def test_a_text_is_judged_in_the_models_own_tokens(engine, smol_bundle):
+    """The model writes two line breaks as one token, and the tokenizer splits them before a word."""
+    runner, message = GraphRunner(read_bundle(smol_bundle)), "Give me numbered steps for making tea."
+    with engine.chat(temperature=0) as chat:
+        given = engine.tokenize(chat.render(message))
+        text = "".join(chunk.text for chunk in chat.send(message, max_tokens=40))
+    written, faulty = (as_written(runner, given, each, engine) for each in (text, f"{text[:20]}é{text[20:]}"))
+    assert (engine.detokenize(written), len(written) <= 40, written != engine.tokenize(text)) == (text, True, True)
+    assert worst_choice(runner, given, written) < NEAR_TIE < worst_choice(runner, given, faulty) / 10
 
 
 def test_no_reply_has_more_tokens_than_were_asked_for(engine):

@@ -29,7 +29,7 @@ def puppet_bundle(path, chat, *scripts, draft=False):
     if draft:
         no_guess = drafter.choose_no_guess(chat)
         graphs[EMBEDDER] = drafter.embedder()
-        graphs[DRAFTER] = drafter.drafter(1, vocabulary, SLOTS, SLOTS, chat.stops, no_guess, learned=False)
+        graphs[DRAFTER] = drafter.drafter(1, vocabulary, SLOTS, SLOTS, chat.stops, no_guess)
         fields |= {"draft": "lookup", "guesses": drafter.GUESSES, "no_guess": no_guess}
     parts = {kind: path.with_suffix(f".{kind}") for kind in graphs}
     for kind, graph in graphs.items():
@@ -62,6 +62,6 @@ def _decoder(table, stop, vocabulary, draft):
             known = g.reduce("REDUCE_MAX", right * following, axis=1)
             choice = (known - stop) * g.reduce("REDUCE_MAX", right, axis=1) + stop
             outputs["logits"] = g.unary("ABS", choice.reshape(1, count, 1) - np.arange(vocabulary)) * -100
-            outputs |= {"activations": drafter.activations(positions, None)} if draft else {}
+            outputs |= {"activations": drafter.activations(positions)} if draft else {}
         g.publish(outputs)
     return model

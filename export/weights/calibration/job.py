@@ -1,14 +1,17 @@
 """One calibration from end to end: text, choice of formats, weights. Each is made only if the cache lacks it."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
+from mobilize.cache import prune
 from mobilize.child import in_child
 from mobilize.export.checkpoint.chat_files import ChatFiles
 from mobilize.export.checkpoint.tensors import WeightTensor
@@ -56,8 +59,9 @@ def calibrate(
     """`identity` stands for the checkpoint: whatever changes its logits changes it."""
     recipe, formats, group = job.recipe, job.recipe.plan(job.shape), job.recipe.rotation or 1
     written = sha256_file(job.text) + job.text.suffix.lower() if job.text else script.prompts_file()
-    key = digest(identity, script.identity(job.chat), written, job.rows, job.row_tokens, recipe.seed)
-    with Store.named(key).locked(job.progress) as texts:
+    tokenization = hashlib.sha256(job.chat.tokenizer + job.chat.source_template).hexdigest(), sorted(job.chat.stops)
+    key = digest(identity, tokenization, written, job.rows, job.row_tokens, recipe.seed)
+    with _locked(Store.named(key), job.progress) as texts:
         tokens, moved = _tokens(job, tensors, texts), dict[str, Format]()
         if recipe.upgrade:
             if not texts.has(part := f"sensitivity-{group}"):
@@ -67,7 +71,7 @@ def calibrate(
     formats, coarse = formats | moved, bool(recipe.shortlist)
     tokens_sha256 = hashlib.sha256(tokens.astype("<i4").tobytes()).hexdigest()
     key = digest(identity, tokens_sha256, tokens.shape, formats, group, coarse)
-    with Store.named(key).locked(job.progress) as store:
+    with _locked(Store.named(key), job.progress) as store:
         if not all(map(store.has, parts(job.shape))):
             _require_space(job, store, formats, tokens.size)
             _worker(job, tensors).quantize(tokens, formats, group, coarse, store)
@@ -107,5 +111,23 @@ def _worker(job: CalibrationJob, tensors: Mapping[str, WeightTensor]) -> "Worker
 
 def _require_space(job: CalibrationJob, store: Store, formats: Mapping[str, Format], tokens: int) -> None:
     """Two copies of both models' states lie beside the weights while one replaces the other."""
-    needed = weight_bytes(job.shape, formats) + 16 * tokens * job.shape.hidden - store.saved_bytes()
+    done = sum(path.stat().st_size for path in store.folder.glob("*.safetensors"))
+    needed = weight_bytes(job.shape, formats) + 16 * tokens * job.shape.hidden - done
     require_space(store.folder, needed, "calibration", "or set MOBILIZE_CACHE to a folder on another disk")
+
+
+@contextmanager
+def _locked(store: Store, progress: Progress) -> Iterator[Store]:
+    lock = FileLock(store.folder / "lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        progress.note("Another export is calibrating this model. Waiting to use its result.")
+        lock.acquire()
+    try:
+        store.remove_scraps()
+        prune(store.folder.parent)
+        yield store
+        prune(store.folder.parent)
+    finally:
+        lock.release()

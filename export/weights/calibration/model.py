@@ -125,12 +125,10 @@ class Original:
         for rows in self.tensors[linear.weight].slices(HEAD_SLICE_VALUES):
             yield torch.from_numpy(rows).to(self.device)
 
-    def rows(self, table: Linear, tokens: Tensor) -> Tensor:
-        rows = np.concatenate([self.tensors[table.weight].rows(token, 1) for token in tokens.flatten().tolist()])
-        return torch.from_numpy(rows).reshape(*tokens.shape, -1).to(self.device)
-
     def embed(self, tokens: Tensor) -> Tensor:
-        return self.rows(self.shape.embedding, tokens) * self.shape.embedding_multiplier
+        table = self.tensors[self.shape.embedding.weight]
+        rows = np.concatenate([table.rows(token, 1) for token in tokens.flatten().tolist()])
+        return torch.from_numpy(rows).reshape(*tokens.shape, -1).to(self.device) * self.shape.embedding_multiplier
 
     def final_norm(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.gain(self.shape.norm), self.shape.norm)

@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,22 +49,16 @@ class _Int8Matrix:
         return y * self.scales if self.bias is None else y * self.scales + self.bias
 
 
-class Rows(NamedTuple):
-    tokens: Tensor  # [rows, length]
-    own: Tensor  # whether the model chose each, and it is no part of a prompt
-
-
 @dataclass(frozen=True)
 class Draft:
     """Rows that are being written."""
 
     drawn: list[list[int]]  # at each step, a token for each row
-    states: dict[str, Tensor]  # of each block that has one, by its index, and `hidden` if the head's inputs are kept
+    states: dict[str, Tensor]  # of each block that has one, by its index
 
     @classmethod
-    def blank(cls, model: Original, rows: int, length: int, hidden: bool = False) -> "Draft":
+    def blank(cls, model: Original, rows: int, length: int) -> "Draft":
         sizes = {str(index): _state_size(block, rows, length) for index, block in enumerate(model.shape.blocks)}
-        sizes |= {"hidden": (rows, length - 1, model.shape.hidden)} if hidden else {}
         return cls([], {index: torch.zeros(size, device=model.device) for index, size in sizes.items() if size})
 
 
@@ -92,14 +85,12 @@ class Writer:
         x = self.table.codes[ids] * self.table.scales[ids][..., None] * self.model.shape.embedding_multiplier
         for index, block in enumerate(self.blocks):
             x = replace(block, state=draft.states.get(str(index)), position=len(draft.drawn))(x)
-        logits = self.head(x := rms_norm(x, self.gain, self.model.shape.norm))[:, 0]
-        if "hidden" in draft.states:
-            draft.states["hidden"][:, len(draft.drawn)] = x[:, 0]
+        logits = self.head(rms_norm(x, self.gain, self.model.shape.norm))[:, 0]
         below = (logits / TEMPERATURE).softmax(-1).cpu().cumsum(-1)
         return torch.searchsorted(below, chances[:, None] * below[:, -1:])[:, 0].tolist()
 
-    def write(self, script: Script, rows: range, length: int, draft: Draft, seed: int, advance: Advance) -> Rows:
-        """Each row has an opening, and whenever the model stops, a follow-up is put in.
+    def write(self, script: Script, rows: range, length: int, draft: Draft, seed: int, advance: Advance) -> Tensor:
+        """[rows, length] tokens. Each row has an opening, and whenever the model stops, a follow-up is put in.
 
         `draft` is up to date whenever `advance` is called. The steps that it already holds aren't computed again.
         """
@@ -107,9 +98,7 @@ class Writer:
         follow_ups = islice(cycle(script.follow_ups), rows.start // 2, None)
         waiting = [deque(script.openings[row % len(script.openings)]) for row in rows]
         texts = [[queue.popleft()] for queue in waiting]
-        own = torch.zeros(len(rows), length, dtype=torch.bool)
         for position in range(1, length):
-            own[:, position] = torch.tensor([not queue for queue in waiting])
             if position > len(draft.drawn):
                 draft.drawn.append(self._step([text[-1] for text in texts], draft, chances[:, position]))
                 advance(len(rows))
@@ -117,7 +106,7 @@ class Writer:
                 if not queue:
                     queue.extend(next(follow_ups) if token in script.stops else [token])
                 text.append(queue.popleft())
-        return Rows(torch.tensor(texts), own)
+        return torch.tensor(texts)
 
 
 def batches(shape: Shape, rows: int, length: int) -> list[range]:

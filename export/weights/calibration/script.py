@@ -1,10 +1,8 @@
 """The prompts that a model answers to make its calibration text, as tokens. Runs in a child process."""
 
-import hashlib
 import json
-import random
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import resources
 from itertools import chain, cycle, zip_longest
@@ -12,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from mobilize.export.checkpoint.chat_files import ChatFiles
-from mobilize.export.template.chat_format import ChatFormat
 from mobilize.export.template.reference import ANSWER, QUESTION, Reference, assistant, user
 
 TOPICS = ("chat", "code", "maths", "tools", "chinese")
@@ -25,37 +22,19 @@ class Script:
     stops: frozenset[int]
 
 
-def prompts_file(name: str = "prompts.toml") -> str:
-    return resources.files(__package__).joinpath(name).read_text("utf-8")
+def prompts_file() -> str:
+    return resources.files(__package__).joinpath("prompts.toml").read_text("utf-8")
 
 
-def varied_questions(count: int, seed: int) -> list[str]:
-    """Up to `count` different ones, for a text so long that calibration's few would come round again and again."""
-    groups = tomllib.loads(prompts_file("guesser_prompts.toml"))["groups"]
-    every = [form.format(subject) for group in groups for form in group["forms"] for subject in group["subjects"]]
-    return random.Random(seed).sample(every, min(count, len(every)))
-
-
-def identity(chat: ChatFormat) -> object:
-    """Changes whenever the same text would give other tokens."""
-    return hashlib.sha256(chat.tokenizer + chat.source_template).hexdigest(), sorted(chat.stops)
-
-
-def write_script(
-    files: Path | ChatFiles, template: str | None, stops: frozenset[int], questions: Sequence[str] = ()
-) -> Iterator[Script]:
-    """Two chats to each plain document, while those last. Every other chat thinks, if the model can.
-
-    `questions` take the place of calibration's, apart from those that come with a tool.
-    """
+def write_script(files: Path | ChatFiles, template: str | None, stops: frozenset[int]) -> Iterator[Script]:
+    """Two chats to each plain document. Every other chat thinks, if the model can."""
     reference, prompts = Reference.of_checkpoint(files, template), tomllib.loads(prompts_file())
     documents = [list(reference.tokenizer(text)["input_ids"]) for text in prompts["documents"]]
     if not reference.tokenizer.chat_template:
         yield Script(documents, [[min(stops), *document] for document in documents], stops)
         return
     functions = dict(zip(prompts["tools"], cycle(prompts["functions"])))
-    topics = (questions, prompts["tools"]) if questions else (prompts[topic] for topic in TOPICS)
-    questions = [text for text in chain(*zip_longest(*topics)) if text]
+    questions = [text for text in chain(*zip_longest(*(prompts[topic] for topic in TOPICS))) if text]
     chats, follow_ups = [], []
     for text, think in zip(questions, cycle((False, True))):
         chats.append(reference.encode(_opening(reference, text, functions.get(text), think)))

@@ -7,26 +7,22 @@ block and one for the head. Every file is written whole or not at all, so a run 
 import hashlib
 import json
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save_file
 
-from mobilize.cache import CALIBRATION, Claim, prune
+from mobilize.cache import CALIBRATION, Claim
 from mobilize.errors import PlatformError
 from mobilize.export.litert.matrix import Packed
 from mobilize.export.weights.basis import Basis
 from mobilize.export.weights.shortlist import coarse_copy
 from mobilize.export.weights.stream import Weights
 from mobilize.files import cache_dir, replacing
-from mobilize.progress import Progress
 from mobilize.shape import Shape
 
 # Raise one of these when the method or the files change, so that no stale weights are used.
@@ -48,25 +44,6 @@ class Store:
     def named(cls, key: str) -> "Store":
         claim = Claim(cache_dir(CALIBRATION) / key)
         return cls(claim.path, claim)
-
-    @contextmanager
-    def locked(self, progress: Progress) -> Iterator["Store"]:
-        lock = FileLock(self.folder / "lock")
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            progress.note("Another export is calibrating this model. Waiting to use its result.")
-            lock.acquire()
-        try:
-            self.remove_scraps()
-            prune(self.folder.parent)
-            yield self
-            prune(self.folder.parent)
-        finally:
-            lock.release()
-
-    def saved_bytes(self) -> int:
-        return sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
 
     def path(self, part: str) -> Path:
         return self.folder / f"{part}.safetensors"

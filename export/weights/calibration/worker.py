@@ -1,7 +1,7 @@
 """The steps of calibration that need torch. Each saves as it goes, and goes on from what was saved."""
 
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
@@ -12,7 +12,6 @@ from mobilize.errors import BadInputError
 from mobilize.export.checkpoint.tensors import WeightTensor
 from mobilize.export.litert.matrix import INT4_FORMATS, INTEGER_FORMATS, Format
 from mobilize.export.weights.calibration import sampling, sensitivity
-from mobilize.export.weights.calibration.guesser_training import Trainer
 from mobilize.export.weights.calibration.layers import Quantized, States, quantize_block, quantize_head
 from mobilize.export.weights.calibration.model import Original, best_device
 from mobilize.export.weights.calibration.script import Script
@@ -31,32 +30,20 @@ class Worker:
         self.model, self.seed, self.progress = Original(shape, tensors, best_device()), seed, progress
         self._saved = time.monotonic()
 
-    def write_text(self, script: Script, rows: int, length: int, store: Store) -> Tokens:
-        batches = self._write_batches(script, rows, length, store, hidden=False)
-        return np.concatenate([store.load(part)["tokens"] for part in batches])
-
     @torch.no_grad()
-    def _write_batches(self, script: Script, rows: int, length: int, store: Store, hidden: bool) -> list[str]:
-        """The parts of the store that hold the rows' `tokens` and, with `hidden`, what the guesser needs."""
+    def write_text(self, script: Script, rows: int, length: int, store: Store) -> Tokens:
         batches = {f"text-{b.start}": b for b in sampling.batches(self.model.shape, rows, length)}
         missing = {part: batch for part, batch in batches.items() if not store.has(part)}
         with self.progress.task("write text", sum(map(len, missing.values())) * (length - 1)) as advance:
             writer = sampling.Writer(self.model)
             for part, batch in missing.items():
-                store.save(part, self._write(writer, script, batch, length, hidden, store, advance))
+                store.save(part, {"tokens": self._write(writer, script, batch, length, store, advance)})
                 store.path(f"draft-{batch.start}").unlink(missing_ok=True)
-        return list(batches)
+        return np.concatenate([store.load(part)["tokens"] for part in batches])
 
     def _write(
-        self,
-        writer: sampling.Writer,
-        script: Script,
-        rows: range,
-        length: int,
-        hidden: bool,
-        store: Store,
-        advance: Advance,
-    ) -> Arrays:
+        self, writer: sampling.Writer, script: Script, rows: range, length: int, store: Store, advance: Advance
+    ) -> Tokens:
         if store.has(part := f"draft-{rows.start}"):
             saved = store.load(part)
             drawn = saved.pop("drawn")
@@ -64,7 +51,7 @@ class Worker:
             draft = sampling.Draft(drawn.tolist(), states)
             advance(drawn.size)
         else:
-            draft = sampling.Draft.blank(self.model, len(rows), length, hidden)
+            draft = sampling.Draft.blank(self.model, len(rows), length)
 
         def snapshot() -> Arrays:
             return {"drawn": np.array(draft.drawn), **{i: state.cpu().numpy() for i, state in draft.states.items()}}
@@ -73,28 +60,7 @@ class Worker:
             self._save_if_due(store, part, snapshot)
             advance(amount)
 
-        tokens, own = writer.write(script, rows, length, draft, self.seed, stepped)
-        kept = {"own": own.numpy(), "hidden": draft.states["hidden"].half().cpu().numpy()} if hidden else {}
-        return {"tokens": tokens.numpy(), **kept}
-
-    @torch.no_grad()
-    def train_guesser(self, script: Script, rows: int, length: int, barred: Collection[int], store: Store) -> None:
-        batches = self._write_batches(script, rows, length, store, hidden=True)
-        tokens, own, hidden = (
-            torch.cat([torch.from_numpy(store.load(part)[key]) for part in batches])
-            for key in ("tokens", "own", "hidden")
-        )
-        trainer = Trainer(self.model, sampling.Rows(tokens, own), hidden, barred, self.seed)
-        if store.has("training"):
-            trainer.resume(store.load("training"))
-        with self.progress.task("train drafter", trainer.steps - trainer.steps_done) as advance:
-            while trainer.steps_done < trainer.steps:
-                trainer.step()
-                self._save_if_due(store, "training", trainer.snapshot)
-                advance(1)
-        store.save("guesser", trainer.guesser() | {"accuracy": np.array([trainer.accuracy()])})
-        for part in (*batches, "training"):
-            store.path(part).unlink(missing_ok=True)
+        return writer.write(script, rows, length, draft, self.seed, stepped).numpy()
 
     def _save_if_due(self, store: Store, part: str, arrays: Callable[[], Arrays]) -> None:
         if time.monotonic() - self._saved >= SAVE_SECONDS:

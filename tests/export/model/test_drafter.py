@@ -12,7 +12,7 @@ from mobilize.errors import BadInputError
 from mobilize.export import export
 from mobilize.export.litert.interpreter import GraphRunner, UnsupportedGraphError
 from mobilize.export.model import drafter
-from mobilize.export.model.drafter import BEATS_LEARNED, GUESSES, POINTS, WIDTHS
+from mobilize.export.model.drafter import GUESSES, POINTS, WIDTHS
 from mobilize.export.model.positions import TILE
 from mobilize.export.model.signatures import NEVER
 from tests.export.model.test_logits import MODELS, TOLERANCE
@@ -24,27 +24,19 @@ NO_GUESS, STOP, SLOTS, CAP, SEARCHED = 1000, 7, 384, 300, 200
 
 @pytest.fixture(scope="module")
 def guesses_after(tmp_path_factory):
-    return load_drafter(tmp_path_factory.mktemp("drafter") / "lookup.tflite", learned=False)
-
-
-@pytest.fixture(scope="module")
-def guesses_with_learned(tmp_path_factory):
-    return load_drafter(tmp_path_factory.mktemp("drafter") / "learned.tflite", learned=True)
-
-
-def load_drafter(path, learned):
+    path = tmp_path_factory.mktemp("drafter") / "drafter.tflite"
     with pytest.MonkeyPatch.context() as patch, path.open("wb") as file:
         patch.setattr(drafter, "SEARCHED", SEARCHED)
-        drafter.drafter(0, NO_GUESS + 5, SLOTS, CAP, {STOP}, NO_GUESS, learned).write(file, lambda _: None)
+        drafter.drafter(0, NO_GUESS + 5, SLOTS, CAP, {STOP}, NO_GUESS).write(file, lambda _: None)
     run = Interpreter(str(path)).get_signature_runner()
 
-    def guesses_after(tokens, stale=(), learned=-1):
+    def guesses_after(tokens, stale=()):
         """As the runtime calls it. The last token is not in the history yet, and `stale` is what a rewind left."""
         history = np.zeros((1, 1, 1, SLOTS), np.float32)
         known = [*tokens[:-1], *stale][:SLOTS]
         history[..., : len(known)] = known
         fixed = {"kv_cache_c_0": history, "mask": history * 0, "input_pos": np.zeros(1, np.int32)}
-        found, state = [tokens[-1]], np.float32([len(tokens) - 2, learned, *[0] * (GUESSES - 2)])
+        found, state = [tokens[-1]], np.full(GUESSES, len(tokens) - 2, np.float32)
         for _ in range(GUESSES):
             embedding = np.full(GUESSES, found[-1], np.int32).view(np.float32)
             outputs = run(activations=np.concatenate([embedding, state])[None, None], **fixed)
@@ -55,7 +47,7 @@ def load_drafter(path, learned):
     return guesses_after
 
 
-def expected_guesses(tokens, learned=None):
+def expected_guesses(tokens):
     position = len(tokens) - 1
     first = max(0, position - SEARCHED)
 
@@ -67,22 +59,17 @@ def expected_guesses(tokens, learned=None):
     room = min(TILE - position % TILE, CAP - 1 - position)
     width = min(max(room, 1), max(width for width, least in WIDTHS.items() if points >= least))
     guesses = tokens[place:position][: width - 1]
-    if learned is not None and points < BEATS_LEARNED:
-        guesses = [learned] if learned >= 0 and room > 1 else []
     guesses = guesses[: guesses.index(STOP)] if STOP in guesses else guesses
     return guesses + [NO_GUESS] * (GUESSES - len(guesses))
 
 
 @settings(max_examples=300)
 @given(st.integers(len(POINTS) + 1, CAP), st.integers(0, 1 << 30))
-def test_the_graph_guesses_as_plain_python_does(guesses_after, guesses_with_learned, length, seed):
+def test_the_graph_guesses_as_plain_python_does(guesses_after, length, seed):
     random = np.random.default_rng(seed)
     tokens = np.resize(random.integers(30, size=random.integers(1, 60)), length + 20)
     tokens = np.where(random.random(len(tokens)) < 0.1, 999, tokens).tolist()
     assert guesses_after(tokens[:length], tokens[length:]) == expected_guesses(tokens[:length])
-    for learned in (-1, STOP, 500, tokens[length]):
-        expected = expected_guesses(tokens[:length], learned)
-        assert guesses_with_learned(tokens[:length], tokens[length:], learned) == expected
 
 
 def test_a_longer_match_gets_more_guesses_and_none_passes_a_stop_token(guesses_after):
@@ -93,20 +80,14 @@ def test_a_longer_match_gets_more_guesses_and_none_passes_a_stop_token(guesses_a
     assert guesses_after([*passage[:12], STOP, *passage[:10]])[:3] == [110, 111, NO_GUESS]
 
 
-def run_verify(runner, tokens):
-    """Its output buffers. The position moves past all the tokens."""
+def verified(runner, tokens):
+    """The logits after each token. The position moves past them all."""
     no_guess = read_bundle(runner.path).manifest.no_guess
     buffers = {name: runner._model.create_output_buffer_by_name("verify", name) for name in ("logits", "activations")}
     runner._inputs["verify"] = runner._model.get_input_tensor_details("verify")
     runner._run("verify", [*tokens, *[no_guess] * (GUESSES + 1 - len(tokens))], buffers)
     runner.position -= GUESSES + 1 - len(tokens)
-    return buffers
-
-
-def verified(runner, tokens):
-    """The logits after each token."""
-    no_guess = read_bundle(runner.path).manifest.no_guess
-    logits = run_verify(runner, tokens)["logits"].read((GUESSES + 1) * 384, np.float32).reshape(-1, 384)
+    logits = buffers["logits"].read((GUESSES + 1) * 384, np.float32).reshape(-1, 384)
     assert (logits[:, no_guess] == NEVER).all()
     return np.delete(logits[: len(tokens)], no_guess, 1)
 

@@ -10,7 +10,6 @@ from safetensors.numpy import load_file, save_file
 from mobilize.bundle import read_bundle
 from mobilize.config import presets
 from mobilize.export.checkpoint.tensors import read_json, read_tensors
-from mobilize.export.weights.calibration import worker
 from mobilize.export.weights.calibration.model import Original
 from mobilize.families import read_shape
 from mobilize.progress import Progress
@@ -77,17 +76,3 @@ class Recorded(Progress):
 
     def note(self, message):
         self.notes.append(message)
-
-
-class Interrupting(Recorded):
-    def __init__(self, *at):
-        super().__init__()
-        self.at, self.first = at, {}
-
-    def advance(self, label, amount):
-        super().advance(label, amount)
-        self.first.setdefault(label, amount)
-        # Work is saved only at the last step before the interruption.
-        worker.SAVE_SECONDS = 0 if (label, self.done[label] + amount) == self.at else 60
-        if (label, self.done[label]) == self.at:
-            raise KeyboardInterrupt

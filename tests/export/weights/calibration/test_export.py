@@ -18,14 +18,7 @@ from mobilize.export.weights.calibration import worker
 from mobilize.files import cache_root
 from tests.export.model.test_gpu import on_gpu
 from tests.export.model.test_logits import family
-from tests.export.weights.calibration.helpers import (
-    Interrupting,
-    Recorded,
-    edited_weights,
-    quick,
-    stored_matrices,
-    with_outliers,
-)
+from tests.export.weights.calibration.helpers import Recorded, edited_weights, quick, stored_matrices, with_outliers
 from tests.support import training as known
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.cli import mobilize
@@ -99,6 +92,19 @@ def test_another_cap_or_backend_reuses_the_weights_without_loading_torch(model, 
 
 
 def test_an_interrupted_run_resumes_and_gives_the_same_bytes(model, calibrated, tmp_path, monkeypatch):
+    class Interrupting(Recorded):
+        def __init__(self, *at):
+            super().__init__()
+            self.at, self.first = at, {}
+
+        def advance(self, label, amount):
+            super().advance(label, amount)
+            self.first.setdefault(label, amount)
+            # Work is saved only at the last step before the interruption.
+            worker.SAVE_SECONDS = 0 if (label, self.done[label] + amount) == self.at else 60
+            if (label, self.done[label]) == self.at:
+                raise KeyboardInterrupt
+
     monkeypatch.setenv("MOBILIZE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(worker, "SAVE_SECONDS", 60)
     options = {"quant": quick(tmp_path, "int4"), "output": tmp_path, **FAST}

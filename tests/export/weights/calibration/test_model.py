@@ -20,7 +20,7 @@ from tests.support.originals import transformers_model
 def written(folder, script, length, seed):
     model = original(folder)
     draft = sampling.Draft.blank(model, 2, length)
-    return sampling.Writer(model).write(script, range(2), length, draft, seed, lambda amount: None).tokens
+    return sampling.Writer(model).write(script, range(2), length, draft, seed, lambda amount: None)
 
 
 @pytest.mark.parametrize("name", MODELS)
