@@ -28,22 +28,24 @@ class Ours:
     quant: str = "int8"
     ctx: str = "8k"
     kv: str = "int8"
+    shortlist: int = 0  # in place of the recipe's
 
     def __str__(self) -> str:
-        return f"mobilize {self.size} {self.quant}, {self.ctx} {self.kv} cache"
+        return f"mobilize {self.size} {self.quant}, {self.ctx} {self.kv} cache" + ", shortlist" * bool(self.shortlist)
 
     def file(self, folder: Path) -> Path:
-        path = folder / f"{self.size}-{self.quant}-{self.ctx}-{self.kv}.litertlm"
+        path = folder / f"{self.size}-{self.quant}-{self.ctx}-{self.kv}-{self.shortlist}.litertlm"
         if not path.exists():
             model, options = _checkpoint(folder, self.size), {"ctx": self.ctx, "kv": self.kv, "verify": False}
-            export(model, output=path, quant=self._recipe(model), calibrate=False, **options)
+            export(model, output=path, quant=self.recipe(model), calibrate=False, **options)
         return path
 
-    def _recipe(self, model: Path) -> Path:
+    def recipe(self, model: Path) -> Path:
         """With as many bytes moved to int8 as calibration would move."""
         recipe, shape = load_recipe(self.quant), read_shape(json.loads((model / "config.json").read_bytes()), self.size)
         rules = (f'{{ tensors = "{name}", format = "{kind}" }},' for name, kind in recipe.likely_formats(shape).items())
-        text = f'format = "{recipe.format}"\nshortlist = {recipe.shortlist}\nrules = [{"".join(rules)}]\n'
+        shortlist = self.shortlist or recipe.shortlist
+        text = f'format = "{recipe.format}"\nshortlist = {shortlist}\nrules = [{"".join(rules)}]\n'
         (path := model.with_name(f"{self.quant}.toml")).write_text(text, "utf-8")
         return path
 

@@ -24,7 +24,7 @@ from mobilize.export import plan
 
 THREADS, DECODE, CONTEXT = 2, 48, 8192
 INT8, INT4, THEIRS, Q8, Q4 = Ours(), Ours(quant="int4"), LitertTorch(), Gguf("Q8_0", "Q8_0"), Gguf("Q4_0", "Q6_K")
-ROW, Q8_CACHE = Ours(quant="int4-row"), Gguf("Q8_0", "Q8_0", "q8_0")
+ROW, SHORTLIST, Q8_CACHE = Ours(quant="int4-row"), Ours(shortlist=512), Gguf("Q8_0", "Q8_0", "q8_0")
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Race:
 
 RACES = {
     "short": Race((20, 256), 5, (INT8, THEIRS)),
-    "llama": Race((256,), 5, (INT8, Q8, INT4, ROW, Q4)),
+    "llama": Race((256,), 5, (INT8, Q8, SHORTLIST, INT4, ROW, Q4)),
     "half": Race((4096,), 3, (INT8, THEIRS)),
     "full": Race((8000,), 1, (INT8, THEIRS, Q8_CACHE)),
     "caches": Race((256, 2048), 1, (INT8, Ours(kv="f16"), Ours(kv="f32"))),
@@ -92,7 +92,8 @@ def run(race: Race, folder: Path, llama_bench: Path | None) -> list[dict]:
                 row |= {"prefill": each.prefill_tps, "decode": each.decode_tps, "first token": each.first_token_s}
                 row |= {"peak": result.memory.peak_bytes / 1e6, "predicted": result.model.predicted_peak_bytes}
                 if isinstance(contender, Ours):
-                    (cost,) = plan(folder / contender.size, ctx=["8k"], quant=[contender.quant], kv=contender.kv).rows
+                    model = folder / contender.size
+                    (cost,) = plan(model, ctx=["8k"], quant=[contender.recipe(model)], kv=contender.kv).rows
                     row["ceiling"] = limit / (cost.read_bytes + cost.kv_bytes_per_token * each.prompt)
                 rows.append(row)
                 print(json.dumps(row), file=sys.stderr, flush=True)
@@ -111,7 +112,7 @@ def print_race(name: str, rows: list[dict]) -> None:
             line = "".join(f"{figure} {value:7.2f} {UNITS[figure]}   " for figure, value in figures.items())
             if isinstance(contender, Ours):
                 line += f"decode at {figures['decode'] / median(rows, contender, prompt, 'ceiling'):.0%} of the ceiling"
-            print(f"  {contender!s:<36}{prompt:>6}   {line}")
+            print(f"  {contender!s:<44}{prompt:>6}   {line}")
 
 
 def judge(results: dict[str, list[dict]]) -> bool:
