@@ -16,7 +16,7 @@ from mobilize.text_files import lower_keys
 
 MAX_RULES = 4096
 SMALL_MODEL = 500_000_000  # parameters. Such a model loses the most in int4, and is quick to calibrate.
-SMALL_MODEL_TOKENS = 36864
+MORE_TOKENS = 36864  # for those, and for int4-row, which loses more than int4
 
 
 class _Table(BaseModel, frozen=True, extra="forbid"):
@@ -111,9 +111,9 @@ class Recipe(_Table, frozen=True):
 
     def sized_for(self, shape: Shape) -> "Recipe":
         """The recipe with `calibration_tokens` decided."""
-        more = shape.parameters < SMALL_MODEL and self.formats & INT4_FORMATS
+        more = "int4-row" in self.formats or (shape.parameters < SMALL_MODEL and "int4" in self.formats)
         given = "calibration_tokens" in self.model_fields_set
-        return self.model_copy(update={"calibration_tokens": SMALL_MODEL_TOKENS}) if more and not given else self
+        return self.model_copy(update={"calibration_tokens": MORE_TOKENS}) if more and not given else self
 
     def choose_calibration(self, asked: bool | None) -> "Recipe":
         """The recipe with `calibrate` decided. What the user `asked` for wins."""

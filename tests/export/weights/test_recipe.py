@@ -52,6 +52,13 @@ def test_every_preset_fits_tied_and_untied_models(tied):
     assert {name: plan.get("lm_head.weight") for name, plan in plans.items()} == heads
 
 
+def test_what_loses_most_in_int4_gets_more_calibration_text(tmp_path):
+    recipes = [*map(load_recipe, ("int8", "int4", "int4-row")), recipe(tmp_path, "calibration_tokens = 2048\n" + OWN)]
+    small, large = shape(), shape(intermediate_size=1 << 22)
+    assert [each.sized_for(small).calibration_tokens for each in recipes] == [12288, 36864, 36864, 2048]
+    assert [each.sized_for(large).calibration_tokens for each in recipes] == [12288, 12288, 36864, 2048]
+
+
 @pytest.mark.parametrize("tied", [False, True])
 def test_only_a_rule_that_is_wholly_hidden_has_no_effect(tmp_path, tied):
     model, hidden = shape(tie_word_embeddings=tied), recipe(tmp_path, OWN.replace("model.layers.0.*", "*.mlp.*"))
