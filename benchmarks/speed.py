@@ -24,7 +24,7 @@ from mobilize.export import plan
 
 THREADS, DECODE, CONTEXT = 2, 48, 8192
 INT8, INT4, THEIRS, Q8, Q4 = Ours(), Ours(quant="int4"), LitertTorch(), Gguf("Q8_0", "Q8_0"), Gguf("Q4_0", "Q6_K")
-ROW, SHORTLIST, Q8_CACHE = Ours(quant="int4-row"), Ours(shortlist=512), Gguf("Q8_0", "Q8_0", "q8_0")
+ROW, SHORTLIST, Q8_CACHE = Ours(quant="int4-row"), Ours(shortlist=1024), Gguf("Q8_0", "Q8_0", "q8_0")
 
 
 @dataclass(frozen=True)
