@@ -28,7 +28,7 @@ class Ours:
     quant: str = "int8"
     ctx: str = "8k"
     kv: str = "int8"
-    shortlist: int = 0  # in place of the recipe's
+    shortlist: int = 0
 
     def __str__(self) -> str:
         return f"mobilize {self.size} {self.quant}, {self.ctx} {self.kv} cache" + ", shortlist" * bool(self.shortlist)
@@ -44,8 +44,7 @@ class Ours:
         """With as many bytes moved to int8 as calibration would move."""
         recipe, shape = load_recipe(self.quant), read_shape(json.loads((model / "config.json").read_bytes()), self.size)
         rules = (f'{{ tensors = "{name}", format = "{kind}" }},' for name, kind in recipe.likely_formats(shape).items())
-        shortlist = self.shortlist or recipe.shortlist
-        text = f'format = "{recipe.format}"\nshortlist = {shortlist}\nrules = [{"".join(rules)}]\n'
+        text = f'format = "{recipe.format}"\nshortlist = {self.shortlist}\nrules = [{"".join(rules)}]\n'
         (path := model.with_name(f"{self.quant}.toml")).write_text(text, "utf-8")
         return path
 

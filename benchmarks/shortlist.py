@@ -1,6 +1,6 @@
 """What a head's shortlist changes on a real model, against the same weights with every token scored exactly.
 
-python -m benchmarks.shortlist MODEL [--quant RECIPE] [--chunks N]
+python -m benchmarks.shortlist MODEL [--quant PRESET] [--length N] [--chunks N]
 """
 
 import argparse
@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 
 from mobilize.bundle import read_bundle
 from mobilize.cli.console import TerminalProgress
+from mobilize.config import presets
 from mobilize.export import evaluate, export
 from mobilize.export.fidelity.compare import cut_chunks
 from mobilize.export.litert.interpreter import GraphRunner
@@ -39,16 +40,19 @@ def top_tokens(bundle: Path, chunks: list[list[int]]) -> list[int]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--quant", default="int4-row")
+    parser.add_argument("--quant", choices=presets("recipes"), default="int4-row")
+    parser.add_argument("--length", type=int, default=1024)
     parser.add_argument("--chunks", type=int, default=8)
     arguments, text = parser.parse_args(), shared_file("text/wikitext-2-test.txt")
-    model, options = arguments.model, {"quant": arguments.quant, "verify": False, "progress": TerminalProgress()}
+    model, preset = arguments.model, presets("recipes")[arguments.quant].read_text("utf-8")
     with tempfile.TemporaryDirectory() as folder:
+        (recipe := Path(folder, "short.toml")).write_text(f"shortlist = {arguments.length}\n{preset}", "utf-8")
+        options = {"quant": recipe, "verify": False, "progress": TerminalProgress()}
         short = export(model, output=Path(folder, "short.litertlm"), **options)
         with mock.patch.object(signatures, "shortlisted", score_every_token):
             exact = export(model, output=Path(folder, "exact.litertlm"), **options)
         if short.sha256 == exact.sha256:
-            raise SystemExit(f"{arguments.quant} has no shortlist.")
+            raise SystemExit("The list must hold some of the vocabulary, but not all of it.")
         results = evaluate(short.path, exact.path, reference=model, text=text, chunks=arguments.chunks).results
         chunks = cut_chunks(AutoTokenizer.from_pretrained(model), text, arguments.chunks, CHUNK)
         same = [a == b for a, b in zip(top_tokens(short.path, chunks), top_tokens(exact.path, chunks), strict=True)]

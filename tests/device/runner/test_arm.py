@@ -16,7 +16,7 @@ from mobilize.export.model.drafter import GUESSES
 from mobilize.export.model.positions import TILE
 from mobilize.export.model.signatures import NEVER
 from mobilize.files import sha256_file
-from tests.export.weights.calibration.helpers import edited_weights
+from tests.export.weights.calibration.helpers import edited_weights, quick
 from tests.rig.arm.cores import CORES, ArmPhone, image_for
 from tests.rig.image import RigUnavailableError
 from tests.support import tokenizers
@@ -48,6 +48,7 @@ def model(tmp_path_factory):
 
 
 def exported(model, folder, quant, **options):
+    quant = quick(folder, quant, shortlist=512) if quant == "int4-row" else quant
     return export(model, output=folder, quant=quant, ctx="1k", calibrate=False, verify=False, **options).path
 
 
@@ -98,7 +99,7 @@ def check_logits(bundle, prompt, text, logits, tolerance):
 
 
 def expected_kernels(core, quant):
-    """docs/performance.md has this table. The recipe int4 keeps its head in int8, and int4-row reads it in int4."""
+    """docs/performance.md has this table. The recipe int4 keeps its head in int8, and a shortlist reads it in int4."""
     neon = {"Armv8.0": [], "dotprod": ["dotprod"]}.get(core, ["dotprod", "i8mm"])  # i8mm takes several tokens at once
     if core.startswith("SME"):
         floats, kleidiai = {f"KleidiAI fp32 {core}"}, [core]
