@@ -4,6 +4,7 @@ import base64
 import hashlib
 import os
 import re
+import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -41,7 +42,7 @@ def own_key(store: Path, alias: str | None, password: str | None) -> Key:
     if not store.is_file():
         raise BadInputError(
             f"There is no keystore at {store}. To make one:\n"
-            "  keytool -genkeypair -keystore my.keystore -alias app -keyalg RSA -validity 10000"
+            f"  keytool -genkeypair -keystore {shlex.quote(str(store))} -alias app -keyalg RSA -validity 10000"
         )
     if not (password := password or os.environ.get(STORE_PASSWORD)):
         raise BadInputError(f"{store} needs its password. Put it in the environment variable {STORE_PASSWORD}.")

@@ -329,7 +329,7 @@ def test_a_key_that_cannot_sign_is_bad_input(
         *(({"name": name}, "can't name an app") for name in ("", "  ", "a\nb", "x" * 51, "\udcff")),
         *(({"package": name}, "not a package name") for name in ("chat", "a.1b", "a.b; id", "a.b\n", "a.é", "a." * 80)),
         ({"abis": ["armeabi-v7a"]}, "Choose arm64-v8a or x86_64"),
-        ({"keystore": "absent.jks"}, "no keystore at absent.jks"),
+        ({"keystore": "absent.jks"}, "no keystore at absent.jks.*\n.* -keystore absent.jks "),
         ({"keystore": __file__}, "MOBILIZE_KEYSTORE_PASSWORD"),
         ({"key_alias": "release"}, "Add --keystore"),
         ({"device": "R5CT1"}, "Add --install"),

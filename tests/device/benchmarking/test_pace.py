@@ -20,7 +20,9 @@ def event(kind, seconds):
 
 
 @pytest.mark.parametrize(
-    ("megabytes", "short", "full"), [(1100, (421, 27.3), (129, 11.2)), (2500, (127, 12.3), (62, 6.0))], ids=["1B", "2B"]
+    ("megabytes", "short", "full"),
+    [(1100, (789, 45.4), (249, 21.1)), (2500, (302, 19.5), (147, 11.0))],
+    ids=["1B", "2B"],
 )
 def test_a_short_run_foretells_the_full_one_of_performance_md(megabytes, short, full):
     expected = forecast(8000, [Timing(256, 256 / short[0], 48 / short[1])], 1000 + megabytes)
