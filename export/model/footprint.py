@@ -10,7 +10,7 @@ from mobilize.export.weights.budget import weight_bytes
 from mobilize.shape import Shape
 
 # Measured with LiteRT-LM 0.18.1 on a Linux host.
-RUNTIME_BYTES = 68_000_000  # its code and heap, with a model of no size
+RUNTIME_BYTES = 88_000_000  # its code and heap, with a model of no size
 TOKENIZER_RAM_BYTES = 900  # for each word of the vocabulary
 TOKENIZER_FILE_BYTES = 10
 GRAPH_FILE_BYTES = 19_500  # for each layer
