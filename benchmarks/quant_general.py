@@ -15,12 +15,12 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 
 from mobilize.cli.console import TerminalProgress
-from mobilize.config import presets
 from mobilize.export import evaluate, export
 from mobilize.export.checkpoint.source import open_checkpoint
 from mobilize.progress import SILENT
 from tests.support.checkpoints import edit_json
 from tests.support.needs import shared_file
+from tests.support.recipes import preset_with
 
 MIN_GAIN = 2
 CODE, CHAT = Path(textwrap.__file__), Path(__file__).with_name("quant_chat.txt")
@@ -46,8 +46,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         model = untied_copy(arguments.model, work / "untied") if arguments.untied else arguments.model
-        recipe, tokens = work / "int4.toml", f"calibration_tokens = {arguments.tokens}\n" if arguments.tokens else ""
-        recipe.write_text(tokens + presets("recipes")["int4"].read_text("utf-8"), "utf-8")
+        recipe = preset_with(work, "int4", calibration_tokens=arguments.tokens) if arguments.tokens else "int4"
         bundles = [
             export(model, quant=recipe, calibrate=on, output=work / f"{on}.litertlm", progress=progress).path
             for on in (False, True)

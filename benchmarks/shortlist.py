@@ -19,6 +19,7 @@ from mobilize.export.fidelity.compare import cut_chunks
 from mobilize.export.litert.interpreter import GraphRunner
 from mobilize.export.model import head, signatures
 from tests.support.needs import shared_file
+from tests.support.recipes import preset_with
 
 LEAST_SAME_TOP, MOST_KLD_RISE, CHUNK = 0.999, 0.05, 512
 
@@ -44,9 +45,9 @@ def main() -> int:
     parser.add_argument("--length", type=int, default=1024)
     parser.add_argument("--chunks", type=int, default=8)
     arguments, text = parser.parse_args(), shared_file("text/wikitext-2-test.txt")
-    model, preset = arguments.model, presets("recipes")[arguments.quant].read_text("utf-8")
+    model = arguments.model
     with tempfile.TemporaryDirectory() as folder:
-        (recipe := Path(folder, "short.toml")).write_text(f"shortlist = {arguments.length}\n{preset}", "utf-8")
+        recipe = preset_with(Path(folder), arguments.quant, shortlist=arguments.length)
         options = {"quant": recipe, "verify": False, "progress": TerminalProgress()}
         short = export(model, output=Path(folder, "short.litertlm"), **options)
         with mock.patch.object(signatures, "shortlisted", score_every_token):

@@ -16,12 +16,13 @@ from mobilize.export.model.drafter import GUESSES
 from mobilize.export.model.positions import TILE
 from mobilize.export.model.signatures import NEVER
 from mobilize.files import sha256_file
-from tests.export.weights.calibration.helpers import edited_weights, quick
+from tests.export.weights.calibration.helpers import edited_weights
 from tests.rig.arm.cores import CORES, ArmPhone, image_for
 from tests.rig.image import RigUnavailableError
 from tests.support import tokenizers
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.needs import unavailable
+from tests.support.recipes import preset_with
 
 FAVOURED, REPLY_TOKENS = "ABCD", 24
 _random = np.random.default_rng(0)
@@ -48,7 +49,7 @@ def model(tmp_path_factory):
 
 
 def exported(model, folder, quant, **options):
-    quant = quick(folder, quant, shortlist=512) if quant == "int4-row" else quant
+    quant = preset_with(folder, quant, shortlist=512) if quant == "int4-row" else quant
     return export(model, output=folder, quant=quant, ctx="1k", calibrate=False, verify=False, **options).path
 
 

@@ -8,12 +8,12 @@ from ai_edge_litert import schema_py_generated as schema
 from safetensors.numpy import load_file, save_file
 
 from mobilize.bundle import read_bundle
-from mobilize.config import presets
 from mobilize.export.checkpoint.tensors import read_json, read_tensors
 from mobilize.export.weights.calibration.model import Original
 from mobilize.families import read_shape
 from mobilize.progress import Progress
 from tests.support.checkpoints import tiny_checkpoint
+from tests.support.recipes import preset_with
 
 
 @contextmanager
@@ -37,11 +37,9 @@ def original(folder):
     return Original(read_shape(read_json(folder / "config.json"), "tiny"), read_tensors(folder), torch.device("cpu"))
 
 
-def quick(folder, preset, tokens=3072, **keys):
+def quick(folder, preset, tokens=3072):
     """A preset that calibrates on little text."""
-    lines = "".join(f"{key} = {value}\n" for key, value in {"calibration_tokens": tokens, **keys}.items())
-    (folder / f"{preset}.toml").write_text(lines + presets("recipes")[preset].read_text("utf-8"), "utf-8")
-    return folder / f"{preset}.toml"
+    return preset_with(folder, preset, calibration_tokens=tokens)
 
 
 def stored_matrices(path):
