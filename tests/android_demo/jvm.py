@@ -16,7 +16,7 @@ from mobilize.files import sha256_file
 from mobilize.memory import APP_RAM_SHARE
 from mobilize.progress import SILENT
 from mobilize.runtime import library_path
-from tests.release.surface import RELEASE
+from tests.release.surface import RELEASES
 
 JAVA = Path(__file__).parent / "java"
 OPENED = [*(f"java.{name}" for name in ("lang", "util", "io", "net", "security", "text", "nio")), "jdk.internal.access"]
@@ -97,7 +97,7 @@ class Desktop:
         qualified = ".".join(next(JAVA.rglob(f"{name}.java")).relative_to(JAVA).with_suffix("").parts)
         properties = {
             "bundles": self.bundles,
-            "release": RELEASE,
+            "releases": os.pathsep.join(map(str, RELEASES)),
             "app_ram_share": APP_RAM_SHARE,
             "java.library.path": self.folder / "native",
             "java.io.tmpdir": folder,

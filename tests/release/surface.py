@@ -1,6 +1,6 @@
 """Lists what users' programs can depend on, one fact a line, as the installed mobilize gives it.
 
-`0.1.0/surface/` has the same listings from that release. A line may be added here, and none may disappear.
+Each release's `surface/` has the same listings from that release. A line may be added here, and none may disappear.
 """
 
 import csv
@@ -15,6 +15,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import httpx
 import typer
 from pydantic import BaseModel
 
@@ -24,14 +25,20 @@ from mobilize.cli.main import program
 from mobilize.describe import describe
 from mobilize.export.settings import EvalSettings, ExportSettings, PlanSettings
 from mobilize.runtime import Engine
+from mobilize.server import serve
 from tests.support.cli import mobilize
 
-RELEASE = Path(__file__).parent / "0.1.0"
+RELEASES = [Path(__file__).parent / version for version in ("0.1.0", "0.2.0")]
+RELEASE = RELEASES[-1]
 BUNDLE = RELEASE / "bundles/cpu-int8.litertlm"
 QUESTION, ANSWER = "Capital of France?", "Paris é 😊"
 FOLLOW_UP, SECOND_ANSWER = "And Japan?", "Tokyo."
+# The model of 0.2.0 and later knows these too.
+GREET, GREETING = "Greet me.", "你好！欢迎？"
+ORDER, NUMBER = "Order?", 9400111899223197428490
+TOOLS = [{"type": "function", "function": {"name": "find", "parameters": {"properties": {"id": {"type": "integer"}}}}}]
 
-PACKAGES = ("mobilize", "mobilize.android_demo", "mobilize.device", "mobilize.export")
+PACKAGES = ("mobilize", "mobilize.android_demo", "mobilize.device", "mobilize.export", "mobilize.server")
 DOCUMENTED = (
     "mobilize.describe.describe",
     "mobilize.device.Device.describe",
@@ -57,10 +64,10 @@ SETTINGS = {
 
 
 def missing(name, lines):
-    """The lines of one of the release's listings that are no longer true."""
-    released = (RELEASE / f"surface/{name}.txt").read_text("utf-8").splitlines()
-    assert released
-    return sorted(set(released) - set(lines))
+    """The lines of one of the releases' listings that are no longer true."""
+    listings = [(release / f"surface/{name}.txt").read_text("utf-8").splitlines() for release in RELEASES]
+    assert all(listings)
+    return sorted(set().union(*listings) - set(lines))
 
 
 def command_line():
@@ -164,6 +171,7 @@ def export_stage(checkpoint, folder):
     calibrated = RELEASE / "bundles/cpu-int4-calibrated.litertlm"
     yield from _json("inspect", calibrated, "--check")
     yield from members("describe()", describe(calibrated))
+    yield from members("describe()", describe(RELEASE / "bundles/cpu-drafted.litertlm"))
     yield from members("check()", export.check(BUNDLE))
 
     yield from _json("plan", checkpoint, "--ram", "8GB")
@@ -177,6 +185,13 @@ def export_stage(checkpoint, folder):
 
     with Engine(BUNDLE) as engine, engine.chat() as chat:
         yield from members("Chat.send()", list(chat.send(QUESTION)))
+        yield from members("Chat.usage", chat.usage)
+
+    with serve(Engine(BUNDLE), port=0) as url:
+        chat = {"messages": [{"role": "user", "content": ORDER}], "tools": TOOLS}
+        for route, body in {"chat/completions": chat, "completions": {"prompt": QUESTION}}.items():
+            yield from members(f"POST {route} ", httpx.post(f"{url}/{route}", json=body).raise_for_status().json())
+        yield from members("GET models ", httpx.get(f"{url}/models").json())
 
 
 def device_stage(serial, folder):

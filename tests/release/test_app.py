@@ -1,4 +1,4 @@
-"""The app's part of the release. tests/android_demo opens the release's chat.json, since it has the JVM."""
+"""The app's part of the release. tests/android_demo opens each release's chat.json, since it has the JVM."""
 
 import json
 
@@ -15,7 +15,7 @@ def test_what_the_app_stage_returns_and_prints(rig, tmp_path):
 def test_the_files_in_an_app_folder_are_still_known_as_mobilizes_own(stored):
     """The APK is too large to store. A file that the manifest doesn't vouch for would be refused."""
     folder = stored / "app"
-    (folder / "model.litertlm").write_bytes(surface.BUNDLE.read_bytes())
+    (folder / "model.litertlm").write_bytes((stored / "bundles/cpu-int8.litertlm").read_bytes())
     newer = (stored / "bundles/cpu-f16.litertlm").rename(stored / "model.litertlm")
     built = build_app(newer, folder, name="Second")
     assert built.bundle.read_bytes() == newer.read_bytes()

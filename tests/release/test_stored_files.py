@@ -1,4 +1,4 @@
-"""What users stored with the release opens whole. The files in 0.1.0/ were written by it, through pin.py."""
+"""What users stored with a release opens whole. Each release wrote the files in its folder, through pin.py."""
 
 import json
 import shutil
@@ -7,17 +7,23 @@ import pytest
 from junitparser import JUnitXml
 
 from mobilize.describe import describe
-from mobilize.device import compare, farm, load, read_results, write_report
+from mobilize.device import compare, farm, load, read_results, read_test_lab, write_report
 from mobilize.export import check, evaluate, export, plan
 from mobilize.runtime import Engine
-from tests.release.surface import ANSWER, FOLLOW_UP, QUESTION, RELEASE, SECOND_ANSWER
+from tests.release.surface import ANSWER, FOLLOW_UP, QUESTION, RELEASES, SECOND_ANSWER
 from tests.support.cli import mobilize
 
-BUNDLES = ["cpu-int8", "cpu-f16", "cpu-f32", "cpu-int4-calibrated", "gpu-fp32", "gpu-fp16"]
+V0_2 = RELEASES[1]
 
 
-def bundle(name):
-    return RELEASE / f"bundles/{name}.litertlm"
+def of_every_release(pattern):
+    """Runs a test with each stored file that matches, as `path`."""
+    paths = [path for release in RELEASES for path in sorted(release.glob(pattern))]
+    return pytest.mark.parametrize("path", paths, ids=lambda path: str(path.relative_to(V0_2.parent)))
+
+
+def bundles(release):
+    return sorted(release.glob("bundles/*.litertlm"))
 
 
 def read_json(path):
@@ -38,69 +44,76 @@ def two_turns(engine):
         return ["".join(chunk.text for chunk in chat.send(text, max_tokens=32)) for text in (QUESTION, FOLLOW_UP)]
 
 
-@pytest.mark.parametrize("name", BUNDLES)
-def test_a_bundle_is_described_as_it_was_and_answers(name, monkeypatch):
-    monkeypatch.chdir(RELEASE / "bundles")
-    released = read_json(bundle(name).with_suffix(".json"))
-    assert shaped_like(released, describe(f"{name}.litertlm")) == released
-    with Engine(bundle(name)) as engine:
+@of_every_release("bundles/*.litertlm")
+def test_a_bundle_is_described_as_it_was_and_answers(path, monkeypatch):
+    monkeypatch.chdir(path.parent)
+    released = read_json(path.with_suffix(".json"))
+    assert shaped_like(released, describe(path.name)) == released
+    with Engine(path) as engine:
         assert two_turns(engine) == [ANSWER, SECOND_ANSWER]
 
 
-def test_every_bundle_answers_on_a_phone(rig):
+def test_every_bundle_answers_on_a_phone(rig, release):
     serial = rig.phone().serial
-    for name in BUNDLES:
-        with load(bundle(name), serial) as engine:
-            assert two_turns(engine) == [ANSWER, SECOND_ANSWER], name
+    for path in bundles(release):
+        with load(path, serial) as engine:
+            assert two_turns(engine) == [ANSWER, SECOND_ANSWER], path
 
 
-@pytest.mark.parametrize("name", ["gpu-fp32", "gpu-fp16"])
-def test_a_gpu_bundle_runs_on_the_gpu(name, vulkan):
+@of_every_release("bundles/gpu-*.litertlm")
+def test_a_gpu_bundle_runs_on_the_gpu(path, vulkan):
     """Only the first token is compared: this backend can lose tokens of so small a model (see docs/export.md)."""
-    done = mobilize("chat", bundle(name), "--backend", "gpu", "-p", QUESTION, "--max-tokens", 1, env=vulkan)
+    done = mobilize("chat", path, "--backend", "gpu", "-p", QUESTION, "--max-tokens", 1, env=vulkan)
     assert (done.returncode, done.stdout) == (0, f"{ANSWER[0]}\n"), done.stderr
 
 
 @pytest.mark.parametrize("name", ["cpu-int8", "gpu-fp16"])
-def test_a_bundle_passes_its_checks(name):
-    outcomes = {result.name: result.outcome for result in check(bundle(name))}
+def test_a_bundle_passes_its_checks(release, name):
+    outcomes = {result.name: result.outcome for result in check(release / f"bundles/{name}.litertlm")}
     assert "failed" not in outcomes.values()
     assert {outcomes[name] for name in ("loads", "tokenizer", "first prompt", "history", "two turns")} == {"passed"}
 
 
-def test_every_bundle_is_scored_against_its_checkpoint(tmp_path):
+def test_every_bundle_is_scored_against_its_checkpoint(release, tmp_path):
     (tmp_path / "text.txt").write_text(f"{QUESTION} {ANSWER} {FOLLOW_UP} {SECOND_ANSWER} " * 4, "utf-8")
     (tmp_path / "tasks.jsonl").write_text(json.dumps({"prompt": QUESTION, "answer": "Paris"}))
     options = {"text": tmp_path / "text.txt", "tasks": tmp_path / "tasks.jsonl", "chunks": 1, "chunk_size": 64}
-    evaluation = evaluate(*map(bundle, BUNDLES), reference=RELEASE / "checkpoint", max_tokens=32, **options)
+    evaluation = evaluate(*bundles(release), reference=release / "checkpoint", max_tokens=32, **options)
     for result in evaluation.results:
         assert result.fidelity.kld_mean.value < (0.5 if result.calibrated else 0.02), result.path
         assert result.tasks.correct == 1
-    assert [result.calibrated for result in evaluation.results] == ["calibrated" in name for name in BUNDLES]
+        assert result.calibrated == ("calibrated" in str(result.path))
 
 
-@pytest.mark.parametrize("run", ["bench", "farm"])
-def test_results_are_read_and_written_again_with_nothing_lost(run, tmp_path):
-    page = write_report(read_results(RELEASE / run), tmp_path)
-    released = read_json(RELEASE / run / "result.json")
+@of_every_release("*/result.json")
+def test_results_are_read_and_written_again_with_nothing_lost(path, tmp_path):
+    page = write_report(read_results(path.parent), tmp_path)
+    released = read_json(path)
     assert shaped_like(released, read_json(tmp_path / "result.json")) == released
-    assert "cpu-int8.litertlm" in page.read_text("utf-8")
+    assert released["results"][0]["model"]["name"] in page.read_text("utf-8")
     assert len(list(tmp_path.glob("traces/*.pftrace"))) == len(released["results"])
 
 
-def test_results_are_merged_into_one_report(tmp_path):
-    done = mobilize("report", RELEASE / "bench", RELEASE / "farm/result.json", "--out", tmp_path)
+def test_results_are_merged_into_one_report(release, tmp_path):
+    done = mobilize("report", release / "bench", release / "farm/result.json", "--out", tmp_path)
     assert done.returncode == 0, done.stderr
     assert [result.device.kind for result in read_results(tmp_path)] == ["android", "host", "host"]
 
 
-def test_a_result_serves_as_a_baseline(tmp_path):
-    (slower,) = read_results(RELEASE / "bench")
-    assert not compare(RELEASE / "bench", [slower])[0].regressed
+def test_a_result_serves_as_a_baseline(release, tmp_path):
+    (slower,) = read_results(release / "bench")
+    assert not compare(release / "bench", [slower])[0].regressed
     for run in slower.runs:
         run.decode_s *= 100
     write_report([slower], tmp_path)
-    assert mobilize("compare", RELEASE / "bench", tmp_path).returncode == 1
+    assert mobilize("compare", release / "bench", tmp_path).returncode == 1
+
+
+def test_what_test_lab_returned_gives_the_result_that_it_gave(tmp_path):
+    write_report(read_test_lab(V0_2 / "test-lab", V0_2 / "settings/lab.toml"), tmp_path)
+    released = read_json(V0_2 / "in-app/result.json")
+    assert (released["results"][0]["setup"]["process"], released["results"][0]["accuracy"]["correct"]) == ("app", 2)
+    assert shaped_like(released, read_json(tmp_path / "result.json")) == released
 
 
 def test_a_farm_resumes_and_measures_only_what_is_missing(stored):
@@ -129,9 +142,16 @@ def test_an_export_config_and_a_recipe(stored):
     manifest = describe(done.path)["manifest"]
     assert done.path.resolve() == (stored / "exported.litertlm").resolve()
     assert (manifest["context"], manifest["kv"], manifest["max_size"], manifest["max_kld"]) == (512, "f16", 5e6, 50)
-    released = describe(bundle("cpu-int4-calibrated"))["manifest"]["recipe"]
+    released = describe(stored / "bundles/cpu-int4-calibrated.litertlm")["manifest"]["recipe"]
     assert (manifest["recipe"]["name"], manifest["recipe"]["rules"]) == ("mine", released["rules"])
     assert manifest["calibration"]["text"] == "text.txt"
+
+
+def test_an_export_config_with_a_drafter_and_a_shortlist(tmp_path):
+    done = export(config=V0_2 / "settings/export-drafted.toml", output=tmp_path)
+    assert (done.manifest.draft, done.manifest.recipe["rotation"]) == ("lookup", 32)
+    with Engine(done.path) as engine:
+        assert two_turns(engine) == [ANSWER, SECOND_ANSWER]
 
 
 def test_a_gpu_export_config(stored):

@@ -1,5 +1,6 @@
 """A program that was written against the release keeps working."""
 
+import shutil
 import tomllib
 from importlib.metadata import version
 
@@ -40,7 +41,7 @@ def test_a_keyword_that_disappears_or_becomes_required_is_noticed():
 
 def test_bench_takes_every_setting_as_a_keyword():
     settings = tomllib.loads((RELEASE / "settings/bench.toml").read_text("utf-8"))
-    (result,) = bench(BUNDLE, "local", **settings)
+    (result,) = bench(BUNDLE, "local", **settings | {"tasks": RELEASE / "settings" / settings["tasks"]})
     assert (result.status, result.setup.threads, result.setup.context) == ("passed", 1, 256)
 
 
@@ -61,7 +62,8 @@ def test_bench_takes_every_setting_as_a_keyword():
     ],
     ids=lambda value: str(value)[:40],
 )
-def test_exit_codes(stored, tiny_model, code, command):
+def test_exit_codes(tiny_model, tmp_path, code, command):
+    stored = shutil.copytree(RELEASE, tmp_path / "stored")
     done = mobilize(*(tiny_model if word == "MODEL" else word for word in command.split()), cwd=stored)
     assert done.returncode == code, done.stderr
     assert "unexpected" not in done.stderr

@@ -9,6 +9,7 @@ import java.io.File;
 import java.io.InputStream;
 import java.nio.file.Files;
 import java.nio.file.Path;
+import java.nio.file.StandardCopyOption;
 import java.util.ArrayList;
 import java.util.Arrays;
 import java.util.List;
@@ -165,9 +166,16 @@ public final class ControllerTest {
     }
 
     @Test
-    public void aChatThatTheReleaseSavedGoesOn() throws Exception {
-        Files.copy(Path.of(System.getProperty("release"), "chat.json"), file("chat.json"));
-        Running app = start("puppet");
+    public void aChatThatAReleaseSavedGoesOn() throws Exception {
+        for (String release : System.getProperty("releases").split(File.pathSeparator)) {
+            Files.copy(Path.of(release, "chat.json"), file("chat.json"), StandardCopyOption.REPLACE_EXISTING);
+            Running app = start("puppet");
+            goOnWithTheSavedChat(app);
+            app.after(app.controller::close);
+        }
+    }
+
+    private static void goOnWithTheSavedChat(Running app) throws Exception {
         State state = app.open();
         Turn saved = last(state);
         assertEquals(List.of(Notice.NONE, Status.DONE), List.of(state.notice, saved.status));
