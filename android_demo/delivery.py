@@ -18,7 +18,7 @@ from mobilize.android_demo.instructions import instructions, play_obstacles
 from mobilize.android_demo.toolchain import Toolchain, find_toolchain
 from mobilize.bundle import BACKENDS, Bundle, read_bundle
 from mobilize.cache_size import cache_bytes
-from mobilize.device.runner.library import RUNTIME_VERSION, android_library
+from mobilize.device.runner.library import android_library
 from mobilize.device.targets.base import Device
 from mobilize.device.targets.discovery import using
 from mobilize.device.targets.phone import MIN_API_LEVEL, Phone
@@ -26,6 +26,7 @@ from mobilize.errors import BadInputError
 from mobilize.files import require_space, sha256_file
 from mobilize.integrity import verified_sha256
 from mobilize.memory import APP_RAM_SHARE
+from mobilize.native import RUNTIME_VERSION
 from mobilize.progress import SILENT, Progress
 from mobilize.units import format_bytes
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import json
+import os
 import re
 import sys
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -32,6 +33,10 @@ COMMANDS = "/think switches thinking, /new starts over, /exit or Ctrl-D ends. Ct
 def chat(
     bundle: BundleArgument,
     prompt: Annotated[str | None, typer.Option("--prompt", "-p", help="Print one answer to this, and end.")] = None,
+    file: Annotated[
+        Path | None,
+        typer.Option("--file", "-f", help="Send this file as one message, after any --prompt. - is standard input."),
+    ] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     think: Annotated[
         bool | None, typer.Option("--think/--no-think", help="Think before answering. Default: the bundle's choice.")
@@ -39,6 +44,9 @@ def chat(
     think_budget: Annotated[int | None, typer.Option(min=1, help="The most tokens that a thought may take.")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="The most tokens that a reply may take.")] = None,
     temperature: Annotated[float | None, typer.Option(min=0, help="0 is greedy. Default: the bundle's.")] = None,
+    repetition_penalty: Annotated[
+        float | None, typer.Option(help="Makes a reply less likely to loop; 1 is none. Default: the bundle's.")
+    ] = None,
     seed: Annotated[int | None, typer.Option(min=0, max=2**31 - 1, help="Makes sampling repeatable.")] = None,
     tools: Annotated[Path | None, typer.Option(metavar="FILE", help="Tools to offer, in OpenAI's JSON.")] = None,
     json_schema: Annotated[Path | None, typer.Option(metavar="FILE", help="Hold replies to a JSON Schema.")] = None,
@@ -56,12 +64,15 @@ def chat(
 ) -> None:
     """Talk to a bundle, on this computer or on a phone."""
     from mobilize.bundle import read_bundle
-    from mobilize.constraints import read_schema
+    from mobilize.chat import penalties_for
     from mobilize.messages import for_runtime, read_history
     from mobilize.runtime import Engine
+    from mobilize.schemas import read_schema
     from mobilize.tools import read_tools_file
 
     found = read_bundle(bundle, TerminalProgress())
+    prompt = _one_message(prompt, file)
+    penalties_for(found, repetition_penalty)  # refuses a wrong one before the model is loaded
     no_switch = f"{bundle} has no thinking switch."
     if sum(given is not None for given in (tools, json_schema, regex)) > 1:
         raise BadInputError("Give only one of --tools, --json-schema and --regex, since each rules out the others.")
@@ -80,6 +91,7 @@ def chat(
 
     opening: dict[str, Any] = {"temperature": temperature, "seed": seed, "drop_oldest": drop_oldest}
     sending: dict[str, Any] = {"think": think, "budget": think_budget, "max_tokens": max_tokens, "regex": regex}
+    sending["repetition_penalty"] = repetition_penalty
     sending["json_schema"], offered = json_schema and read_schema(json_schema), read_tools_file(tools) if tools else []
 
     options: dict[str, Any] = {"backend": backend.lower(), "context": parse_tokens(ctx) if ctx else None}
@@ -94,8 +106,6 @@ def chat(
             engine = stack.enter_context(load(found, device, progress=progress, **options))
         talk = _Talk(partial(engine.chat, history, tools=offered, **opening), offered, sending)
         if prompt is not None:
-            if streams.input_is_waiting():
-                progress.note("With -p, standard input isn't read. To include a file, put its text in the prompt.")
             talk.say(prompt)
             return
         err.print(COMMANDS, style="dim")
@@ -126,6 +136,23 @@ def chat(
                     err.print(f"The next line is the result of {talk.waiting[0]}.", style="dim")
         if failures and not sys.stdin.isatty():
             raise CheckFailedError(f"{failures} of the piped messages got no whole answer. The reasons are above.")
+
+
+def _one_message(prompt: str | None, file: Path | None) -> str | None:
+    """The only message of this chat. None if its messages are the lines of standard input."""
+    from mobilize.text_files import MAX_BYTES, read_text
+
+    if str(file) != "-" and (prompt is not None or file) and streams.input_is_waiting():
+        raise BadInputError(
+            "Standard input has text, which the model would never see. Add `--file -` to send it with the prompt, or "
+            f"`< {os.devnull}` to leave it out."
+        )
+    if file is None:
+        return prompt
+    text = sys.stdin.read(MAX_BYTES + 1) if str(file) == "-" else read_text(file)
+    if not 0 < len(text.strip()) <= len(text) <= MAX_BYTES:
+        raise BadInputError(f"Standard input is empty, or longer than the limit of {MAX_BYTES:,} characters.")
+    return "\n\n".join(filter(None, [prompt, text.strip("\n")]))
 
 
 class _Talk:
@@ -160,19 +187,16 @@ class _Talk:
         if usage and usage.ending == "max_tokens" and constrained:
             raise CheckFailedError("The reply was cut short, so it may not meet its constraint. Raise --max-tokens.")
         if usage and usage.ending == "max_tokens" and self._tools:
-            TerminalProgress().note("--max-tokens cut the reply short. A tool call that it cut is left out.")
+            TerminalProgress().note("--max-tokens cut the reply short. A tool call that it cut is shown as text.")
 
     def _noting_calls(self, reply: Generator[Chunk, None, None]) -> Generator[Chunk, None, None]:
         """A result that is refused, as one that doesn't fit, leaves its call waiting."""
-        from mobilize.tools import typed_call
-
         calls = list[str]()
         with closing(reply):
             for chunk in reply:
                 self._calls = calls
                 if chunk.kind == "tool_call":
                     calls.append(chunk.text)
-                    chunk = typed_call(chunk, self._tools)
                 yield chunk
         self._calls = calls
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import struct
 import zlib
 from collections.abc import Iterable
@@ -15,9 +16,11 @@ from litert_lm_builder import litertlm_core as container
 from litert_lm_builder import litertlm_header_schema_py_generated as schema
 from litert_lm_builder.runtime.proto import executor_metadata_pb2, llm_metadata_pb2
 
+from mobilize.call_format import CallFormat
 from mobilize.errors import BadInputError
 from mobilize.locate import SUFFIX, locate
-from mobilize.manifest import SCHEMA, SECTION_NAME, Manifest
+from mobilize.manifest import SCHEMA, SECTION_NAME, Manifest, Penalties
+from mobilize.native import RUNTIME_VERSION
 from mobilize.progress import SILENT, Progress
 
 MAX_HEADER_BYTES = 1 << 20
@@ -74,6 +77,11 @@ class Bundle:
             )
 
     def require_backend(self, backend: str) -> None:
+        """Refuses a bundle that the runtime can't run on this backend, or would run wrongly for being too old."""
+        if _numbers(needed := self.metadata.min_runtime_version) > _numbers(RUNTIME_VERSION):
+            raise BadInputError(
+                f"{self.path} needs LiteRT-LM {needed} or later, and mobilize has {RUNTIME_VERSION}. Upgrade mobilize."
+            )
         if backend not in BACKENDS:
             raise BadInputError(f"{backend!r} is not a backend. Choose {' or '.join(BACKENDS)}.")
         if backend not in self.backends:
@@ -101,6 +109,15 @@ class Bundle:
     def guesses(self) -> int:
         """The most tokens that its drafter guesses at a time. 0 if it has none that mobilize wrote."""
         return self.manifest.guesses if self.manifest else 0
+
+    @property
+    def penalties(self) -> Penalties:
+        return self.manifest.penalties if self.manifest else Penalties()
+
+    @property
+    def call_format(self) -> CallFormat | None:
+        """How its model writes a tool call. For another tool's bundle, that follows from the parser that it names."""
+        return self.manifest.tool_calls if self.manifest else CallFormat.declared(self.metadata.llm_model_type)
 
     def sampler(
         self, temperature: float | None = None, top_p: float | None = None, top_k: int | None = None
@@ -205,6 +222,10 @@ def _read(path: Path) -> Bundle:
         raise BadInputError(f"{path} holds no text decoder, so it isn't a language model that mobilize can run.")
     decoder = graphs[-1]  # of several, the runtime takes the last
     return Bundle(path, size, f"{major}.{minor}.{patch}", items, sections, decoder, metadata, manifest)
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d{1,9}", version)[:3]]
 
 
 def _find(sections: tuple[Section, ...], kind: str, name: str | None) -> Section | None:

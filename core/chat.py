@@ -9,37 +9,51 @@ from __future__ import annotations
 import re
 import threading
 import warnings
-from collections.abc import Generator, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
 from mobilize.bundle import Bundle
+from mobilize.call_format import fence_of
 from mobilize.constraints import Constraint
 from mobilize.conversation import ChatSetup, Decoding, Model, RefusedError
 from mobilize.errors import BadInputError, CheckFailedError
 from mobilize.generation import Generation
+from mobilize.manifest import Penalties
 from mobilize.messages import Message, for_runtime, read_history, read_tools
 from mobilize.prefix_cache import PrefixCache, Seat
-from mobilize.prompts import VERBATIM_TEMPLATE, Prompt, Template, read_prompt, shared_length
+from mobilize.prompts import VERBATIM_TEMPLATE, Prompt, Template, shared_length
 from mobilize.reply import Chunk, Usage, as_message, joined
-from mobilize.spelling import Spelling
+from mobilize.spelling import Spelling, suppressed_tokens
 
 __all__ = ["Chat", "ChatEngine", "Chunk", "ContextFullError", "RefusedError", "Usage", "joined", "require_threads"]
 
 MAX_TEMPERATURE = 1e9
 MAX_THREADS = 256
 MAX_PENALTY = 2
+MAX_REPETITION_PENALTY = 10
 SEED_FOR_1 = 0x5EED5EED  # the runtime's generator starts in the same state for the seeds 0 and 1
 
 # The ways in which LiteRT-LM says that the context is full.
 CONTEXT_FULL = re.compile(r"Max number of tokens reached|exceeds available state entries|too long|Not enough space")
 _BAD_CONSTRAINT = "Failed to create LLGuidance constraint: "
+_TRY_AGAIN = "Ask again, or reword the prompt."
+# What it says when the model's own tokens are at fault.
+_BAD_REPLY = {
+    "Failed to commit token": "broke its constraint",
+    "Failed to compute mask": "broke its constraint",
+    "Stable text shrunk": "has bytes that are no text",
+}
 
 
 class ContextFullError(CheckFailedError):
     """The chat has reached the cap on its tokens."""
+
+
+class _RefusedGrammarError(BadInputError):
+    """The runtime can't compile one form of a constraint."""
 
 
 class ChatEngine(Model):
@@ -63,6 +77,10 @@ class ChatEngine(Model):
     @cached_property
     def spelling(self) -> Spelling:
         return Spelling(self.bundle)
+
+    @cached_property
+    def suppressed(self) -> list[int] | None:
+        return suppressed_tokens(self.bundle)
 
     def chat(
         self,
@@ -168,23 +186,24 @@ class Chat(AbstractContextManager["Chat"]):
         json_schema: Mapping[str, Any] | None = None,
         regex: str | None = None,
         stop: str | Sequence[str] = (),
-        presence_penalty: float = 0,
-        frequency_penalty: float = 0,
+        repetition_penalty: float | None = None,
+        presence_penalty: float | None = None,
+        frequency_penalty: float | None = None,
         cancel: threading.Event | None = None,
         text: str | None = None,
     ) -> Generator[Chunk, None, None]:
         """Stream the reply to a message, or to a list of them. `text` is another name for `message`.
 
-        `budget` caps the tokens of thought. The answer ends before any text in `stop`. Leaving the loop early, sending
-        another message, or setting `cancel` from any thread stops the model, and the chat keeps the reply so far.
+        `budget` caps the tokens of thought, and the penalties default to the bundle's. The answer ends before any text
+        in `stop`. Leaving the loop early, sending another message, or setting `cancel` from any thread stops the
+        model, and the chat keeps the reply so far.
         A message that fails before its reply begins is left out of the chat, which can go on.
         """
         if max_tokens is not None and not 0 < max_tokens < 2**31:
             raise BadInputError(f"`max_tokens` is {max_tokens}. Give 1 to {2**31 - 1}, or None for no limit.")
         if (given := text if message is None else message) in (None, []) or (message is not None and text is not None):
             raise BadInputError("Give `send` one message.")
-        if not all(abs(penalty) <= MAX_PENALTY for penalty in (presence_penalty, frequency_penalty)):
-            raise BadInputError(f"A penalty must be between -{MAX_PENALTY} and {MAX_PENALTY}.")
+        penalties = penalties_for(self._engine.bundle, repetition_penalty, presence_penalty, frequency_penalty)
         if not all(stops := [stop] if isinstance(stop, str) else list(stop)):
             raise BadInputError("A text in `stop` is empty, so every reply would be. Leave it out.")
         added = read_history(given if isinstance(given, list | tuple) else [given])  # type: ignore[list-item]
@@ -195,14 +214,24 @@ class Chat(AbstractContextManager["Chat"]):
         if self._template and any(message["role"] not in ("user", "assistant") for message in added):
             self._engine.template.require_shown(self._setup, [*self._history, *added])
         messages, prompt = self._fitted([*self._history, *added], think, max_tokens)
-        suppressed, penalties = self._engine.spelling.always_suppressed, (presence_penalty, frequency_penalty)
-        decoding = Decoding(think, budget, max_tokens or 0, None, suppressed, None, *penalties)
-        setup = replace(self._setup, think=None, template=VERBATIM_TEMPLATE, constrained=constraint is not None)
-        if constraint or budget or any(penalties) or max_tokens == 1:
-            setup = replace(setup, drafts=False)
-        decoding, engine = self._constrained(decoding, constraint, prompt), self._engine
-        generation = Generation(engine.prefix_cache, setup, prompt, decoding, engine.context)
-        yield from self._stream(generation, messages, len(added), constraint, stops, cancel or threading.Event())
+        engine, cancel = self._engine, cancel or threading.Event()
+        plain = Decoding(think, budget, max_tokens or 0, suppressed=engine.suppressed, penalties=penalties)
+        setup = ChatSetup(
+            self._setup.sampler,
+            self._setup.seed,
+            template=VERBATIM_TEMPLATE,
+            constrained=constraint is not None,
+            drafts=self._setup.drafts and not (constraint or budget or penalties != Penalties() or max_tokens == 1),
+            streams_calls=bool(fence_of(engine.bundle.metadata.llm_model_type)),
+        )
+        for decoding in self._constrained(plain, constraint, prompt) if constraint else [plain]:
+            generation = Generation(engine.prefix_cache, setup, prompt, decoding, engine.context)
+            try:
+                yield from self._stream(generation, messages, len(added), constraint, stops, cancel)
+                return
+            except _RefusedGrammarError as error:
+                refusal = str(error)
+        raise BadInputError(refusal)
 
     def _stream(
         self,
@@ -216,13 +245,15 @@ class Chat(AbstractContextManager["Chat"]):
         before, dropped = self._history, len(self._history) + added - len(messages)
         self._history, self._running, seat, self._seat = messages, generation, self._seat, None
         try:
-            for chunk in generation.run(seat, stops, cancel, self._template):
+            for chunk in generation.run(seat, stops, cancel, self._template, self._setup.tools):
                 if constraint and chunk.kind == "text":
                     chunk = Chunk("text", constraint.cleaned(chunk.text))
                 generation.given.append(chunk)
                 yield chunk
                 if self._running is not generation:
                     raise BadInputError("This reply was stopped, because its chat was closed or sent a message.")
+            if constraint and not constraint.is_finished(joined(generation.given, "text")):
+                generation.doubt_the_stop()
             usage = generation.usage(dropped)
         except Exception as error:
             if self._running is generation and not generation.given:
@@ -232,7 +263,9 @@ class Chat(AbstractContextManager["Chat"]):
                 raise self._full(refused=not generation.given) from error
             if isinstance(error, RefusedError) and _BAD_CONSTRAINT in error.reason:
                 why = error.reason.partition(_BAD_CONSTRAINT)[2].strip().partition("\n")[0]
-                raise BadInputError(f"LiteRT-LM can't hold a reply to this constraint: {why}") from error
+                raise _RefusedGrammarError(f"LiteRT-LM can't hold a reply to this constraint: {why}") from error
+            if isinstance(error, RefusedError) and (sign := next((s for s in _BAD_REPLY if s in error.reason), None)):
+                raise CheckFailedError(f"The reply {_BAD_REPLY[sign]}. {_TRY_AGAIN}") from error
             raise
         else:
             self.usage, self.token_count, self._seat = usage, generation.token_count, generation.take_seat()
@@ -241,8 +274,8 @@ class Chat(AbstractContextManager["Chat"]):
                 self._interrupt()
         if usage.ending == "context full":
             raise self._full(refused=False)
-        if constraint and usage.ending == "complete":
-            constraint.require_match(joined(generation.given, "text"))
+        if constraint and usage.ending == "complete" and (fault := constraint.fault(joined(generation.given, "text"))):
+            raise CheckFailedError(f"The reply broke its constraint ({fault:.300}). {_TRY_AGAIN}")
 
     def _interrupt(self) -> None:
         """End the reply that is running, and add what the caller has got of it to the history."""
@@ -260,10 +293,7 @@ class Chat(AbstractContextManager["Chat"]):
     def _prompt(self, messages: Sequence[Message], think: bool | None) -> Prompt:
         if self._template:
             return self._engine.template.prompt(replace(self._setup, think=think), messages)
-        with suppress(TypeError, KeyError):
-            if (prompt := read_prompt(self._engine, "".join(message["content"] for message in messages))).text:
-                return prompt
-        raise BadInputError("Without a template, the model needs a text to continue. Give one as a string.")
+        return self._engine.template.continuation(messages)
 
     def _fitted(
         self, messages: list[Message], think: bool | None, max_tokens: int | None
@@ -292,15 +322,18 @@ class Chat(AbstractContextManager["Chat"]):
         by_default = not bundle.manifest or bundle.manifest.think is not False
         return by_default if think is None else think, min(max(budget, 0), 2**31 - 1)
 
-    def _constrained(self, decoding: Decoding, constraint: Constraint | None, prompt: Prompt) -> Decoding:
-        """The runtime holds a constraint back until the thought has ended only if it is told that there is one."""
-        if constraint is None:
-            return decoding
-        bundle, spelling = self._engine.bundle, self._engine.spelling
+    def _constrained(self, decoding: Decoding, constraint: Constraint, prompt: Prompt) -> Iterator[Decoding]:
+        """The settings for each form of a constraint, best first.
+
+        The runtime holds a constraint back until the thought has ended only if it is told that there is one.
+        """
+        engine, bundle = self._engine, self._engine.bundle
         asked = decoding.think if decoding.think is not None else bundle.manifest and bundle.manifest.think
         thinks = prompt.opens_thought or bool(asked and bundle.metadata.channels)
-        suppressed = spelling.suppressed(constraint.kind == "json", thinks)
-        return replace(decoding, think=thinks, constraint=constraint.for_runtime(spelling), suppressed=suppressed)
+        always = bundle.metadata.suppress_tokens.ids if engine.suppressed is None else engine.suppressed
+        suppressed = sorted({*always, *engine.spelling.not_text})
+        for grammar in constraint.grammars(engine.spelling, next(iter(engine.stop_texts.values()), "")):
+            yield replace(decoding, think=thinks, constraint=grammar, suppressed=suppressed)
 
     def _full(self, refused: bool) -> ContextFullError:
         context = self._engine.context
@@ -312,6 +345,20 @@ class Chat(AbstractContextManager["Chat"]):
                 f"start a new chat, or {verb} with a larger --ctx."
             )
         return ContextFullError(f"The context{cap} is full. Start a new chat, or {verb} with a larger --ctx.")
+
+
+def penalties_for(
+    bundle: Bundle, repetition: float | None, presence: float | None = None, frequency: float | None = None
+) -> Penalties:
+    """The bundle's own, with those that are given in their place."""
+    if repetition is not None and not 1 <= repetition <= MAX_REPETITION_PENALTY:
+        raise BadInputError(
+            f"The repetition penalty is {repetition}. Give 1 for none, or up to {MAX_REPETITION_PENALTY}; 1.1 is usual."
+        )
+    if not all(abs(penalty or 0) <= MAX_PENALTY for penalty in (presence, frequency)):
+        raise BadInputError(f"A presence or frequency penalty must be between -{MAX_PENALTY} and {MAX_PENALTY}.")
+    given = {"repetition": repetition, "presence": presence, "frequency": frequency}
+    return bundle.penalties.model_copy(update={kind: value for kind, value in given.items() if value is not None})
 
 
 def require_threads(threads: int | None, backend: str) -> None:

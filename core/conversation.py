@@ -4,18 +4,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from math import inf
 from typing import Any, Literal, NamedTuple, Self
 
 from mobilize.bundle import Bundle, Sampler
 from mobilize.errors import PlatformError
-from mobilize.graphs import prefill_lengths
+from mobilize.manifest import Penalties
 from mobilize.messages import Message
-from mobilize.webgpu import safe_prefill
 
 TICK_S = 0.1  # how often a conversation gives control back while the model is silent
 MAX_VOCABULARY = 270_000  # above the largest in use. The runtime passes over ids that a model doesn't have.
 CONSTRAINT_TYPES = {"regex": 1, "json": 2}  # LiteRT-LM's numbers
+CALL_CHANNEL = "mobilize.call"
 
 
 class RefusedError(PlatformError):
@@ -39,7 +38,8 @@ class ChatSetup:
     think: bool | None = None
     template: str = ""  # in place of the bundle's. With one, the runtime never takes a thought back out of the cache.
     constrained: bool = False  # its replies may have a constraint
-    drafts: bool = False  # the runtime then decodes greedily whatever the sampler, and takes no constraint or penalty
+    drafts: bool = False
+    streams_calls: bool = False  # the text between a call's markers also comes on CALL_CHANNEL, as it is written
 
 
 @dataclass(frozen=True)
@@ -50,10 +50,9 @@ class Decoding:
     budget: int = 0
     max_tokens: int = 0
     constraint: tuple[Literal["regex", "json"], str] | None = None
-    suppressed: Sequence[int] = ()  # in place of the bundle's own list
+    suppressed: Sequence[int] | None = None  # in place of the bundle's own list
     forced: int | None = None  # every token but this one is suppressed
-    presence_penalty: float = 0
-    frequency_penalty: float = 0
+    penalties: Penalties = Penalties()  # noqa: RUF009
 
 
 class Piece(NamedTuple):
@@ -92,7 +91,6 @@ class Model(ABC):
 
     bundle: Bundle
     context: int | None
-    on_webgpu = False
 
     @abstractmethod
     def converse(self, setup: ChatSetup, history: Sequence[Message] = ()) -> Conversation: ...
@@ -111,25 +109,16 @@ class Model(ABC):
     def prepare(self) -> None:  # noqa: B027
         """Called before each use. One that can lose its model loads it again here."""
 
-    def most_prefilled(self, position: int) -> float:
-        """The most tokens that a conversation at this position may be fed at once."""
-        return safe_prefill(self._prefill_lengths, (self.context or inf) - position) if self.on_webgpu else inf
-
-    @cached_property
-    def _prefill_lengths(self) -> list[int]:
-        return prefill_lengths(self.bundle)
-
     def tokenize(self, text: str) -> list[int]:
         return self.tokenize_each([text])[0]
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         return self.detokenize_each([tokens])[0]
 
-    def texts_of(self, *lists: list[int]) -> list[str | None]:
-        """For each list, a text with exactly its tokens, if there is one. Some tokenizers strip a space in decoding."""
-        spaces = ("", " ") if self.adds_space else ("",)
-        texts = [space + text for text in self.detokenize_each(lists) for space in spaces]
-        found = {tuple(ids): text for text, ids in reversed([*zip(texts, self.tokenize_each(texts), strict=True)])}
+    def exact_texts(self, texts: Sequence[str], lists: Sequence[list[int]]) -> list[str | None]:
+        """Each text in the form that has exactly those tokens, if it has one. Some tokenizers strip a first space."""
+        forms = [space + text for text in texts for space in (("", " ") if self.adds_space else ("",))]
+        found = {tuple(ids): text for text, ids in reversed([*zip(forms, self.tokenize_each(forms), strict=True)])}
         return [found.get(tuple(tokens)) for tokens in lists]
 
     def tokenize_pieces(self, texts: Sequence[str]) -> list[list[int]]:
@@ -145,6 +134,11 @@ class Model(ABC):
         alone, after_line_break = self.tokenize_each(["a", "\na"])
         return alone != after_line_break[-1:]
 
+    @property
+    def text_mark(self) -> str | None:
+        """What the template puts inside a message's control tokens, and the tokenizer then deletes."""
+        return self.bundle.manifest.text_mark if self.bundle.manifest else None
+
     @cached_property
     def start_ids(self) -> list[int]:
         """What the runtime puts in front of a conversation."""
@@ -155,10 +149,14 @@ class Model(ABC):
         return self.detokenize(self.start_ids) if self.start_ids else ""
 
     @cached_property
+    def stop_tokens(self) -> list[list[int]]:
+        """The sequences of tokens that end a reply."""
+        return [self._ids(stop) for stop in self.bundle.metadata.stop_tokens]
+
+    @cached_property
     def stop_texts(self) -> dict[int, str]:
         """The single tokens that end a reply."""
-        stops = map(self._ids, self.bundle.metadata.stop_tokens)
-        return {ids[0]: self.detokenize(ids) for ids in stops if len(ids) == 1}
+        return {ids[0]: self.detokenize(ids) for ids in self.stop_tokens if len(ids) == 1}
 
     def _ids(self, token: Any) -> list[int]:
         ids = self.tokenize(token.token_str) if token.token_str else token.token_ids.ids

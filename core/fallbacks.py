@@ -1,4 +1,4 @@
-"""GPU work that LiteRT-LM 0.18 has moved to the CPU, which it reports only in its log."""
+"""GPU work that LiteRT-LM has moved to the CPU, which it reports only in its log."""
 
 import re
 

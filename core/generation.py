@@ -4,11 +4,24 @@ import math
 import threading
 from collections.abc import Iterator, Sequence
 
+from mobilize.call_finder import with_calls
+from mobilize.call_format import fence_of
 from mobilize.conversation import ChatSetup, Decoding, Piece
+from mobilize.messages import Message
 from mobilize.prefix_cache import PrefixCache, Seat
 from mobilize.prompts import Prompt
-from mobilize.reply import Chunk, Ending, StopTexts, Usage, chunk_tokens, chunks_of, joined, with_markers, within
-from mobilize.reply_format import amended
+from mobilize.reply import (
+    Chunk,
+    Ending,
+    StopTexts,
+    Unfencing,
+    Usage,
+    chunk_tokens,
+    joined,
+    with_markers,
+    within,
+    without_leading_space,
+)
 
 MARKER_TOKENS = 16  # more than the start or the end of a thought takes
 SURELY_COUNTED = 32  # tokens. In a longer drafted reply, a word that the model spelt in pieces may pass for one token.
@@ -31,7 +44,9 @@ class Generation:
         self._first: Piece | None = None
         self._prompt_tokens, self._reused = len(prompt.tokens), 0
 
-    def run(self, own: Seat | None, stops: Sequence[str], cancel: threading.Event, parsed: bool) -> Iterator[Chunk]:
+    def run(
+        self, own: Seat | None, stops: Sequence[str], cancel: threading.Event, parsed: bool, tools: Sequence[Message]
+    ) -> Iterator[Chunk]:
         """Takes over the chat's own seat. Unless `parsed`, a thought is text, with its markers."""
         self._began_at = self.model.clock()
         self._seat = self._cache.seat(self.setup, self.prompt, own, cancel.is_set)
@@ -39,9 +54,7 @@ class Generation:
         self._overshoot = self.model.bundle.guesses + 1 if self._seat.setup.drafts else 0
         stop_texts = StopTexts(stops)
         chunks = self._limited(self._chunks(self._seat, cancel))
-        if parsed and not self.decoding.constraint:
-            chunks = amended(chunks, self.model.bundle.manifest, self.setup.tools)
-        for chunk in chunks if parsed else self._as_text(chunks):
+        for chunk in self._parsed(chunks, tools) if parsed else self._as_text(chunks):
             passed = stop_texts.passed(chunk)
             if stop_texts.found:
                 self._ending = "stop"
@@ -53,14 +66,14 @@ class Generation:
 
     def _chunks(self, seat: Seat, cancel: threading.Event) -> Iterator[Chunk]:
         if not cancel.is_set():
-            tokens = seat.rest_tokens
+            tokens, unfencing = seat.rest_tokens, Unfencing(fence_of(self.model.bundle.metadata.llm_model_type))
             self._prompt_tokens = len(seat.tokens) + len(tokens)
             seat.reach = self._prompt_tokens + (self.decoding.max_tokens or math.inf) + self._overshoot
             for piece in seat.conversation.send({"role": "user", "content": seat.rest}, self.decoding):
                 self._ended_at = piece.at
                 if cancel.is_set():
                     break
-                for chunk in chunks_of(piece.message):
+                for chunk in unfencing.chunks(piece.message):
                     if self._first is None:
                         self._first = piece
                         self._cache.extend(seat, tokens)  # only now is it certain that they were prefilled
@@ -75,18 +88,14 @@ class Generation:
         self.close()  # a device would let the reply finish before it took any other step
 
     def _limited(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-        """Holds back what a limit may yet take away.
-
-        A drafted reply can pass its limit, so once it may have, its last chunks wait. So does a tool call with nothing
-        after it, because the runtime parses one that was cut short as if it were whole.
-        """
+        """A drafted reply can pass its limit, so once it may have, its last chunks are held back."""
         waiting, most, kind = list[Chunk](), 0.0, "thought" if self.prompt.opens_thought else "text"
         for chunk in chunks:
             waiting.append(chunk)
             # The tokens can't be counted while the model writes, but each has a byte or more.
-            most += math.inf if chunk.kind == "tool_call" else len(chunk.text.encode())
+            most += len(chunk.text.encode())
             most, kind = most + MARKER_TOKENS * (chunk.kind != kind), chunk.kind
-            while len(waiting) > max(self._overshoot * (most > self._limit), chunk.kind == "tool_call"):
+            while len(waiting) > self._overshoot * (most > self._limit):
                 self._written.append(waiting.pop(0))
                 yield self._written[-1]
         if self._ending == "cancelled":
@@ -100,8 +109,6 @@ class Generation:
             # Tokens that the text doesn't account for may lie anywhere, so they count against the limit too.
             spare = int(limit) - self._uncounted(generated, every)
             waiting = within(self.model, every, spare, self.prompt.opens_thought, self._drafts)[len(self._written) :]
-        elif self._ending != "complete" and waiting and waiting[-1].kind == "tool_call":
-            waiting.pop()
         self._written += waiting
         yield from waiting
 
@@ -122,7 +129,7 @@ class Generation:
 
     def _stopped_within(self, limit: float, generated: int, chunks: Sequence[Chunk]) -> bool:
         """The runtime doesn't say whether a reply that reached its limit had a stop token, which gives no text."""
-        if any(chunk.kind == "tool_call" for chunk in chunks) or (chunks and chunks[-1].kind == "thought"):
+        if chunks and chunks[-1].kind == "thought":
             return False
         if chunks and chunks[-1].text.endswith("\ufffd"):  # a part of a character, whose tokens can't be counted
             return False
@@ -133,10 +140,25 @@ class Generation:
         return visible + 1 == limit or visible < limit < generated
 
     def _uncounted(self, generated: int, chunks: Sequence[Chunk]) -> int:
-        if not (chunks and self._drafts) or any(chunk.kind == "tool_call" for chunk in chunks):
+        if not (chunks and self._drafts):
             return 0
         tokens = self._tokens(chunks)
         return max(0, generated - sum(map(len, tokens)) - _drafted_to_a_stop(generated, tokens))
+
+    def doubt_the_stop(self) -> None:
+        """Call this if the text can't have ended. Its tokens were then miscounted, if the reply is at its limit."""
+        if self._ending == "complete" and self.token_count - self._prompt_tokens >= self._limit:
+            self._ending = "max_tokens"
+
+    def _parsed(self, chunks: Iterator[Chunk], tools: Sequence[Message]) -> Iterator[Chunk]:
+        """The reply as transformers would decode it, with each tool call as a chunk of its own."""
+        bundle = self.model.bundle
+        if bundle.manifest and bundle.manifest.leading_space:
+            chunks = without_leading_space(chunks)
+        if not (tools and (calls := bundle.call_format)) or self.decoding.constraint:
+            return chunks
+        markers = next(((channel.start, channel.end) for channel in bundle.metadata.channels), ("", ""))
+        return with_calls(chunks, calls, tools, markers)
 
     def _as_text(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         channels, text = self.model.bundle.metadata.channels, self.prompt.text
@@ -157,7 +179,6 @@ class Generation:
             self._cache.extend(self._seat, [token for each in tokens for token in each])
             self._seat.at_stop, self._goes_on = at_stop, self._ending != "context full"
             self.seen = self._seat.text = self.prompt.text + text
-        timed = self._first and "tool_calls" not in self._first.message
         reply_tokens = int(min(max(generated, at_stop), self._limit))
         # The runtime streams a token only once it has written the next, and a drafted chunk holds several.
         first_chunk = with_markers(self.model, self._written[:1], self.prompt.opens_thought)
@@ -169,7 +190,7 @@ class Generation:
             reply_tokens=reply_tokens,
             thought_tokens=sum(map(len, thought)),
             dropped_messages=dropped,
-            first_token_s=self._first.at - self._began_at if self._first and timed else None,
+            first_token_s=self._first.at - self._began_at if self._first else None,
             total_s=self._ended_at - self._began_at,
             early_tokens=min(early_tokens, reply_tokens),
         )

@@ -1,7 +1,6 @@
-"""The constant tensors and the signatures of a bundle's graphs, read from their FlatBuffers without LiteRT."""
+"""The constant tensors of a bundle's graphs, read from their FlatBuffers without LiteRT."""
 
 import mmap
-import re
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -29,14 +28,6 @@ def constants(bundle: Bundle) -> list[Constant]:
     """Each one that an operator reads, once, however many signatures share it."""
     with bundle.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         return [each for graph in bundle.sections if graph.kind == "TFLiteModel" for each in _read(content, graph)]
-
-
-def prefill_lengths(bundle: Bundle) -> list[int]:
-    """The tokens that each of the decoder's signatures `prefill_N` takes, in ascending order."""
-    with bundle.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        signatures = _tables(_root(content, bundle.decoder), 7)
-        names = [signature.String(signature.Pos + _field(signature, 2)) for signature in signatures]
-    return sorted({int(match[1]) for name in names if (match := re.fullmatch(rb"prefill\D*(\d+)", name))})
 
 
 def _root(content: mmap.mmap, graph: Section) -> Any:

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from mobilize.call_format import CallFormat
 from mobilize.memory import Precision
 from mobilize.text import printable
 
@@ -35,13 +36,12 @@ class Calibration(BaseModel, frozen=True):
     upgraded: list[str]  # the matrices that measurement moved from int4 to int8
 
 
-class CallFormat(BaseModel, frozen=True):
-    """How a model writes a tool call."""
+class Penalties(BaseModel, frozen=True):
+    """What makes a token less likely once the reply has it. The defaults change nothing."""
 
-    syntax: str  # json, json-list, python, xml, named, gemma or minicpm5
-    start: str  # the markers around a call, where it has them
-    end: str
-    parser: Literal["runtime", "mobilize"]
+    repetition: float = 1
+    presence: float = 0
+    frequency: float = 0
 
 
 class Manifest(BaseModel):
@@ -67,4 +67,7 @@ class Manifest(BaseModel):
     think: bool | None  # whether it thinks unless a request says otherwise; None if it has no such switch
     tool_calls: CallFormat | None = None
     leading_space: bool = False  # replies begin with a space, which transformers would strip and the runtime doesn't
+    penalties: Penalties = Penalties()  # the checkpoint's. LiteRT-LM's metadata has no place for them.
+    part_separator: str = "\n"  # between the text parts of one message
+    text_mark: str | None = None  # which the template puts inside control tokens in a message, to keep them text
     tools: dict[str, str]  # the version of each package that shaped the bytes

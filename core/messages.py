@@ -1,7 +1,7 @@
 """Messages and tools in OpenAI's form, checked and made ready for LiteRT-LM, which drops what it can't read."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from mobilize.errors import BadInputError
@@ -56,13 +56,20 @@ def read_tools(tools: Sequence[Message]) -> list[Message]:
     return listed
 
 
-def swapped(value: Any, old: str, new: str) -> Any:
-    """JSON data with one text in place of another, in all of its strings."""
+def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    """JSON data with a function applied to each key, string and number."""
     if isinstance(value, Mapping):
-        return {key: swapped(item, old, new) for key, item in value.items()}
+        return {change(key): mapped(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [swapped(item, old, new) for item in value]
-    return value.replace(old, new) if isinstance(value, str) else value
+        return [mapped(item, change) for item in value]
+    return change(value)
+
+
+def with_parts_joined(message: Message, separator: str) -> Message:
+    parts = message.get("content")
+    if isinstance(parts, list) and all(isinstance(part, Mapping) and part.get("type") == "text" for part in parts):
+        return {**message, "content": separator.join(str(part["text"]) for part in parts)}
+    return message
 
 
 def _checked(message: object) -> dict[str, Any]:

@@ -8,10 +8,9 @@ stays at the second token or so of the last prompt. Its clone is fed the tokens 
 cache, which the runtime recognises and skips. The runtime always decodes after a prefill, so the last of those tokens
 is held back, and forced as the reply. The cache now ends where the prompts part, and the clone is fed the rest.
 
-Two shorter ways fail in LiteRT-LM 0.18.1. Fed the whole prompt at once, the clone copies the whole cache at the first
-token that differs. And an anchor at position 0 gets its list of tokens back without its cache, so the model answers
-an earlier question. Past position 0 the runtime keeps the two together, so a wrong guess here costs time and memory,
-but never changes what the model sees.
+Two shorter ways fail. Fed the whole prompt at once, the clone copies the whole cache at the first token that differs.
+And the runtime can drop the cache of an anchor at position 0. The runtime compares the tokens itself, so a wrong guess
+here costs time and memory, but never changes what the model sees.
 
 With the drafter on, the runtime decodes two tokens at least, so one can't be forced. A conversation that drafts is
 therefore never rewound, and a prompt that shares a long start goes without the drafter.
@@ -24,7 +23,6 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 from mobilize.conversation import ChatSetup, Conversation, Decoding, Model, RefusedError
-from mobilize.errors import BadInputError
 from mobilize.prompts import Prompt, opens_thought, shared_length, tokens_of
 from mobilize.reply import chunks_of
 
@@ -48,6 +46,7 @@ class Seat:
     reach: float = 0  # it has written nothing past this position
     text: str = ""  # after a reply: the prompt and the reply
     at_stop: bool = False  # a stop token follows `text` and `tokens`
+    has_constraint: bool = False  # the runtime keeps a conversation's constraint for its later replies
 
 
 @dataclass(frozen=True)
@@ -76,37 +75,36 @@ class PrefixCache:
     def seat(self, setup: ChatSetup, prompt: Prompt, own: Seat | None, cancelled: Callable[[], bool]) -> Seat:
         """A conversation that holds the start of the prompt. Takes over `own`."""
         with self._lock:
-            seat = own = self._unparked(own, prompt)
+            seat = own = self._unparked(own)
             # Clones share one random generator, and a forced token draws from it, so a seed rules out both.
             rewinds = self.rewind != 0 and setup.seed is None and "\0" not in prompt.text
             try:
-                plain, last, self._last = replace(setup, drafts=False), self._last, prompt.tokens
-                if len(prompt.tokens) > self.model.most_prefilled(len(prompt.tokens)):
-                    setup = plain  # it may have to be fed in parts
-                wanted = plain if rewinds and shared_length(last, prompt.tokens) >= LONG_START else setup
-                if own and own.setup in (setup, wanted) and (tokens := self._going_on(own, prompt)):
-                    prompt = replace(prompt, tokens=tokens)
-                elif own:
+                constrained, last, self._last = setup.constrained, self._last, prompt.tokens
+                reuses = rewinds and shared_length(last, prompt.tokens) >= LONG_START
+                wanted = self._for_reuse(setup) if reuses else setup
+                suits = own and own.setup in (setup, wanted) and (constrained or not own.has_constraint)
+                if own and not (suits and self._goes_on(own, prompt)):
                     seat = None
                     self.release(own)
                 setup = seat.setup if seat else wanted
                 rewinds &= not setup.drafts
                 seat = seat or (self._rewound(setup, prompt) if rewinds else None) or self._fresh(setup, prompt)
-                while seat and not cancelled() and (split := self._next_part(seat, prompt, rewinds)):
+                while seat and rewinds and not cancelled() and (split := self._next_part(seat, prompt)):
                     seat = self._advanced(seat, prompt, split)
                 seat = seat or self._fresh(setup, prompt)
-                most = self.model.most_prefilled(len(seat.tokens))
-                if len(prompt.tokens) - len(seat.tokens) > most and not cancelled():
-                    raise BadInputError(
-                        f"On this GPU backend, WebGPU, LiteRT-LM can lose part of a prompt unless it is fed {most} "
-                        "tokens at a time, and this one has no place to be split. Run it with --backend cpu."
-                    )
+                seat.has_constraint = constrained
             except BaseException:
                 if seat:
                     self.release(seat)
                 self.forget()
                 raise
             return seat
+
+    def _for_reuse(self, setup: ChatSetup) -> ChatSetup:
+        """The setup that can be rewound. An anchor that allows constraints also serves a reply without one."""
+        plain = replace(setup, drafts=False)
+        allowing = replace(plain, constrained=True)
+        return allowing if self._anchor and self._anchor.setup == allowing else plain
 
     def _fresh(self, setup: ChatSetup, prompt: Prompt) -> Seat:
         self.forget()  # or the runtime would keep a second cache
@@ -133,9 +131,8 @@ class PrefixCache:
             if seat.setup.seed is not None:  # its generator has moved on, so the same request would get another reply
                 self._release_parked()
 
-    def _unparked(self, own: Seat | None, prompt: Prompt) -> Seat | None:
-        """A model can spell a reply in other tokens than the tokenizer does. Another chat must not inherit those."""
-        if not own and self._parked and prompt.tokens[: len(self._parked.tokens)] == self._parked.tokens:
+    def _unparked(self, own: Seat | None) -> Seat | None:
+        if not own:
             own, self._parked = self._parked, None
         self._release_parked()
         return own
@@ -152,17 +149,21 @@ class PrefixCache:
             if anchor:
                 anchor.conversation.close()
 
-    def _going_on(self, seat: Seat, prompt: Prompt) -> list[int] | None:
-        """If the prompt only adds to what a conversation holds and splits no token, the tokens that it will have."""
+    def _goes_on(self, seat: Seat, prompt: Prompt) -> bool:
+        """Whether the prompt only adds to what a conversation holds. If so, the seat is made ready for the rest.
+
+        The text alone doesn't settle that, because a model can spell its reply in other tokens than the tokenizer does.
+        """
         endings = {(token,): text for token, text in self.model.stop_texts.items()} if seat.at_stop else {(): ""}
         for stop, text in endings.items():
-            if prompt.text.startswith(seen := seat.text + text) and self._opens(prompt, prompt.text[len(seen) :]):
-                seat.rest = prompt.text[len(seen) :]
-                if (tokens := tokens_of(self.model, seat.rest)) and prompt.tokens[-len(tokens) :] == tokens:
+            rest = prompt.text[len(seen := seat.text + text) :]
+            if rest and prompt.text.startswith(seen) and self._opens(prompt, rest):
+                tokens = tokens_of(self.model, rest)
+                if prompt.tokens == [*seat.tokens, *stop, *tokens]:
                     self.extend(seat, stop)
-                    seat.at_stop, seat.reused, seat.rest_tokens = False, len(seat.tokens), tokens
-                    return seat.tokens + tokens
-        return None
+                    seat.at_stop, seat.reused, seat.rest, seat.rest_tokens = False, len(seat.tokens), rest, tokens
+                    return True
+        return False
 
     def _opens(self, prompt: Prompt, rest: str) -> bool:
         """The runtime knows that a reply begins in a thought only if the text that it was fed last has the marker."""
@@ -193,14 +194,10 @@ class PrefixCache:
         self._writer = self._writer or seat
         return seat
 
-    def _next_part(self, seat: Seat, prompt: Prompt, stoppable: bool) -> _Split | None:
+    def _next_part(self, seat: Seat, prompt: Prompt) -> _Split | None:
         """Where the part that is fed next ends. None if the rest is fed whole."""
-        start, most = len(seat.tokens), self.model.most_prefilled(len(seat.tokens))
-        if len(prompt.tokens) - start > most and "\0" not in prompt.text:
-            return self._split(seat, prompt, range(start + int(most), start, -1))
-        if stoppable and start + PART_TOKENS + MIN_REUSED_TOKENS < len(prompt.tokens):
-            return self._split(seat, prompt, _back_from(start + PART_TOKENS))
-        return None
+        end = len(seat.tokens) + PART_TOKENS
+        return self._split(seat, prompt, _back_from(end)) if end + MIN_REUSED_TOKENS < len(prompt.tokens) else None
 
     def _split(self, seat: Seat, prompt: Prompt, ends: Iterable[int]) -> _Split | None:
         """The runtime takes text, not tokens, so both parts must come out as the tokens that they have in the whole."""
@@ -209,7 +206,12 @@ class PrefixCache:
             last = self.model.detokenize(prompt.tokens[end - 1 : end])
             if not last or prompt.tokens[end - 1] in self.model.stop_texts or not set(last).isdisjoint("<>\ufffd"):
                 continue  # the runtime would parse this token, or hold it back
-            lead, rest = self.model.texts_of(prompt.tokens[start : end - 1], prompt.tokens[end:])
+            parts = prompt.tokens[start : end - 1], prompt.tokens[end:]
+            texts = self.model.detokenize_each(parts)
+            if (mark := self.model.text_mark) and mark in prompt.text:  # decoding doesn't bring the marks back
+                after = len(texts[1])
+                texts = [prompt.stretch(len(texts[0]), len(last) + after, mark), prompt.stretch(after, 0, mark)]
+            lead, rest = self.model.exact_texts(texts, parts)
             if lead and rest and self._opens(prompt, rest):
                 return _Split(end, lead, last, rest)
         return None

@@ -1,15 +1,18 @@
 """From messages to the text that the model is fed. The runtime renders the bundle's template."""
 
 import math
+import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
+from mobilize.control_tokens import NO_WIDTH, Breaks, ControlTokens, added_tokens, breaks, broken
 from mobilize.conversation import ChatSetup, Model, RefusedError
 from mobilize.errors import BadInputError
-from mobilize.messages import Message, swapped
+from mobilize.messages import Message, mapped, with_parts_joined
 
 # This template passes on the text of the newest message and nothing else.
 VERBATIM_TEMPLATE = (
@@ -21,6 +24,9 @@ MAX_KNOWN_SHAPES = 256
 _HIDES_THOUGHTS = "mobilize.drops_thoughts"
 _MARKER = "mobilizemarker{}x"  # stands in for a text. Templates leave it alone.
 _NUL = _MARKER.format("nul")  # the runtime gives the prompt as a C string
+# The runtime would round an integer beyond 64 bits, so it renders one from here on in its place.
+_LONG_NUMBERS = 7_350_193_846_201_000_000
+_FROM_THE_APP = ("system", "developer", "assistant")
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,20 @@ class Prompt:
     text: str
     tokens: list[int]  # with the start token, which the text doesn't have
     opens_thought: bool
+
+    def stretch(self, length: int, before_end: int, mark: str) -> str:
+        """The part of the text that decodes to `length` characters, and is followed by `before_end` more."""
+        pieces, hidden = self.text.split(mark), len(mark)
+
+        def place(shown: int) -> int:
+            start = len(self.text)
+            for piece in reversed(pieces):
+                if shown <= len(piece):
+                    break
+                shown, start = shown - len(piece), start - len(piece) - hidden
+            return start - shown
+
+        return self.text[place(length + before_end) : place(before_end)]
 
 
 def read_prompt(model: Model, text: str) -> Prompt:
@@ -61,16 +81,59 @@ class Template:
         self._shown: set[tuple[str, ...]] = set()  # the kinds of chat that it is known to show whole
 
     def render(self, setup: ChatSetup, messages: Sequence[Message]) -> str:
-        *history, last = swapped(list(messages), "\0", _NUL)
-        with closing(self.model.converse(replace(setup, template=self._source), history)) as conversation:
+        long_numbers: dict[int, int] = {}
+
+        def passable(value: Any) -> Any:
+            if isinstance(value, int) and abs(value) >= 2**63:
+                return long_numbers.setdefault(value, _LONG_NUMBERS + len(long_numbers))
+            return value.replace("\0", _NUL) if isinstance(value, str) else value
+
+        tools, (*history, last) = mapped((setup.tools, self._joined(messages)), passable)
+        with closing(self.model.converse(replace(setup, tools=tools, template=self._source), history)) as conversation:
             try:
-                return conversation.render(last).replace(_NUL, "\0")
+                text = conversation.render(last).replace(_NUL, "\0")
             except RefusedError as error:
                 path = self.model.bundle.path
                 raise TemplateError(f"The chat template of {path} can't render this chat", error.reason) from error
+        return broken(text, [(str(stand_in), str(number)) for number, stand_in in long_numbers.items()])
 
     def prompt(self, setup: ChatSetup, messages: Sequence[Message]) -> Prompt:
+        if not self.model.text_mark and _may_have_control_tokens([setup.tools, messages]):
+            setup = replace(setup, tools=_broken(setup.tools, self._breaks[0]))
+            messages = [self._as_text(message) for message in self._joined(messages)]
         return read_prompt(self.model, self.render(setup, messages))
+
+    def continuation(self, messages: Sequence[Message]) -> Prompt:
+        """The messages' text with no template around it. Its control tokens stay."""
+        texts = [message.get("content") for message in self._joined(messages)]
+        if all(isinstance(text, str) for text in texts):
+            own_marks = breaks([mark], mark) if (mark := self.model.text_mark) else []
+            if (prompt := read_prompt(self.model, broken("".join(map(str, texts)), own_marks))).text:
+                return prompt
+        raise BadInputError("Without a template, the model needs a text to continue. Give one as a string.")
+
+    def _joined(self, messages: Sequence[Message]) -> list[Message]:
+        separator = manifest.part_separator if (manifest := self.model.bundle.manifest) else "\n"
+        return [with_parts_joined(message, separator) for message in messages]
+
+    def _as_text(self, message: Message) -> Message:
+        """Does what the template of a bundle from this version of mobilize does by itself."""
+        every, framing = self._breaks
+        own_words = ("content", "channels", "reasoning_content") if message["role"] in _FROM_THE_APP else ()
+        return {key: _broken(value, framing if key in own_words else every) for key, value in message.items()}
+
+    @cached_property
+    def _breaks(self) -> tuple[Breaks, Breaks]:
+        """Those for every control token, and those for the ones that frame a turn."""
+        model, metadata, frame = self.model, self.model.bundle.metadata, ""
+        with suppress(RefusedError):
+            frame = self.render(ChatSetup(model.bundle.sampler()), [{"role": "user", "content": "Hi"}])
+        if frame == "Hi":  # the bundle continues plain text
+            return [], []
+        frame += model.start_text + "".join(model.stop_texts.values())
+        markers = [marker for channel in metadata.channels for marker in (channel.start, channel.end)]
+        tokens = ControlTokens.find(added_tokens(model.bundle), metadata.jinja_prompt_template + frame, frame, markers)
+        return breaks(tokens.every, NO_WIDTH), breaks(tokens.framing, NO_WIDTH)
 
     @cached_property
     def spaces_replies(self) -> bool:
@@ -84,6 +147,17 @@ class Template:
             if f" {_MARKER.format('a')}" in later and not self.render(setup, [question]).endswith(" "):
                 return True
         return self.model.adds_space
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        tool = {"type": "function", "function": {"name": "tool", "description": "A tool", "parameters": {}}}
+        try:
+            self.require_shown(
+                ChatSetup(self.model.bundle.sampler(), tools=[tool]), [{"role": "user", "content": "Hi"}]
+            )
+        except BadInputError:
+            return False
+        return True
 
     def require_shown(self, setup: ChatSetup, messages: Sequence[Message]) -> None:
         """A template leaves out what it has no place for, with no error. So render one such chat, and look."""
@@ -120,6 +194,17 @@ class Template:
         target = tokens - math.ceil((tokens - limit) / step) * step
         enough = bisect_left(starts, True, key=lambda start: len(self.prompt(setup, since(start)).tokens) <= target)
         return since(starts[min(enough, len(starts) - 1)] if starts else 0)
+
+
+def _may_have_control_tokens(value: Any) -> bool:
+    """Saves reading the tokenizer for most chats."""
+    texts: list[Any] = []
+    mapped(value, lambda each: texts.append(each))
+    return any(isinstance(text, str) and re.search(r"[^\w\s.,:;!?'\"()-]", text) for text in texts)
+
+
+def _broken(value: Any, pairs: Breaks) -> Any:
+    return mapped(value, lambda each: broken(each, pairs) if isinstance(each, str) else each)
 
 
 def _marked(messages: Sequence[Message]) -> tuple[list[Message], dict[str, str]]:

@@ -1,11 +1,11 @@
 """A reply as it streams: its chunks, the limits that cut it short, and its tokens."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 from typing import Any, Literal
 
-from mobilize.conversation import Model
+from mobilize.conversation import CALL_CHANNEL, Model
 from mobilize.messages import Message
 
 Ending = Literal["complete", "stop", "max_tokens", "context full", "cancelled"]
@@ -30,7 +30,7 @@ class Usage:
     reply_tokens: int  # with the thought and the stop token
     thought_tokens: int
     dropped_messages: int
-    first_token_s: float | None  # None if the reply began with a tool call, which arrives only when it is whole
+    first_token_s: float | None  # None if the reply is empty
     total_s: float
     early_tokens: int  # of `reply_tokens`, those that had been written by `first_token_s`
 
@@ -43,6 +43,36 @@ def chunks_of(message: Message) -> Iterator[Chunk]:
         yield Chunk("text", text)
     for call in message.get("tool_calls", ()):
         yield Chunk("tool_call", call["function"]["name"], call["function"].get("arguments") or {})
+
+
+class Unfencing:
+    """Gives the text of a call as the model writes it, where the runtime would hold it back.
+
+    The runtime streams what follows the call's `fence` on a channel, and when the call ends, sends all of it again as
+    text. It parses a call only if it was given tools, and mobilize's chat gives it none.
+    """
+
+    def __init__(self, fence: str) -> None:
+        self._fence = fence
+        self._streamed = 0  # characters of the open call
+
+    def chunks(self, message: Message) -> Iterator[Chunk]:
+        if text := message.get("channels", {}).get(CALL_CHANNEL):
+            texts = [text] if self._streamed else [self._fence, text]
+            self._streamed += sum(map(len, texts))
+            yield from (Chunk("text", each) for each in texts)
+            return
+        for chunk in chunks_of(message):
+            text, self._streamed = chunk.text[self._streamed :], 0
+            yield from [Chunk(chunk.kind, text)] if text else []
+
+
+def without_leading_space(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+    for index, chunk in enumerate(chunks):
+        if index or chunk.kind != "text":
+            yield chunk
+        elif text := chunk.text.removeprefix(" "):
+            yield Chunk("text", text)
 
 
 def joined(chunks: Sequence[Chunk], kind: str) -> str:
@@ -103,9 +133,9 @@ def chunk_tokens(model: Model, chunks: Sequence[Chunk], drafted: bool = False) -
     """The runtime gives no ids. A chunk is nearly always one token, so tokenizing each by itself recovers them.
 
     A drafted chunk may be several, and how they split depends on what follows: two line breaks can be one token at the
-    end of a text, and two before a word. A tool call has none, because its text is not given.
+    end of a text, and two before a word.
     """
-    texts = [chunk.text.replace("\0", "\1") if chunk.kind != "tool_call" else "" for chunk in chunks]
+    texts = [chunk.text.replace("\0", "\1") for chunk in chunks]
     pairs = list(pairwise(texts)) if drafted else []
     distinct = list(dict.fromkeys([*texts, *map("".join, pairs)]))
     tokens = dict(zip(distinct, model.tokenize_pieces(distinct), strict=True))
@@ -118,11 +148,11 @@ def chunk_tokens(model: Model, chunks: Sequence[Chunk], drafted: bool = False) -
 
 
 def within(model: Model, chunks: Sequence[Chunk], limit: int, in_thought: bool, drafted: bool) -> list[Chunk]:
-    """The start of a reply that takes at most `limit` tokens. It has no tool call, whose length is unknown."""
+    """The start of a reply that takes at most `limit` tokens."""
     kept, written = list[Chunk](), with_markers(model, chunks, in_thought)
     own = {id(chunk) for chunk in chunks}
     for chunk, tokens in zip(written, chunk_tokens(model, written, drafted), strict=True):
-        if chunk.kind == "tool_call" or limit <= 0:
+        if limit <= 0:
             break
         if id(chunk) in own:
             kept.append(chunk if len(tokens) <= limit else Chunk(chunk.kind, model.detokenize(tokens[:limit])))

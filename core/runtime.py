@@ -1,11 +1,9 @@
-"""LiteRT-LM on this computer. This is the only module that imports it."""
+"""A bundle that is loaded in this process."""
 
 import ctypes
-import functools
 import json
 import logging
 import os
-import platform
 import queue
 import secrets
 import sys
@@ -19,9 +17,11 @@ from typing import IO, Any
 
 import numpy as np
 
+from mobilize import native
 from mobilize.bundle import Bundle, read_bundle
 from mobilize.chat import Chat, ChatEngine, Chunk, ContextFullError, Usage, require_threads
 from mobilize.conversation import (
+    CALL_CHANNEL,
     CONSTRAINT_TYPES,
     MAX_VOCABULARY,
     TICK_S,
@@ -31,35 +31,20 @@ from mobilize.conversation import (
     Piece,
     RefusedError,
 )
-from mobilize.errors import PlatformError
 from mobilize.fallbacks import FALLBACK_WARNING, fallback_lines
+from mobilize.manifest import Penalties
 from mobilize.messages import Message
+from mobilize.native import Handle, NativeError, configured, library_path
 from mobilize.weight_cache import WeightCache, file_label
 
-__all__ = ["Chat", "Chunk", "ContextFullError", "Engine", "Usage", "library_path", "native_logs_hidden"]
+__all__ = ["Chat", "Chunk", "ContextFullError", "Engine", "Usage", "native_logs_hidden"]
 
 _NO_FILES = (":nocache", ":memory")  # the runtime's names for keeping the repacked weights in RAM
 _TOP_P, _LLGUIDANCE = 2, 1  # a type of sampler, and a provider of constraints
+_ALL_LOGS, _NO_LOGS = 0, 1000
 
 # The runtime looks at a path's size and date once in a process, and keeps them even if the file is replaced.
 _labels: dict[Path, str] = {}
-
-
-def _litert_lm() -> Any:
-    try:
-        import litert_lm
-    except ImportError as error:
-        raise PlatformError(
-            f"LiteRT-LM has no build for this computer ({platform.system()} {platform.machine()}). It runs on Linux "
-            "x86-64 and arm64, macOS on Apple silicon, and Windows x86-64. Commands that use a phone still work here."
-        ) from error
-    return litert_lm
-
-
-def library_path() -> Path:
-    """LiteRT-LM's shared library for this computer."""
-    name = {"win32": "litert-lm.dll", "darwin": "liblitert-lm.dylib"}.get(sys.platform, "liblitert-lm.so")
-    return Path(_litert_lm().__file__).with_name(name)
 
 
 def _verbose() -> bool:
@@ -98,46 +83,15 @@ def _warning_of_fallbacks() -> Iterator[None]:
 
 
 def _set_logging(on: bool) -> None:
-    lm = _litert_lm()
-    lm.set_min_log_severity(lm.LogSeverity.VERBOSE if on else lm.LogSeverity.SILENT)
-
-
-@functools.cache
-def _library() -> Any:
-    """The C API as the binding declares it, with the calls that it leaves out."""
-    library = _litert_lm()._ffi._get_lib()
-    library.litert_lm_get_last_error_message.restype = ctypes.c_char_p
-    library.litert_lm_conversation_clone.restype = ctypes.c_void_p
-    library.litert_lm_conversation_clone.argtypes = [ctypes.c_void_p]
-    return library
-
-
-def _c(function: str, *arguments: Any) -> Any:
-    return getattr(_library(), f"litert_lm_{function}")(*arguments)
-
-
-@contextmanager
-def _made(kind: str, *arguments: Any, **values: Any) -> Iterator[int]:
-    """One of the C API's objects, with its setters called on it. A value of None is not set."""
-    handle = _c(f"{kind}_create", *arguments)
-    try:
-        for name, value in values.items():
-            if value is not None:
-                _c(f"{kind}_set_{name}", handle, *(value if isinstance(value, tuple) else [value]))
-        yield handle
-    finally:
-        _c(f"{kind}_delete", handle)
+    native.call("set_min_log_level", _ALL_LOGS if on else _NO_LOGS)
 
 
 @contextmanager
 def _calling(action: str, bundle: Bundle) -> Iterator[None]:
-    """The Python binding drops the runtime's reason for a failure, so this asks the C API for it."""
-    _c("clear_last_error")
     try:
         yield
-    except RuntimeError as error:
-        reason = (_c("get_last_error_message") or b"").decode(errors="replace") or str(error)
-        raise RefusedError(f"LiteRT-LM can't {action} ({bundle.path})", reason.strip()[:600]) from error
+    except NativeError as error:
+        raise RefusedError(f"LiteRT-LM can't {action} ({bundle.path})", str(error).strip()[:600]) from error
 
 
 class Engine(ChatEngine):
@@ -156,95 +110,111 @@ class Engine(ChatEngine):
         bundle.require_backend(backend)
         bundle.require_loadable_name()
         super().__init__(bundle, backend, bundle.capped(context))
-        self.on_webgpu = backend == "gpu"  # a Mac may use Metal instead, where that caution does no harm
         require_threads(threads, backend)
-        lm, path = _litert_lm(), bundle.path.absolute()
+        library, path = library_path(), bundle.path.absolute()
         _set_logging(_verbose())
         logs = _warning_of_fallbacks() if backend == "gpu" else native_logs_hidden()
         with ExitStack() as stack:
             folder: AbstractContextManager[str] = nullcontext(str(cache))
             if str(cache) not in _NO_FILES:
                 label = _labels.setdefault(path, file_label(path))
-                kept = WeightCache(bundle, library_path(), backend, self.context, cache, label)
+                kept = WeightCache(bundle, library, backend, self.context, cache, label)
                 folder = stack.enter_context(kept).loading()
             with folder as files, _calling(f"load it on the {backend.upper()}", bundle), logs:
-                self._engine = lm.Engine(
-                    bytes(path),
-                    backend=lm.Backend.CPU(thread_count=threads) if backend == "cpu" else lm.Backend.GPU(),
-                    max_num_tokens=self.context,  # the GPU backend's default is at most 4096
-                    cache_dir=os.fsencode(files),
-                    # Loaded later, the drafter would add a file to a weight cache that is sealed by then.
-                    enable_speculative_decoding=bundle.guesses > 0,
-                )
+                self._handle = self._load(path, files, threads)
             self._held = stack.pop_all()
+
+    def _load(self, path: Path, cache: str, threads: int | None) -> Handle:
+        with (
+            # Loaded later, the drafter would add a file to a weight cache that is sealed by then.
+            configured("speculative_decoding_config", mode=self.bundle.guesses > 0) as drafting,
+            configured(
+                "engine_settings",
+                *(bytes(path), self.backend, None, None),
+                cache_dir=os.fsencode(cache),
+                max_num_tokens=self.context,  # the GPU backend's default is at most 4096
+                num_threads=threads if threads and self.backend == "cpu" else None,
+                speculative_decoding_config=drafting,
+            ) as settings,
+        ):
+            handle: Handle = native.get(Handle, "engine_create", settings)
+            return handle
 
     def close(self) -> None:
         with self._held, native_logs_hidden():
             super().close()
-            self._engine.close()
+            native.delete("engine", self._handle)
+            self._handle = Handle()
 
-    @property
-    def start_token(self) -> int | None:
-        token: int | None = self._engine.bos_token_id
-        return token
-
-    @property
-    def stop_tokens(self) -> list[list[int]]:
-        return list(self._engine.eos_token_ids)
+    def __del__(self) -> None:
+        """Frees the model of an engine that was never closed."""
+        if getattr(self, "_handle", None):
+            self.close()
 
     def tokenize_each(self, texts: Sequence[str]) -> list[list[int]]:
         with _calling("tokenize", self.bundle):
-            return [list(self._engine.tokenize(text)) for text in texts]
+            return [self._tokens(text) for text in texts]
+
+    def _tokens(self, text: str) -> list[int]:
+        with native.owned("tokenize_result", "engine_tokenize", self._handle, text) as result:
+            count = native.get(ctypes.c_size_t, "tokenize_result_get_num_tokens", result).value
+            return list(native.get(ctypes.POINTER(ctypes.c_int), "tokenize_result_get_tokens", result)[:count])
+
+    def detokenize_each(self, lists: Sequence[Sequence[int]]) -> list[str]:
+        with _calling("decode tokens", self.bundle):
+            return [self._text(tokens) for tokens in lists]
+
+    def _text(self, tokens: Sequence[int]) -> str:
+        with native.owned("detokenize_result", "engine_detokenize", self._handle, *_array(tokens)) as result:
+            return _string("detokenize_result_get_string", result)
 
     def clock(self) -> float:
         return time.monotonic()
 
-    def detokenize_each(self, lists: Sequence[Sequence[int]]) -> list[str]:
-        with _calling("decode tokens", self.bundle):
-            return [str(self._engine.detokenize(list(tokens))) for tokens in lists]
-
     def converse(self, setup: ChatSetup, history: Sequence[Message] = ()) -> Conversation:
-        """The binding's own conversations can't be cloned, nor stopped while they wait for a token."""
-        seed = secrets.randbits(31) if setup.seed is None else setup.seed
+        sampler, seed = setup.sampler, secrets.randbits(31) if setup.seed is None else setup.seed
+        sampling = {"top_k": sampler.top_k, "top_p": float(sampler.top_p), "temperature": float(sampler.temperature)}
         with (
             _calling("start a chat", self.bundle),
-            _made("sampler_params", _TOP_P, **vars(setup.sampler), seed=seed) as sampler,
+            configured("sampler_params", _TOP_P, **sampling, seed=ctypes.c_int(seed)) as params,
             # Left unset, the switch is on whenever the drafter is loaded.
-            _made("session_config", sampler_params=sampler, enable_speculative_decoding=setup.drafts) as session,
-            _made("thinking_config", enable_thinking=setup.think) as thinking,
-            _made(
+            configured("speculative_decoding_config", mode=setup.drafts) as drafting,
+            configured("session_config", sampler_params=params, speculative_decoding_config=drafting) as session,
+            configured("thinking_config", enable_thinking=setup.think) as thinking,
+            configured(
                 "conversation_config",
                 session_config=session,
                 messages=json.dumps(history) if history else None,
                 tools=json.dumps(setup.tools) if setup.tools else None,
                 thinking_config=None if setup.think is None else thinking,
-                prompt_template=setup.template.encode() or None,
+                prompt_template=setup.template or None,
                 filter_channel_content_from_kv_cache=False if setup.template else None,
-                constraint_provider=ctypes.byref(ctypes.c_int(_LLGUIDANCE)) if setup.constrained else None,
+                constraint_provider=_LLGUIDANCE if setup.constrained else None,
+                stream_tool_calls=(setup.streams_calls, CALL_CHANNEL),
             ) as config,
         ):
-            return _HostConversation(_c("conversation_create", self._engine._engine_ptr, config), self.bundle)
+            return _HostConversation(native.get(Handle, "conversation_create", self._handle, config), self.bundle)
 
 
 class _HostConversation(Conversation):
-    def __init__(self, handle: int | None, bundle: Bundle) -> None:
-        if not handle:
-            raise RuntimeError("it gave no reason")
+    def __init__(self, handle: Handle, bundle: Bundle) -> None:
         self._handle, self._bundle, self._running = handle, bundle, False
-        arrived = self._arrived = queue.SimpleQueue[tuple[float, bytes | None, bytes | None, bool]]()
+        arrived = self._arrived = queue.SimpleQueue[tuple[float, str, str, bool]]()
 
-        def on_chunk(_: object, chunk: int) -> None:
+        def on_chunk(_: object, address: int) -> None:
             """Runs on the runtime's thread. The last chunk is final or carries an error."""
-            error, text = _c("stream_chunk_get_error", chunk), _c("stream_chunk_get_text", chunk)
-            arrived.put((time.monotonic(), text, error, bool(error or _c("stream_chunk_is_final", chunk))))
+            chunk = Handle(address)
+            error = _string("stream_chunk_get_error", chunk)
+            text = "" if error else _string("stream_chunk_get_text", chunk)
+            last = bool(error or native.get(ctypes.c_bool, "stream_chunk_is_final", chunk))
+            arrived.put((time.monotonic(), text, error, last))
 
-        self._callback = _litert_lm()._ffi.STREAM_CALLBACK_TYPE(on_chunk)
+        self._callback = native.StreamCallback(on_chunk)
 
     def send(self, message: Message, decoding: Decoding) -> Iterator[Piece]:
         with _calling("answer", self._bundle), _options(decoding) as options:
             arguments = json.dumps(message), "{}", options, self._callback, None
-            if _c("conversation_send_message_stream", self._handle, *arguments):
-                raise RuntimeError("it gave no reason")
+            native.call("conversation_send_message_stream", self._handle, *arguments)
             self._running = True
         while self._running:
             try:
@@ -254,50 +224,59 @@ class _HostConversation(Conversation):
                 continue
             self._running = not last
             if error:
-                reason = error.decode(errors="replace").strip()[:600]
-                raise RefusedError(f"LiteRT-LM can't answer ({self._bundle.path})", reason)
+                raise RefusedError(f"LiteRT-LM can't answer ({self._bundle.path})", error.strip()[:600])
             yield Piece(at, json.loads(text) if text else {})
 
     def token_count(self) -> int:
-        return int(_c("conversation_get_token_count", self._handle))
+        with _calling("count tokens", self._bundle):
+            return int(native.get(ctypes.c_size_t, "conversation_get_token_count", self._handle).value)
 
     def render(self, message: Message) -> str:
         with _calling("render the chat template", self._bundle):
-            if not (text := _c("conversation_render_message_to_string", self._handle, json.dumps(message))):
-                raise RuntimeError("the template gives an empty prompt")
-        return str(text.decode())
+            if not (text := _string("conversation_render_message_to_string", self._handle, json.dumps(message))):
+                raise NativeError("the template gives an empty prompt")
+        return text
 
     def clone(self) -> "_HostConversation":
         with _calling("start a chat", self._bundle):
-            return _HostConversation(_c("conversation_clone", self._handle), self._bundle)
+            return _HostConversation(native.get(Handle, "conversation_clone", self._handle), self._bundle)
 
     def close(self) -> None:
         while self._running:  # a cancel is repeated, because it does nothing between a prefill and its decoding
-            _c("conversation_cancel_process", self._handle)
+            native.call("conversation_cancel_process", self._handle)
             with suppress(queue.Empty):
                 self._running = not self._arrived.get(timeout=0.01)[-1]
-        handle, self._handle = self._handle, 0
-        if handle:
-            _c("conversation_delete", handle)
+        handle, self._handle = self._handle, Handle()
+        native.delete("conversation", handle)
 
 
 @contextmanager
-def _options(decoding: Decoding) -> Iterator[int]:
-    ids = np.array(decoding.suppressed, np.intc)
+def _options(decoding: Decoding) -> Iterator[Handle]:
+    ids: Any = decoding.suppressed
     if decoding.forced is not None:
         ids = np.delete(np.arange(MAX_VOCABULARY, dtype=np.intc), decoding.forced)
-    penalties = {"presence_penalty": decoding.presence_penalty, "frequency_penalty": decoding.frequency_penalty}
+    penalties = {f"{kind}_penalty": float(value) for kind, value in decoding.penalties}
+    thinking = {"enable_thinking": decoding.think, "thinking_token_budget": decoding.budget or -1}
     with (
-        _made("thinking_config", enable_thinking=decoding.think, thinking_token_budget=decoding.budget or -1) as think,
-        _made("suppress_tokens_config", suppress_tokens=(np.ctypeslib.as_ctypes(ids), len(ids))) as suppressed,
-        _made("repetition_penalty_config", **penalties) as penalty,
-        _made(
+        configured("thinking_config", **thinking) as think,
+        configured("suppress_tokens_config", suppress_tokens=None if ids is None else _array(ids)) as suppressed,
+        configured("repetition_penalty_config", **penalties) as penalty,
+        configured(
             "conversation_optional_args",
             thinking_config=None if decoding.think is None else think,
             max_output_tokens=decoding.max_tokens or None,
             constraint=decoding.constraint and (CONSTRAINT_TYPES[decoding.constraint[0]], decoding.constraint[1]),
-            suppress_tokens_config=suppressed if len(ids) else None,
-            repetition_penalty_config=penalty if any(penalties.values()) else None,
+            suppress_tokens_config=None if ids is None else suppressed,
+            repetition_penalty_config=None if decoding.penalties == Penalties() else penalty,
         ) as options,
     ):
         yield options
+
+
+def _array(ids: Sequence[int]) -> tuple[Any, Any]:
+    """Tokens as C takes them: an array, and its length."""
+    return np.ctypeslib.as_ctypes(np.array(ids, np.intc)), ctypes.c_size_t(len(ids))
+
+
+def _string(function: str, *arguments: Any) -> str:
+    return str((native.get(ctypes.c_char_p, function, *arguments).value or b"").decode(errors="replace"))

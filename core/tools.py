@@ -1,22 +1,15 @@
-"""A file of tools, and the types of a call's arguments."""
+"""Tools: reading a file of them, and the schema of a call."""
 
-import ast
-import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mobilize.constraints import require_schema
 from mobilize.errors import BadInputError
 from mobilize.messages import Message, read_tools
-from mobilize.reply import Chunk
+from mobilize.schemas import require_schema
 from mobilize.text_files import parse_json, read_text
 
-MAX_REFERENCES = 8  # that are followed in a row
 _RESULT_KEYS = ("return", "outputSchema", "output_schema")  # they hold the schema of what a tool gives back
-_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 
 
 def read_tools_file(path: Path) -> list[Message]:
@@ -78,55 +71,3 @@ def _moved(schema: Any, place: str) -> Any:
     if isinstance(target := kept.get("$ref"), str) and target.startswith("#"):
         kept["$ref"] = place + target[1:]
     return {key: _moved(value, place) for key, value in kept.items()}
-
-
-def typed_call(call: Chunk, tools: Sequence[Message]) -> Chunk:
-    return replace(call, arguments=typed_arguments(call.arguments, parameters_of(call.text, tools)))
-
-
-def typed_arguments(arguments: Mapping[str, Any], parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """Give the values the types that a tool's schema names. MiniCPM5's calls are XML, so all arrive as strings.
-
-    A string stays as it is where the schema allows one, or where it can't be read as what the schema asks for.
-    """
-
-    def typed(name: str, value: Any) -> Any:
-        roots = _alternatives(parameters, parameters)
-        schemas = [root.get("properties", {}).get(name, root.get("additionalProperties")) for root in roots]
-        allowed = {kind for each in schemas for one in _alternatives(each, parameters) for kind in _types(one)}
-        if isinstance(value, str) and allowed:
-            for parsed in _readings(value):
-                if "number" not in allowed and isinstance(parsed, float) and parsed.is_integer():
-                    parsed = int(parsed)
-                kind = _TYPES.get(type(parsed), "null")
-                fits = kind in allowed or (kind == "integer" and "number" in allowed)
-                if fits and ("string" not in allowed or kind == "null"):
-                    return parsed
-        return value
-
-    return {name: typed(name, value) for name, value in arguments.items()}
-
-
-def _readings(text: str) -> Iterator[Any]:
-    """As JSON, and as Python, in which chat templates print the arguments of earlier calls."""
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            yield json.loads(json.dumps(parse(text.strip()), allow_nan=False))
-
-
-def _alternatives(schema: Any, root: Mapping[str, Any], depth: int = 0) -> Iterator[Mapping[str, Any]]:
-    """A schema, and those that it refers to or is made of."""
-    if not isinstance(schema, Mapping) or depth > MAX_REFERENCES:
-        return
-    yield schema
-    parts = [part for key in ("anyOf", "oneOf", "allOf") for part in schema.get(key, ())]
-    if len(path := schema.get("$ref", "").split("/")) == 3 and path[1] in ("$defs", "definitions"):
-        parts.append(root.get(path[1], {}).get(path[2]))
-    for part in parts:
-        yield from _alternatives(part, root, depth + 1)
-
-
-def _types(schema: Mapping[str, Any]) -> list[str]:
-    named = schema.get("type", [])
-    values = [*schema.get("enum", ()), *([schema["const"]] if "const" in schema else [])]
-    return [named] if isinstance(named, str) else named or [_TYPES.get(type(value), "null") for value in values]

@@ -14,7 +14,7 @@ import shutil
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Literal
 from urllib.parse import quote, unquote_to_bytes
@@ -33,7 +33,6 @@ from mobilize.units import format_bytes
 SEAL, FILES = "seal.json", "files"
 PIECE_BYTES = 64 << 20  # each has a CRC-32 of its own, so that several threads can check one file
 FULL_DISK_BYTES = 64 << 10  # with less than this free after a build, a write may have failed
-CLOCK_ERROR_NS = 1000  # the runtime converts a file's date between two clocks, one of which counts microseconds
 
 Checksums = dict[str, list[int]]
 
@@ -75,24 +74,21 @@ class WeightCache(ExitStack):
     @contextmanager
     def loading(self) -> Iterator[str]:
         """Yield the folder for the runtime, which must load the bundle inside the block."""
-        may_write = has_two_labels(self.bundle.path)  # a GPU's cache grows at its first load under each label
         with ExitStack() as building:
             with self._naming_the_folder():
                 (self.folder / ".builds").mkdir(parents=True, exist_ok=True)
                 building.enter_context(FileLock(self.folder / ".builds" / self.key[:2]))
                 whole = self._claim_sealed()
                 if whole:
-                    if not may_write:
-                        building.close()
+                    building.close()
                     cache.prune(self.folder, is_useless=is_useless)
                 entry = whole or self._claim_new()
             try:
                 yield str(entry / FILES)
                 if _stamp(self.bundle.path) != self.stamp:
                     raise PlatformError(f"{self.bundle.path} changed while it was being loaded. Load it again.")
-                if may_write or not whole:
+                if not whole:
                     with self._naming_the_folder():
-                        link_both_labels(self.bundle.path, entry / FILES)
                         self._seal(entry)
             except BaseException:
                 if not whole:
@@ -147,23 +143,6 @@ def file_label(path: Path) -> str:
     return f"{path.name}_{int(status.st_mtime)}_{status.st_size}"
 
 
-def has_two_labels(path: Path) -> bool:
-    """From a date of whole seconds, such as tar and wget set, the runtime takes that second or the one before."""
-    return path.stat().st_mtime_ns % 10**9 < CLOCK_ERROR_NS
-
-
-def link_both_labels(bundle: Path, folder: Path) -> None:
-    """Give the files of a cache their other name too. Otherwise a load may delete them and write them again."""
-    if not has_two_labels(bundle):
-        return
-    second = bundle.stat().st_mtime_ns // 10**9
-    labels = [f"_{each}_{bundle.stat().st_size}" for each in (second, second - 1)]
-    for file in list(folder.iterdir()):
-        for one, other in (labels, labels[::-1]):
-            with suppress(OSError):  # it has that name, or the disk has no hard links, which costs only time
-                os.link(file, file.with_name(file.name.replace(one, other)))
-
-
 def read_seal(entry: Path) -> Seal | None:
     try:
         return Seal.model_validate_json((entry / SEAL).read_bytes())
@@ -207,8 +186,7 @@ def _checksums(entry: Path) -> Checksums:
 
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
         found: Checksums = {}
-        for file in (files := sorted((entry / FILES).iterdir())):
+        for file in sorted((entry / FILES).iterdir()):
             starts = range(0, size := file.stat().st_size, PIECE_BYTES)
-            first_name = ascii(next(filter(file.samefile, files)).name)
-            found[ascii(file.name)] = found.get(first_name) or [size, *threads.map(crc, [file] * len(starts), starts)]
+            found[ascii(file.name)] = [size, *threads.map(crc, [file] * len(starts), starts)]
         return found

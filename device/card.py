@@ -16,10 +16,10 @@ from mobilize.device.results.files import read_results
 from mobilize.device.results.report import tables
 from mobilize.device.results.report.summary import escape
 from mobilize.device.results.result import Result
-from mobilize.device.runner.library import RUNTIME_VERSION
 from mobilize.errors import BadInputError, MobilizeError
 from mobilize.integrity import verified_sha256
 from mobilize.manifest import Adapter, Source
+from mobilize.native import RUNTIME_VERSION
 from mobilize.progress import SILENT, Progress
 from mobilize.text import printable
 

@@ -187,8 +187,6 @@ def _manifest(
         activations=settings.activations or "fp32",
         predicted_peak_bytes=peak,
         engine="direct" if shape else "litert-torch",
-        think=plan.chat.think,
-        tool_calls=plan.chat.tool_calls,
-        leading_space=plan.chat.leading_space,
+        **plan.chat.for_manifest,
         tools={name: version(name) for name in _PACKAGES + (() if shape else torch_engine.PACKAGES)},
     )

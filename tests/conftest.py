@@ -8,7 +8,7 @@ from mobilize.export import export, preparation
 from mobilize.export.bundle import checks
 from tests.support.checkpoints import tiny_checkpoint, write_json
 from tests.support.children import without_a_child
-from tests.support.vulkan import software_vulkan, with_slow_steps
+from tests.support.vulkan import software_vulkan
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -88,12 +88,6 @@ def trained_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def trained_bundle(trained_model):
     return export(trained_model, output=trained_model.parent, ctx="1k").path
-
-
-@pytest.fixture(scope="session")
-def gpu_model(trained_model):
-    """The trained model in a form whose text on the GPU backend can be relied on."""
-    return with_slow_steps(trained_model, trained_model.with_name("slow"))
 
 
 @pytest.fixture(scope="session")

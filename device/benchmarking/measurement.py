@@ -136,7 +136,6 @@ class Measurement:
         with self.progress.task("cold load"), self._loaded(cold=True) as job:
             pass
         self.result.load.cold_peak_bytes = job.peak_rss or None
-        self.device.keep_warm(self.engine.path, self.cache)
 
     def _load_warm(self) -> None:
         with self._loaded():

@@ -112,7 +112,7 @@ class DeviceEngine(ChatEngine):
         sampler, seed = setup.sampler, secrets.randbits(31) if setup.seed is None else setup.seed
         fractions = (max(1, _millionths(value)) for value in (sampler.top_p, sampler.temperature))
         lists = (json.dumps(items) if items else "" for items in (history, setup.tools))
-        form = _switch(setup.think), setup.template, int(setup.constrained), int(setup.drafts)
+        form = _switch(setup.think), setup.template, int(setup.constrained), int(setup.drafts), int(setup.streams_calls)
         self.reply_s = 0
         return _DeviceConversation(self, "converse", sampler.top_k, *fractions, seed % 2**32, *lists, *form)
 
@@ -127,9 +127,10 @@ class _DeviceConversation(Conversation):
     def send(self, message: Message, decoding: Decoding) -> Iterator[Piece]:
         engine, (kind, constraint) = self._engine, decoding.constraint or ("", "")
         limits = _switch(decoding.think), decoding.budget, decoding.max_tokens, math.ceil(engine.limit_s * 1000)
-        forced = decoding.forced is not None
-        tokens = (f"{decoding.forced},", MAX_VOCABULARY) if forced else (_listed(decoding.suppressed), 0)
-        penalties = map(_millionths, (decoding.presence_penalty, decoding.frequency_penalty))
+        tokens = "-" if decoding.suppressed is None else _listed(decoding.suppressed), 0
+        if decoding.forced is not None:
+            tokens = _listed([decoding.forced]), MAX_VOCABULARY
+        penalties = (_millionths(value) for _, value in decoding.penalties)
         options = *limits, CONSTRAINT_TYPES.get(kind, 0), constraint, *tokens, *penalties
         self._events = engine.events("send", self._slot, json.dumps(message), *options)
         latest: dict[str, Event] = {}

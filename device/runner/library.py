@@ -12,15 +12,15 @@ from filelock import FileLock
 
 from mobilize.errors import BadInputError, PlatformError
 from mobilize.files import cache_dir, replacing, sha256_file
+from mobilize.native import RUNTIME_VERSION
 from mobilize.progress import SILENT, Progress
 
-RUNTIME_VERSION = "0.18.1"
 SETTING = "MOBILIZE_ANDROID_RUNTIME"
 
 # Of liblitert-lm.so in the litert-lm-api wheel for each ABI.
 SHA256 = {
-    "arm64-v8a": "704b891fe25e9a526af717682e33b8f6310355be9e566821e2530499bffb1cc9",
-    "x86_64": "0ee82be5fa62e57975f4ab974cce24d7b5a8b8fcaf820ee040ed93c667a72479",
+    "arm64-v8a": "a05484176667cb2e4c9168ce3b771787a93ce662e01d9876cd9e993975851ab4",
+    "x86_64": "b6a3309b38b4ea54f8f2c3ff6a12d280be4bb00ce174c05cef4e00e4cbe74fd2",
 }
 
 

@@ -8,6 +8,7 @@
 #define POLL_MS 20
 #define REPLY_POLL_MS 2 /* the step after a reply waits this long at most */
 #define SLOTS 8
+#define CALL_CHANNEL "mobilize.call" /* as in conversation.py */
 
 static Handle engine, conversations[SLOTS];
 static _Atomic bool streaming;
@@ -46,16 +47,18 @@ static bool fail(const char *why) {
 
 static bool runtime_failed(void) { return fail(litert_lm_get_last_error_message()); }
 
+static bool succeeded(int failed) { return !failed || runtime_failed(); }
+
 /* The host sends the step that uses a conversation before it knows that one was made. */
 static bool is_open(const char *field) { return *slot(field) || fail("the conversation was not opened"); }
 
-/* Runs on the runtime's thread. The last chunk is final or carries an error. */
-static void on_chunk(void *unused, Handle chunk) {
+/* Runs on the runtime's thread. */
+static void on_chunk(void *unused, Handle streamed) {
     (void)unused;
-    const char *error = litert_lm_stream_chunk_get_error(chunk), *text = litert_lm_stream_chunk_get_text(chunk);
-    if (!error && text && *text) say("chunk", text);
-    if (!error && !litert_lm_stream_chunk_is_final(chunk)) return;
-    say("decoded", error);
+    Chunk chunk = read_chunk(streamed);
+    if (chunk.text && *chunk.text) say("chunk", chunk.text);
+    if (!chunk.last) return;
+    say("decoded", chunk.error);
     streaming = false;
 }
 
@@ -63,6 +66,8 @@ static void on_chunk(void *unused, Handle chunk) {
 static bool library(char **field) {
     void *handle = open_library(field[0]);
     if (!handle) return fail(library_error());
+    litert_lm_get_api_version = find_symbol(handle, "litert_lm_get_api_version");
+    if (!litert_lm_get_api_version || !is_known_runtime()) return fail("this is not LiteRT-LM " RUNTIME_VERSION);
 #define FIND(result, name, ...) \
     if (!(litert_lm_##name = find_symbol(handle, "litert_lm_" #name))) return fail(library_error());
     LITERT_LM_FUNCTIONS(FIND)
@@ -73,51 +78,62 @@ static bool library(char **field) {
    With DECODE_TOKENS, every decode runs that long, whatever stop tokens the model gives. */
 static bool load(char **field) {
     int threads = number(field[3]), context = number(field[4]), decode_tokens = number(field[5]);
-    Handle settings = litert_lm_engine_settings_create(field[0], field[2], NULL, NULL);
-    if (!settings) return runtime_failed();
-    litert_lm_engine_settings_set_cache_dir(settings, field[1]);
-    /* Loaded later, the drafter would add a file to a weight cache that is sealed by then. */
-    litert_lm_engine_settings_set_enable_speculative_decoding(settings, number(field[6]));
-    if (threads) litert_lm_engine_settings_set_num_threads(settings, threads);
-    if (context) litert_lm_engine_settings_set_max_num_tokens(settings, context);
-    /* Otherwise the upload would count as part of the first prefill. */
-    if (equal(field[2], "gpu")) litert_lm_engine_settings_set_gpu_wait_for_weight_uploads(settings, true);
-    if (decode_tokens) {
-        litert_lm_engine_settings_enable_benchmark(settings);
-        litert_lm_engine_settings_set_num_decode_tokens(settings, decode_tokens);
-    }
-    if (!(engine = litert_lm_engine_create(settings))) return runtime_failed();
+    Handle settings = NULL;
+    int failed =
+        litert_lm_engine_settings_create(field[0], field[2], NULL, NULL, &settings) ||
+        litert_lm_engine_settings_set_cache_dir(settings, field[1]) ||
+        /* Loaded later, the drafter would add a file to a weight cache that is sealed by then. */
+        set_drafting(litert_lm_engine_settings_set_speculative_decoding_config, settings, number(field[6])) ||
+        (threads && litert_lm_engine_settings_set_num_threads(settings, threads)) ||
+        (context && litert_lm_engine_settings_set_max_num_tokens(settings, context)) ||
+        /* Otherwise the upload would count as part of the first prefill. */
+        (equal(field[2], "gpu") && litert_lm_engine_settings_set_gpu_wait_for_weight_uploads(settings, true)) ||
+        (decode_tokens && (litert_lm_engine_settings_enable_benchmark(settings) ||
+                           litert_lm_engine_settings_set_num_decode_tokens(settings, decode_tokens))) ||
+        litert_lm_engine_create(settings, &engine);
     litert_lm_engine_settings_delete(settings);
-    return true;
+    return succeeded(failed);
+}
+
+/* The ids last until `*result` is deleted. */
+static int tokens_of(const char *text, const int **ids, size_t *count, Handle *result) {
+    return litert_lm_engine_tokenize(engine, text, result) || litert_lm_tokenize_result_get_tokens(*result, ids) ||
+           litert_lm_tokenize_result_get_num_tokens(*result, count);
+}
+
+/* The text lasts until `*result` is deleted. */
+static int text_of(const int *ids, size_t count, const char **text, Handle *result) {
+    return litert_lm_engine_detokenize(engine, ids, count, result) ||
+           litert_lm_detokenize_result_get_string(*result, text);
 }
 
 /* The passage, repeated or cut to `count` tokens. */
-static Handle make_prompt(const char *passage, size_t count) {
-    Handle tokens = litert_lm_engine_tokenize(engine, passage);
-    size_t period = tokens ? litert_lm_tokenize_result_get_num_tokens(tokens) : 0;
-    if (!period) return NULL;
-    const int *source = litert_lm_tokenize_result_get_tokens(tokens);
+static int make_prompt(const char *passage, size_t count, Handle *input) {
+    Handle tokenized = NULL, detokenized = NULL;
+    const int *source;
+    const char *text;
+    size_t period;
     int *ids = allocate(count * sizeof *ids);
-    for (size_t i = 0; i < count; i++) ids[i] = source[i % period];
-    litert_lm_tokenize_result_delete(tokens);
-    Handle detokenized = litert_lm_engine_detokenize(engine, ids, count);
-    release(ids);
-    if (!detokenized) return NULL;
-    const char *text = litert_lm_detokenize_result_get_string(detokenized);
-    Handle input = litert_lm_input_data_create(INPUT_TEXT, text, length(text));
+    int failed = tokens_of(passage, &source, &period, &tokenized) || !period;
+    for (size_t i = 0; !failed && i < count; i++) ids[i] = source[i % period];
+    failed = failed || text_of(ids, count, &text, &detokenized) ||
+             litert_lm_input_data_create(INPUT_TEXT, text, length(text), input);
     litert_lm_detokenize_result_delete(detokenized);
-    return input;
+    litert_lm_tokenize_result_delete(tokenized);
+    release(ids);
+    return failed;
 }
 
 /* generate PROMPT_TOKENS PASSAGE: one timed prefill and decode, in a new session and with no chat template. */
 static bool generate(char **field) {
-    Handle input = make_prompt(field[1], (size_t)parse_number(field[0]));
-    if (!input) return runtime_failed();
-    Handle config = litert_lm_session_config_create();
-    litert_lm_session_config_set_apply_prompt_template(config, false);
-    litert_lm_session_config_set_enable_speculative_decoding(config, false); /* it would race through a loop */
-    Handle session = litert_lm_engine_create_session(engine, config);
-    if (!session) return runtime_failed();
+    Handle input = NULL, config = NULL, session = NULL, info = NULL;
+    /* The drafter is off, because it would race through a text that repeats itself. */
+    if (make_prompt(field[1], (size_t)parse_number(field[0]), &input) || litert_lm_session_config_create(&config) ||
+        litert_lm_session_config_set_apply_prompt_template(config, false) ||
+        set_drafting(litert_lm_session_config_set_speculative_decoding_config, config, false) ||
+        litert_lm_engine_create_session(engine, config, &session)) {
+        return runtime_failed();
+    }
     litert_lm_session_config_delete(config);
 
     mark("prefill");
@@ -127,11 +143,13 @@ static bool generate(char **field) {
     if (litert_lm_session_run_decode_async(session, on_chunk, NULL)) return runtime_failed();
     while (streaming) sleep_ms(POLL_MS);
 
-    Handle info = litert_lm_session_get_benchmark_info(session);
-    if (!info) return runtime_failed();
+    size_t prompt = 0, decoded = 0; /* a decode that failed has no count, and its `decoded` event says why */
+    if (litert_lm_session_get_benchmark_info(session, &info)) return runtime_failed();
+    litert_lm_benchmark_info_get_prefill_token_count_at(info, 0, &prompt);
+    litert_lm_benchmark_info_get_decode_token_count_at(info, 0, &decoded);
     Event counts = event("counts");
-    put_number(&counts, "prompt", litert_lm_benchmark_info_get_prefill_token_count_at(info, 0));
-    put_number(&counts, "decoded", litert_lm_benchmark_info_get_decode_token_count_at(info, 0));
+    put_number(&counts, "prompt", (int64_t)prompt);
+    put_number(&counts, "decoded", (int64_t)decoded);
     report(&counts);
     litert_lm_benchmark_info_delete(info);
     litert_lm_input_data_delete(input);
@@ -146,37 +164,37 @@ static bool close_slot(char **field) {
     return true;
 }
 
-/* converse SLOT TOP_K TOP_P TEMPERATURE SEED HISTORY_JSON TOOLS_JSON THINK TEMPLATE CONSTRAINED DRAFTS. Fractions come
-   in millionths, and THINK is 1, 0, or -1 for the bundle's default. With a TEMPLATE, thoughts stay in the cache. */
+/* converse SLOT TOP_K TOP_P TEMPERATURE SEED HISTORY_JSON TOOLS_JSON THINK TEMPLATE CONSTRAINED DRAFTS STREAMS_CALLS.
+   Fractions come in millionths, and THINK is 1, 0, or -1 for the bundle's default. With a TEMPLATE, thoughts stay in
+   the cache. */
 static bool converse(char **field) {
     close_slot(field);
     float top_p = fraction(field[2]), temperature = fraction(field[3]);
     int top_k = number(field[1]), seed = number(field[4]);
-    Handle config = conversation_config(field[5], field[6], top_k, top_p, temperature, seed, number(field[10]));
-    Handle thinking = litert_lm_thinking_config_create();
-    litert_lm_thinking_config_set_enable_thinking(thinking, number(field[7]));
-    if (number(field[7]) >= 0) litert_lm_conversation_config_set_thinking_config(config, thinking);
-    litert_lm_thinking_config_delete(thinking);
-    if (*field[8]) {
-        litert_lm_conversation_config_set_prompt_template(config, field[8]);
-        litert_lm_conversation_config_set_filter_channel_content_from_kv_cache(config, false);
-    }
-    if (number(field[9])) litert_lm_conversation_config_set_constraint_provider(config, &(int){LLGUIDANCE});
-    return (*slot(field[0]) = create_conversation(engine, config)) || runtime_failed();
+    Handle config = NULL;
+    int failed =
+        configure_conversation(field[5], field[6], top_k, top_p, temperature, seed, number(field[10]), &config) ||
+        set_thinking(litert_lm_conversation_config_set_thinking_config, config, number(field[7]), 0) ||
+        (*field[8] && (litert_lm_conversation_config_set_prompt_template(config, field[8]) ||
+                       litert_lm_conversation_config_set_filter_channel_content_from_kv_cache(config, false))) ||
+        (number(field[9]) && litert_lm_conversation_config_set_constraint_provider(config, LLGUIDANCE)) ||
+        litert_lm_conversation_config_set_stream_tool_calls(config, number(field[11]), CALL_CHANNEL) ||
+        litert_lm_conversation_create(engine, config, slot(field[0]));
+    litert_lm_conversation_config_delete(config);
+    return succeeded(failed);
 }
 
 /* clone SLOT ORIGINAL_SLOT */
 static bool clone(char **field) {
     close_slot(field);
-    if (!is_open(field[1])) return false;
-    return (*slot(field[0]) = litert_lm_conversation_clone(*slot(field[1]))) || runtime_failed();
+    return is_open(field[1]) && succeeded(litert_lm_conversation_clone(*slot(field[1]), slot(field[0])));
 }
 
 /* render SLOT MESSAGE_JSON: the text that sending the message would add to the prompt. */
 static bool render(char **field) {
+    const char *text;
     if (!is_open(field[0])) return false;
-    const char *text = litert_lm_conversation_render_message_to_string(*slot(field[0]), field[1]);
-    if (!text) return runtime_failed();
+    if (litert_lm_conversation_render_message_to_string(*slot(field[0]), field[1], &text)) return runtime_failed();
     say("text", text);
     return true;
 }
@@ -193,23 +211,26 @@ static bool for_each_part(char *field, bool (*step)(const char *part)) {
 }
 
 static bool report_tokens(const char *text) {
-    Handle result = litert_lm_engine_tokenize(engine, text);
-    if (!result) return runtime_failed();
+    Handle result = NULL;
+    const int *ids;
+    size_t count;
+    if (tokens_of(text, &ids, &count, &result)) return runtime_failed();
     Event tokens = event("tokens");
-    size_t count = litert_lm_tokenize_result_get_num_tokens(result);
-    put_numbers(&tokens, "ids", litert_lm_tokenize_result_get_tokens(result), count);
+    put_numbers(&tokens, "ids", ids, count);
     report(&tokens);
     litert_lm_tokenize_result_delete(result);
     return true;
 }
 
 static bool report_text(const char *listed) {
+    Handle result = NULL;
+    const char *text;
     int *ids;
     size_t count = numbers(listed, &ids);
-    Handle result = litert_lm_engine_detokenize(engine, ids, count);
+    int failed = text_of(ids, count, &text, &result);
     release(ids);
-    if (!result) return runtime_failed();
-    say("text", litert_lm_detokenize_result_get_string(result));
+    if (failed) return runtime_failed();
+    say("text", text);
     litert_lm_detokenize_result_delete(result);
     return true;
 }
@@ -220,8 +241,9 @@ static bool tokenize(char **field) { return for_each_part(field[0], report_token
 /* detokenize LISTS_OF_IDS */
 static bool detokenize(char **field) { return for_each_part(field[0], report_text); }
 
-/* Suppresses the listed tokens, or with a `vocabulary`, all of it but the one listed. */
-static void suppress(Handle options, const char *listed, int vocabulary) {
+/* Suppresses the listed tokens, or with a `vocabulary`, all of it but the one listed. "-" keeps the bundle's list. */
+static int suppress(Handle options, const char *listed, int vocabulary) {
+    if (equal(listed, "-")) return 0;
     int *ids;
     size_t count = numbers(listed, &ids);
     if (vocabulary) {
@@ -230,40 +252,36 @@ static void suppress(Handle options, const char *listed, int vocabulary) {
         ids = allocate((count = (size_t)vocabulary - 1) * sizeof *ids);
         for (int id = 0; id < vocabulary - 1; id++) ids[id] = id + (id >= allowed);
     }
-    Handle config = litert_lm_suppress_tokens_config_create();
-    litert_lm_suppress_tokens_config_set_suppress_tokens(config, ids, count);
-    if (count) litert_lm_conversation_optional_args_set_suppress_tokens_config(options, config);
-    litert_lm_suppress_tokens_config_delete(config);
+    int failed = set_suppressed(options, ids, count);
     release(ids);
+    return failed;
 }
 
-static void penalize(Handle options, float presence, float frequency) {
-    Handle config = litert_lm_repetition_penalty_config_create();
-    litert_lm_repetition_penalty_config_set_presence_penalty(config, presence);
-    litert_lm_repetition_penalty_config_set_frequency_penalty(config, frequency);
-    if (presence || frequency) litert_lm_conversation_optional_args_set_repetition_penalty_config(options, config);
-    litert_lm_repetition_penalty_config_delete(config);
-}
-
-/* send SLOT MESSAGE_JSON THINK THOUGHT_TOKENS REPLY_TOKENS LIMIT_MS CONSTRAINT_TYPE CONSTRAINT IDS VOCABULARY PRESENCE
-   FREQUENCY. A limit of zero is none. The reply is cancelled after LIMIT_MS, or when the next step arrives. */
+/* send SLOT MESSAGE_JSON THINK THOUGHT_TOKENS REPLY_TOKENS LIMIT_MS CONSTRAINT_TYPE CONSTRAINT IDS VOCABULARY
+   REPETITION PRESENCE FREQUENCY. A limit of zero is none. The reply is cancelled after LIMIT_MS, or when the next step
+   arrives. */
 static bool send(char **field) {
     if (!is_open(field[0])) return false;
-    Handle conversation = *slot(field[0]);
+    Handle conversation = *slot(field[0]), options = NULL;
     int64_t limit_us = parse_number(field[5]) * 1000, start_us = now_us();
-    Handle options = reply_options(number(field[2]), number(field[3]), number(field[4]));
-    if (number(field[6])) litert_lm_conversation_optional_args_set_constraint(options, number(field[6]), field[7]);
-    suppress(options, field[8], number(field[9]));
-    penalize(options, fraction(field[10]), fraction(field[11]));
+    int constraint = number(field[6]);
     streaming = true;
-    if (!start_reply(conversation, field[1], options, on_chunk, NULL)) return runtime_failed();
+    int failed = configure_reply(number(field[2]), number(field[3]), number(field[4]), &options) ||
+                 (constraint && litert_lm_conversation_optional_args_set_constraint(options, constraint, field[7])) ||
+                 suppress(options, field[8], number(field[9])) ||
+                 set_penalties(options, fraction(field[10]), fraction(field[11]), fraction(field[12])) ||
+                 litert_lm_conversation_send_message_stream(conversation, field[1], "{}", options, on_chunk, NULL);
+    litert_lm_conversation_optional_args_delete(options);
+    if (failed) return runtime_failed();
     while (streaming) { /* A cancel is repeated, because it does nothing between a prefill and its decoding. */
         if (!step_waits(REPLY_POLL_MS) && !(limit_us && now_us() - start_us > limit_us)) continue;
         litert_lm_conversation_cancel_process(conversation);
         sleep_ms(REPLY_POLL_MS);
     }
+    size_t tokens = 0; /* a conversation that failed may have no count, and its `decoded` event says why */
+    litert_lm_conversation_get_token_count(conversation, &tokens);
     Event counts = event("counts");
-    put_number(&counts, "context", litert_lm_conversation_get_token_count(conversation));
+    put_number(&counts, "context", (int64_t)tokens);
     report(&counts);
     return true;
 }
@@ -286,9 +304,9 @@ static const struct {
     bool (*run)(char **field);
     int arguments;
 } VERBS[] = {
-    {"library", library, 1},       {"load", load, 7},        {"generate", generate, 2}, {"converse", converse, 11},
+    {"library", library, 1},       {"load", load, 7},        {"generate", generate, 2}, {"converse", converse, 12},
     {"clone", clone, 2},           {"close", close_slot, 1}, {"render", render, 2},     {"tokenize", tokenize, 1},
-    {"detokenize", detokenize, 1}, {"send", send, 12},       {"ping", ping, 0},         {"quit", quit, 0},
+    {"detokenize", detokenize, 1}, {"send", send, 13},       {"ping", ping, 0},         {"quit", quit, 0},
 };
 
 static bool run_step(char **field, int count) {

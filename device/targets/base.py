@@ -119,9 +119,6 @@ class Device(ABC):
             with suppress(PlatformError):
                 self.transport.remove(folder)
 
-    def keep_warm(self, bundle: str, cache: str) -> None:  # noqa: B027
-        """After a cold load, make sure that later loads find its cache. On a phone, the push has seen to that."""
-
     @abstractmethod
     def require_room(self, needed: int, what: str) -> None:
         """Refuse work that would fill the storage, unless deleting idle weight caches makes room for it."""

@@ -3,7 +3,6 @@
 import platform
 import shutil
 from collections.abc import Sequence
-from importlib.metadata import version
 from pathlib import Path
 
 import psutil
@@ -17,9 +16,9 @@ from mobilize.device.targets.base import Device, PushedFile
 from mobilize.device.transport.local import LOCAL, Local
 from mobilize.errors import PlatformError
 from mobilize.files import cache_dir, cache_root, replacing, require_space, sha256_file
+from mobilize.native import RUNTIME_VERSION, library_path
 from mobilize.progress import Progress
-from mobilize.runtime import library_path
-from mobilize.weight_cache import WeightCache, is_useless, link_both_labels
+from mobilize.weight_cache import WeightCache, is_useless
 
 
 class Computer(Device):
@@ -49,7 +48,7 @@ class Computer(Device):
             with replacing(runner) as partial:
                 shutil.copyfile(binary, partial)
                 partial.chmod(0o755)
-        runtime = RuntimeInfo(name="LiteRT-LM", version=version("litert-lm-api"), sha256=sha256_file(library))
+        runtime = RuntimeInfo(name="LiteRT-LM", version=RUNTIME_VERSION, sha256=sha256_file(library))
         return Runner(self.transport, self.home, str(runner), str(library), runtime)
 
     def place(self, file: Path, sha256: str, progress: Progress, spare: int = 0, take_name: bool = False) -> PushedFile:
@@ -60,9 +59,6 @@ class Computer(Device):
         """The same cache as `mobilize.runtime.Engine` has."""
         self.transport.remove(f"{self.home}/cache")  # where version 0.1.0 kept them
         return WeightCache(bundle, library_path(), backend, context)
-
-    def keep_warm(self, bundle: str, cache: str) -> None:
-        link_both_labels(Path(bundle), Path(cache))
 
     def require_room(self, needed: int, what: str) -> None:
         if self.free_bytes() < needed:

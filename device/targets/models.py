@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from mobilize import webgpu
 from mobilize.bundle import Bundle, read_bundle
 from mobilize.cache_size import cache_bytes
 from mobilize.chat import require_threads
@@ -67,7 +66,6 @@ def load(
             with progress.task("load"):
                 engine.start()
             log = _log(held, engine.job, time.monotonic() - began) if backend == "gpu" else ""
-            engine.on_webgpu = webgpu.LOG_LINE in log
             if fallbacks := find_fallbacks(log):
                 progress.note(FALLBACK_WARNING.format(fallbacks[0]))
             yield engine

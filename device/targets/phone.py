@@ -13,7 +13,7 @@ from mobilize.cache_size import cache_bytes
 from mobilize.device.results.result import DeviceInfo, RuntimeInfo
 from mobilize.device.runner.build import runner_binary
 from mobilize.device.runner.job import Runner
-from mobilize.device.runner.library import RUNTIME_VERSION, SHA256, android_library
+from mobilize.device.runner.library import SHA256, android_library
 from mobilize.device.targets import readings, screen
 from mobilize.device.targets.base import Conditions, Device, PushedFile, Sensor, SystemLog
 from mobilize.device.targets.phone_caches import PhoneCache, PhoneCaches
@@ -22,6 +22,7 @@ from mobilize.device.targets.transfer import Transfer, holds
 from mobilize.device.transport.android import STORAGE, AndroidTransport
 from mobilize.errors import PlatformError
 from mobilize.files import sha256_file
+from mobilize.native import RUNTIME_VERSION
 from mobilize.progress import SILENT, Progress
 from mobilize.units import format_bytes
 from mobilize.weight_cache import variant

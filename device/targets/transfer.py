@@ -76,7 +76,7 @@ class Transfer:
                 whole = holds(link, self.partial, self.size, self.sha256)
             if whole:
                 move = f"mkdir -p {quote(posixpath.dirname(target))} && mv -f {self.partial} {quote(target)}"
-                # adb sets a date of whole seconds, which the runtime rounds either way when it names a weight cache.
+                # adb keeps the date of the source, and the runtime tells bundles apart only by name, size and date.
                 ready = f"touch {self.partial} && chmod 755 {self.partial}"
                 link.check(f"if [ -e {self.partial} ]; then {ready} && {move}; fi")
                 link.remove(self.folder)

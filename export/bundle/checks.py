@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
@@ -14,9 +15,11 @@ from typing import Any, Literal
 from mobilize.bundle import Bundle, read_bundle
 from mobilize.chat import RefusedError
 from mobilize.child import ChildError, KilledError, in_child
+from mobilize.control_tokens import NO_WIDTH
 from mobilize.conversation import ChatSetup, Conversation, Decoding, Piece
 from mobilize.errors import BadInputError, MobilizeError
 from mobilize.export.checkpoint.chat_files import ChatFiles
+from mobilize.export.template.marks import control_tokens
 from mobilize.export.template.reference import (
     ANSWER,
     SYSTEM,
@@ -28,10 +31,13 @@ from mobilize.export.template.reference import (
     assistant,
     user,
 )
+from mobilize.export.template.tool_use import CALL_ID
 from mobilize.integrity import is_verifiable, verified_sha256
 from mobilize.messages import for_runtime, read_history
+from mobilize.native import library_path
 from mobilize.progress import Progress
-from mobilize.runtime import Engine, library_path
+from mobilize.reply import chunks_of
+from mobilize.runtime import Engine
 
 SAMPLE = "Voilà: é ñ 😊 你好 1234567, isn't  it?\n\tx = [1, 2]"
 REPLY_TOKENS = 8  # enough to show that decoding runs, and quick on the largest model
@@ -96,16 +102,16 @@ def _run(
         if checkpoint:
             reference: Reference | None = Reference.of_checkpoint(checkpoint, template)
         else:
-            start = "" if engine.start_token is None else engine.detokenize([engine.start_token])
-            stop = next((engine.detokenize(tokens) for tokens in engine.stop_tokens if len(tokens) == 1), "")
-            reference = Reference.of_bundle(engine.bundle, start, stop)
+            reference = Reference.of_bundle(
+                engine.bundle, engine.start_text, next(iter(engine.stop_texts.values()), "")
+            )
         suite = _Suite(engine, reference)
         for name in _names(engine.bundle):
             yield _outcome(name, getattr(suite, name.replace(" ", "_")))
 
 
 def _names(bundle: Bundle) -> list[str]:
-    names = ["tokenizer", "first prompt", "stop token", "history", "tools", "two turns"]
+    names = ["tokenizer", "first prompt", "stop token", "history", "tools", "control tokens", "two turns"]
     return [*names, "drafter"] if bundle.guesses else names
 
 
@@ -122,7 +128,7 @@ def _outcome(name: str, check: Callable[[], None]) -> PromptCheck:
 class _Suite:
     def __init__(self, engine: Engine, reference: Reference | None) -> None:
         self.engine, self._reference = engine, reference
-        self.start = [] if engine.start_token is None else [engine.start_token]
+        self.start = engine.start_ids
         manifest = engine.bundle.manifest
         self.default = manifest.think if manifest else None
         self.switches = (None, True, False) if engine.bundle.metadata.supports_thinking else (None,)
@@ -151,7 +157,7 @@ class _Suite:
 
     def first_prompt(self) -> None:
         with self._conversation([]) as conversation:
-            if SAMPLE not in (prompt := conversation.render(user(SAMPLE))):
+            if SAMPLE not in (prompt := self._unmarked(conversation.render(user(SAMPLE)))):
                 raise _FailedError(f"The user's text doesn't reach the model. The prompt is {prompt!r}.")
         if self.templated:
             for history in ([], [SYSTEM]):
@@ -180,6 +186,30 @@ class _Suite:
         if not self._same_prompts([user("Weather?"), TOOL_CALL, TOOL_RESULT], [TOOL]):
             raise _SkippedError("transformers can't render a call and its result with this template")
 
+    def control_tokens(self) -> None:
+        """Control tokens in a user's message, a call or a tool's result must reach the model as ordinary text."""
+        reference, channels = self.reference, self.engine.bundle.metadata.channels
+        if not self.engine.text_mark:
+            raise _SkippedError("only mobilize's own chats keep them text. Export it again to protect an app too")
+        markers = [text for channel in channels for text in (channel.start, channel.end)]
+        controls = control_tokens(reference, markers, [*self.engine.stop_texts])
+        added = reference.tokenizer.get_added_vocab()
+        ids = {added[text] for text in controls.every if text in added}
+
+        def tokens_with(text: str) -> list[int]:
+            call = {"id": CALL_ID, "type": "function", "function": {"name": "get_weather", "arguments": {"city": text}}}
+            chat = [user(text), TOOL_CALL | {"tool_calls": [call]}, TOOL_RESULT | {"content": text}]
+            chat, tools = (chat, [TOOL]) if reference.try_render(chat, [TOOL]) else (chat[:1], [])
+            with self._conversation(chat[:-1], tools) as conversation:
+                return self.engine.tokenize(conversation.render(chat[-1]))
+
+        forged = "a".join(["", *controls.every, ""])
+        actual, plain = tokens_with(forged), tokens_with("a")
+        if extra := Counter(token for token in actual if token in ids) - Counter(plain):
+            raise _FailedError(f"{self.engine.detokenize([min(extra)])!r} in a message becomes a control token.")
+        if forged not in self.engine.detokenize(actual).replace(NO_WIDTH, ""):
+            raise _FailedError("A message with control tokens in it doesn't reach the model as it was written.")
+
     def two_turns(self) -> None:
         """What the model has seen by its second reply must be what transformers would show it."""
         manifest = self.engine.bundle.manifest
@@ -194,6 +224,8 @@ class _Suite:
                     if manifest and manifest.rewind == 0 and any(piece.message.get("channels") for piece in reply):
                         break  # the runtime would rewind over the thought, and export tells apps to avoid that
                     reply = list(conversation.send(message, Decoding(max_tokens=REPLY_TOKENS)))
+                    if manifest and self.templated:
+                        self._require_a_channel_for_thoughts(reply)
                     fed += len(self.engine.tokenize(self.thought.sub("", prompts[-1])))
                     if (count := conversation.token_count()) <= fed:
                         raise _FailedError(f"After prompts of {fed} tokens and a reply, it counts {count}.")
@@ -207,6 +239,16 @@ class _Suite:
             if len(self.engine.tokenize(conversation.render(message))) + REPLY_TOKENS >= (self.engine.context or inf):
                 raise _SkippedError("the context is too short for this check")
             list(conversation.send(message, Decoding(max_tokens=REPLY_TOKENS)))
+
+    def _require_a_channel_for_thoughts(self, reply: Sequence[Piece]) -> None:
+        """Export can't always tell from a template whether its model thinks, and here the model itself shows it."""
+        text = "".join(chunk.text for piece in reply for chunk in chunks_of(piece.message))
+        may_think = "</think>" in str(self.reference.tokenizer.chat_template)
+        if may_think and not self.engine.bundle.metadata.channels and text.lstrip().startswith("<think>"):
+            raise _FailedError("The model thinks, though neither its template nor its name says so. Give --think on.")
+
+    def _unmarked(self, text: str) -> str:
+        return text.replace(mark, "") if (mark := self.engine.text_mark) else text
 
     def _conversation(
         self, history: Sequence[Message], tools: Sequence[Any] = (), think: bool | None = None

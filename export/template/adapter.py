@@ -8,7 +8,10 @@ from dataclasses import asdict, dataclass
 from importlib import resources
 from typing import Any
 
+from mobilize.call_format import CallFormat
+from mobilize.control_tokens import Breaks
 from mobilize.errors import BadInputError
+from mobilize.export.template.marks import Marks
 from mobilize.export.template.minijinja import PYTHON_MACROS, literal, translate
 from mobilize.export.template.reference import (
     ANSWER,
@@ -25,7 +28,6 @@ from mobilize.export.template.reference import (
 )
 from mobilize.export.template.tokenizer import spaces_the_start
 from mobilize.export.template.tool_use import CALL_ID, IN_SYSTEM_MESSAGE, TAG
-from mobilize.manifest import CallFormat
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,9 @@ class _Adapter:
     moves_system: bool = False
     moves_tools: bool = False
     marker: str = FOLLOW_UP
+    part_separator: str = "\n"
+    breaks: Breaks = ()
+    framing_breaks: Breaks = ()
 
     def around(self, body: str, tokens: dict[str, str]) -> str:
         settings = ", ".join(f"{key}={literal(value)}" for key, value in asdict(self).items())
@@ -88,10 +93,11 @@ def _translated(reference: Reference) -> str:
     return f"{{%- if tools -%}}\n{tools}\n{{%- else -%}}\n{plain}\n{{%- endif -%}}"
 
 
-def set_template(metadata: Any, reference: Reference, starts: bool, think: bool, notes: list[str]) -> None:
-    """Give an LlmMetadata the template, and what follows from it: thinking, its channel and the parser of calls."""
+def set_template(
+    metadata: Any, reference: Reference, marks: Marks, starts: bool, think: bool, notes: list[str]
+) -> None:
+    """Give an LlmMetadata the template and the parser of calls. Call `set_thinking` first."""
     tokenizer, controls = reference.tokenizer, reference.tokenizer.added_tokens_decoder
-    drops_thoughts = _set_thinking(metadata, reference, notes)
     _set_tool_parser(metadata, reference, notes)
     stop, opening = reference.end_of_turn(), reference.render([user(QUESTION)])
     opens_with_text = reference.encode(opening)[0] not in controls and not opening.startswith(" ")
@@ -103,7 +109,7 @@ def set_template(metadata: Any, reference: Reference, starts: bool, think: bool,
         stop="" if stop is None else controls[stop].content,
         stop_eats_space=stop is not None and controls[stop].rstrip,
         think=think if metadata.supports_thinking else None,
-        drops_thoughts=drops_thoughts,
+        drops_thoughts=any(_drops_thoughts(reference, each.start, each.end) for each in metadata.channels),
         thought_end=metadata.channels[0].end if metadata.channels else "</think>",
         empty_reply="" if reference.try_render([user(QUESTION), assistant(""), user(FOLLOW_UP)]) else " ",
         tools_in_system=use.variable == IN_SYSTEM_MESSAGE,
@@ -114,6 +120,9 @@ def set_template(metadata: Any, reference: Reference, starts: bool, think: bool,
         call_id=CALL_ID * use.needs_ids,
         moves_system=reference.moves_system(),
         moves_tools="get_weather" in reference.second_turn([], [TOOL]),
+        part_separator=reference.part_separator(),
+        breaks=marks.every,
+        framing_breaks=marks.framing,
     )
     if moved := ["system message"] * adapter.moves_system + ["tools"] * adapter.moves_tools:
         notes.append(
@@ -125,8 +134,12 @@ def set_template(metadata: Any, reference: Reference, starts: bool, think: bool,
     metadata.jinja_prompt_template = adapter.around(alias + _translated(reference), reference.special_tokens)
 
 
-def _set_thinking(metadata: Any, reference: Reference, notes: list[str]) -> bool:
-    """Returns whether the template drops earlier turns' thoughts."""
+def set_thinking(metadata: Any, reference: Reference, said_to_think: bool, notes: list[str]) -> None:
+    """Give an LlmMetadata the thinking switch and the channel for thoughts, where the model has them.
+
+    Models that think and models that don't share templates, so one that only handles earlier thoughts settles nothing.
+    Then `said_to_think` does.
+    """
     on, off = (reference.try_render([user(QUESTION)], think=think) for think in (True, False))
     metadata.supports_thinking = on != off
     if on.partition(QUESTION)[0] != off.partition(QUESTION)[0]:
@@ -135,11 +148,17 @@ def _set_thinking(metadata: Any, reference: Reference, notes: list[str]) -> bool
             "To switch in mid-chat, start a new conversation with the history."
         )
     if (markers := _thought_markers(reference, metadata.supports_thinking, off)) is None:
-        return False
+        return
     start, end = markers
-    if not metadata.supports_thinking and off.rstrip().endswith(start.rstrip()):
+    opens = off.rstrip().endswith(start.rstrip())
+    if opens and not metadata.supports_thinking:
         notes.append("The template has no thinking switch and opens a thought, so the model thinks in every reply.")
-    metadata.channels.add(channel_name="thought", start=start, end=end, is_reasoning_channel=True)
+    if metadata.supports_thinking or start.rstrip() in off or said_to_think:  # a system message may ask for thoughts
+        metadata.channels.add(channel_name="thought", start=start, end=end, is_reasoning_channel=True)
+
+
+def _drops_thoughts(reference: Reference, start: str, end: str) -> bool:
+    """Whether the template leaves the thoughts of earlier turns out."""
     inline = assistant(f"{start}{THOUGHT}\n{end}\n\n{ANSWER}")
     return THOUGHT not in reference.try_render([user(QUESTION), inline, user(FOLLOW_UP)])
 
@@ -181,7 +200,7 @@ def _set_tool_parser(metadata: Any, reference: Reference, notes: list[str]) -> N
         if calls.syntax == "python":
             notes.append(
                 "This model calls tools in Python's syntax. The runtime leaves escapes such as \\n in strings, "
-                "and cuts a tool's name at - or a dot. mobilize's Chat allows for both, and an app must too."
+                "and cuts a tool's name at - or a dot. An app on Google's library must allow for both."
             )
 
 

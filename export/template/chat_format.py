@@ -1,6 +1,5 @@
 """How a model is spoken to: its tokenizer, template, control tokens and sampler, in the runtime's terms."""
 
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,28 +9,32 @@ from typing import Annotated, Any
 from litert_lm_builder.runtime.proto import llm_metadata_pb2, sampler_params_pb2
 from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt
 
+from mobilize.call_format import CallFormat
+from mobilize.chat import MAX_PENALTY, MAX_REPETITION_PENALTY
 from mobilize.config import read_json, validate
+from mobilize.control_tokens import MARK
 from mobilize.errors import BadInputError
 from mobilize.export.checkpoint.chat_files import ChatFiles
-from mobilize.export.template.adapter import completion_template, first_prompts, set_template
+from mobilize.export.template.adapter import completion_template, first_prompts, set_template, set_thinking
+from mobilize.export.template.marks import find_marks
 from mobilize.export.template.passages import sample_passages
 from mobilize.export.template.reference import BORROW_FILES, Reference
 from mobilize.export.template.tokenizer import for_runtime, strips_a_space
-from mobilize.manifest import CallFormat
-from mobilize.spelling import fatal_tokens
+from mobilize.manifest import Penalties
+from mobilize.native import RUNTIME_VERSION
 
-OLDEST_RUNTIME = "0.18.0"  # earlier ones load the bundle, and build other prompts after a thought
 DEFAULT_TOP_K = 50  # transformers' own. The runtime's is 1, which would make every reply greedy.
 MAX_TOP_K = 1024  # stands in for "no limit": the runtime sorts this many candidates at every token
 
 _ENDS_A_TURN = re.compile(r"<\|?(im_end|eot_id|eot|end|end_of_turn|turn)\|?>", re.IGNORECASE)
 _CHAT_NAME = re.compile(r"(?<![a-z])(instruct|chat|it$)(?![a-z])", re.IGNORECASE)
+_THINKING_NAME = re.compile(r"think|reason|(?<![a-z0-9])r1(?![0-9])", re.IGNORECASE)
 
 # Options of generation_config.json that a bundle has no place for, and the value that turns each off.
 _UNCARRIED = {
-    **dict.fromkeys(("repetition_penalty", "typical_p", "num_beams", "guidance_scale"), 1),
+    **dict.fromkeys(("typical_p", "num_beams", "guidance_scale"), 1),
     **dict.fromkeys(("no_repeat_ngram_size", "min_p", "top_h", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"), 0),
-    **dict.fromkeys(("presence_penalty", "frequency_penalty", "min_length", "min_new_tokens"), 0),
+    **dict.fromkeys(("min_length", "min_new_tokens"), 0),
     **dict.fromkeys(("stop_strings", "bad_words_ids", "begin_suppress_tokens", "sequence_bias")),
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty")),
 }
@@ -44,6 +47,9 @@ class _Generation(BaseModel):
     top_k: int | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     suppress_tokens: list[NonNegativeInt] | None = None
+    repetition_penalty: Annotated[float, Field(gt=0, le=MAX_REPETITION_PENALTY)] | None = None
+    presence_penalty: Annotated[float, Field(ge=-MAX_PENALTY, le=MAX_PENALTY)] | None = None
+    frequency_penalty: Annotated[float, Field(ge=-MAX_PENALTY, le=MAX_PENALTY)] | None = None
 
 
 @dataclass(frozen=True)
@@ -54,9 +60,18 @@ class ChatFormat:
     think: bool | None
     tool_calls: CallFormat | None
     leading_space: bool
+    penalties: Penalties
+    part_separator: str
+    text_mark: str | None
     tokens: int  # the ids that the model must have: the tokenizer's words, and the control tokens of a chat
     passages: list[list[int]]  # for checking the weights
     notes: tuple[str, ...]
+
+    @property
+    def for_manifest(self) -> dict[str, Any]:
+        """The manifest's fields that say how to chat."""
+        names = ("think", "tool_calls", "leading_space", "penalties", "part_separator", "text_mark")
+        return {name: getattr(self, name) for name in names}
 
     @property
     def has_thoughts(self) -> bool:
@@ -83,7 +98,7 @@ def read_chat_format(
     files = ChatFiles.of(source)
     reference = Reference.of_checkpoint(files, template)
     tokenizer, notes = reference.tokenizer, list[str]()
-    metadata = llm_metadata_pb2.LlmMetadata(max_num_tokens=context, min_runtime_version=OLDEST_RUNTIME)
+    metadata = llm_metadata_pb2.LlmMetadata(max_num_tokens=context, min_runtime_version=RUNTIME_VERSION)
     metadata.supports_thinking = metadata.supports_function_calling = False
     metadata.llm_model_type.generic_model.SetInParent()
     generation = _read_generation(files.generation, notes)
@@ -91,21 +106,24 @@ def read_chat_format(
 
     stops = [*_ids(generation.eos_token_id), *_ids(tokenizer.eos_token_id)]
     starts = tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
-    used = [tokenizer.vocab_size - 1]
+    used, controls = [tokenizer.vocab_size - 1], None
     if tokenizer.chat_template:
         prompts = first_prompts(reference)
         printed = starts or "bos_token" in str(tokenizer.chat_template)
         starts = printed and all(reference.encode(prompt)[:1] == [tokenizer.bos_token_id] for prompt in prompts)
         stops += [*_ids(reference.end_of_turn()), *reference.encode(reference.tool_use.stop)]
         used += reference.encode("".join(prompts))
-        set_template(metadata, reference, starts, think, notes)
+        set_thinking(metadata, reference, think or bool(_THINKING_NAME.search(files.name)), notes)
+        marks = find_marks(reference, [text for each in metadata.channels for text in (each.start, each.end)], stops)
+        set_template(metadata, reference, marks, starts, think, notes)
+        controls = marks.tokens.every
     else:
         metadata.jinja_prompt_template = completion_template()
         if not files.completion:
             _refuse_a_chat_model(files, tokenizer, stops)
             notes.append("The checkpoint has no chat template, so the bundle completes plain text.")
-    if think and not metadata.supports_thinking:
-        raise BadInputError("--think on needs a model whose template has a thinking switch, and this one has none.")
+    if think and not (metadata.supports_thinking or metadata.channels):
+        raise BadInputError("--think on needs a model whose template has a thinking switch or handles thoughts.")
     if not stops:
         raise BadInputError(
             f"{files.name} names no token that ends a reply. Set eos_token_id in generation_config.json."
@@ -120,9 +138,9 @@ def read_chat_format(
             f"The model's embedding has no row for {len(extra)} of the tokenizer's added tokens "
             f"({', '.join(extra[:5])}), so the bundle reads those as ordinary text."
         )
-    packed = for_runtime(tokenizer.backend_tokenizer.to_str(), bool(tokenizer.chat_template), vocabulary)
-    if suppressed := {*(generation.suppress_tokens or ()), *fatal_tokens(json.loads(packed))}:
-        metadata.suppress_tokens.ids.extend(sorted(suppressed))
+    packed = for_runtime(tokenizer.backend_tokenizer.to_str(), controls, vocabulary)
+    if generation.suppress_tokens:
+        metadata.suppress_tokens.ids.extend(sorted(set(generation.suppress_tokens)))
     yield ChatFormat(
         tokenizer=packed,
         metadata=metadata.SerializeToString(deterministic=True),
@@ -130,6 +148,9 @@ def read_chat_format(
         think=think if metadata.supports_thinking else None,
         tool_calls=reference.tool_use.calls,
         leading_space=bool(tokenizer.chat_template) and strips_a_space(tokenizer.backend_tokenizer.to_str()),
+        penalties=_penalties(generation, notes),
+        part_separator=reference.part_separator(),
+        text_mark=None if controls is None else MARK,
         tokens=max(*used, *stops) + 1,
         passages=sample_passages(reference, context),
         notes=tuple(notes),
@@ -160,8 +181,15 @@ def _read_generation(file: Path, notes: list[str]) -> _Generation:
     name, settings = file.name, read_json(file)
     for option, off in _UNCARRIED.items():
         if settings.get(option) not in (None, off, []):
-            notes.append(f"{name} sets {option} = {settings[option]}, which a bundle can't carry. Set it in the app.")
+            notes.append(f"{name} sets {option} = {settings[option]}, which a bundle can't carry.")
     return validate(_Generation, settings, str(file))
+
+
+def _penalties(generation: _Generation, notes: list[str]) -> Penalties:
+    if (repetition := generation.repetition_penalty or 1) < 1:
+        notes.append(f"The checkpoint sets repetition_penalty = {repetition}. The runtime takes none below 1.")
+    presence, frequency = generation.presence_penalty or 0, generation.frequency_penalty or 0
+    return Penalties(repetition=max(repetition, 1), presence=presence, frequency=frequency)
 
 
 def _set_sampler(metadata: Any, generation: _Generation, notes: list[str]) -> None:

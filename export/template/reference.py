@@ -170,6 +170,12 @@ class Reference:
         chat = [*history, user(QUESTION), assistant(ANSWER), user(FOLLOW_UP)]
         return self.try_render(chat, tools).partition(ANSWER)[2]
 
+    def part_separator(self) -> str:
+        """What the template puts between two text parts of a message. A newline if it takes no parts."""
+        parts = [{"type": "text", "text": text} for text in (QUESTION, FOLLOW_UP)]
+        between = re.search(rf"{QUESTION}(\s*){FOLLOW_UP}", self.try_render([{"role": "user", "content": parts}]))
+        return between[1] if between else "\n"
+
     def moves_system(self) -> bool:
         """Whether the template puts the system message in the last user turn, as Mistral's do."""
         return SYSTEM["content"] in self.second_turn([SYSTEM])

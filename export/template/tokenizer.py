@@ -1,7 +1,10 @@
 """The tokenizer as the runtime needs it: it encodes a chat a turn at a time, and decodes a token at a time."""
 
 import json
+from collections.abc import Collection
 from typing import Any
+
+from mobilize.control_tokens import MARK
 
 
 def _steps(component: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
@@ -23,17 +26,26 @@ def strips_a_space(text: str) -> bool:
     )
 
 
-def for_runtime(text: str, chat: bool, vocabulary: int | None = None) -> bytes:
-    """Adapt a tokenizer.json. For a chat, the template then prints any space that belongs at the very start.
+def for_runtime(text: str, controls: Collection[str] | None, vocabulary: int | None = None) -> bytes:
+    """Adapt a tokenizer.json. `controls` are a chat model's control tokens, and None for a model without a template.
 
+    A template prints any space that belongs at the very start, and marks the control tokens that are to stay text.
     Added tokens whose ids are past the model's `vocabulary` are left out, so that their text is spelled in pieces.
     """
     document = json.loads(text) | {"truncation": None, "padding": None}
     if vocabulary:
         document["added_tokens"] = [token for token in document["added_tokens"] if token["id"] < vocabulary]
-    for step in _steps(document["pre_tokenizer"], "pretokenizers") if chat else ():
+    for step in _steps(document["pre_tokenizer"], "pretokenizers") if controls is not None else ():
         if step.get("prepend_scheme") == "first":
             step["prepend_scheme"] = "never"
+    if controls is not None:
+        for token in document["added_tokens"]:  # otherwise it would be looked for after the mark has been deleted
+            token["normalized"] &= token["content"] not in controls
+        unmark = {"type": "Replace", "pattern": {"String": MARK}, "content": ""}
+        document["normalizer"] = {
+            "type": "Sequence",
+            "normalizers": [unmark, *_steps(document["normalizer"], "normalizers")],
+        }
     decoders = []
     for step in _steps(document["decoder"], "decoders"):
         if step["type"] == "ByteFallback":

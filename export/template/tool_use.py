@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from mobilize.manifest import CallFormat
+from mobilize.call_format import CallFormat
 
 Message = dict[str, Any]
 Render = Callable[[Sequence[Message], dict[str, Any]], str]  # from messages and variables; empty if it refuses
@@ -122,8 +122,8 @@ def _read_call(turn: str, header: str, ending: str) -> tuple[CallFormat | None, 
     # The runtime needs both markers, and drops arguments that stand under the key `parameters`.
     if end and (syntax in ("python", "gemma") or (syntax.startswith("json") and '"arguments"' in body)):
         return CallFormat(syntax=syntax, start=start, end=end, parser="runtime"), stop
-    is_bare = syntax == "json" and (opening or before.strip() in header)
-    if syntax not in ("python", "gemma") and (start or is_bare):
+    is_bare = syntax in ("json", "python") and (opening or before.strip() in header)
+    if start or is_bare:
         return CallFormat(syntax=syntax, start=start, end=end, parser="mobilize"), stop
     return None, ""
 

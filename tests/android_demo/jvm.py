@@ -14,8 +14,8 @@ from mobilize.android_demo.toolchain import QUICK_START, find_toolchain, run
 from mobilize.device.runner.library import android_library
 from mobilize.files import sha256_file
 from mobilize.memory import APP_RAM_SHARE
+from mobilize.native import library_path
 from mobilize.progress import SILENT
-from mobilize.runtime import library_path
 from tests.release.surface import RELEASES
 
 JAVA = Path(__file__).parent / "java"

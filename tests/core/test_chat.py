@@ -8,13 +8,13 @@ import pytest
 
 from mobilize import BadInputError, PlatformError
 from mobilize.chat import require_threads
-from mobilize.conversation import Decoding
-from mobilize.device import load
 from mobilize.export import export
 from mobilize.export.template.reference import TOOL_CALL
 from mobilize.runtime import ContextFullError, Engine
-from tests.support.actor import CALLS, FIRST, RESULTS, STORY, TOOLS, assistant, user
+from tests.support import tokenizers
+from tests.support.actor import CALLS, FIRST, RESULTS, SPLIT, STORY, TOOLS, WRITTEN_CALLS, assistant, user
 from tests.support.actor import THOUGHT as ACTORS_THOUGHT
+from tests.support.checkpoints import tiny_checkpoint, write_json
 from tests.support.replies import AppChat, collect
 from tests.support.training import ANSWER, FOLLOW_UP, QUESTION, SECOND_ANSWER, SECOND_THOUGHT, THOUGHT, TOOL
 
@@ -27,9 +27,7 @@ def thinker(trained_model, tmp_path_factory):
 
 def prompt_tokens(bundle, message, history=(), think=None):
     with Engine(bundle) as engine:
-        return (engine.start_token is not None) + len(
-            engine.tokenize(engine.chat(history, think=think).render(message))
-        )
+        return len(engine.start_ids + engine.tokenize(engine.chat(history, think=think).render(message)))
 
 
 def test_thinking_is_set_by_the_request_or_else_the_chat_or_else_the_bundle(start, thinker):
@@ -252,12 +250,19 @@ def test_what_the_template_has_no_place_for_is_refused(start, tiny_model, tmp_pa
 
 def test_tools_are_called_and_their_results_are_seen(start, actor):
     with start(actor) as engine, engine.chat(tools=TOOLS) as chat:
-        as_written = [("weather", {key: str(value) for key, value in call.items()}) for call in CALLS]
-        assert collect(chat.send("Weather?")) == ("", "", as_written)
+        assert collect(chat.send("Weather?")) == ("", "", [("weather", call) for call in CALLS])
+        whole, seen = chat.usage.reply_tokens, chat.token_count
+        assert (whole, chat.usage.first_token_s > 0) == (len(engine.tokenize(WRITTEN_CALLS)) + 1, True)
         assert collect(chat.send(RESULTS))[1] == "Sun, then rain."
-        cut = engine.chat(tools=TOOLS)
-        assert collect(cut.send("Weather?", max_tokens=30))[2] == []  # a part of a call is no call
-        assert cut.usage.ending == "max_tokens"
+        assert chat.usage.reused_tokens == seen
+
+        def reply(max_tokens):
+            with engine.chat(tools=TOOLS) as cut:
+                _, text, calls = collect(cut.send("Weather?", max_tokens=max_tokens))
+            return text, len(calls), cut.usage.ending
+
+        assert reply(30) == (engine.detokenize(engine.tokenize(WRITTEN_CALLS)[:30]), 0, "max_tokens")
+        assert (reply(whole - 1), reply(whole)) == (("", 2, "max_tokens"), ("", 2, "complete"))
 
 
 def test_a_reply_says_how_it_ended_and_counts_its_tokens(start, actor):
@@ -282,14 +287,36 @@ def test_a_reply_says_how_it_ended_and_counts_its_tokens(start, actor):
         assert collect(engine.chat(template=False).send(STORY, stop="\n"))[1] == "there was a fox."
 
 
-def test_a_character_that_would_abort_the_runtime_is_not_written_in_a_chat_or_in_an_app(actor):
-    """The actor has only bytes for a full-width comma."""
-    with load(actor, "local") as engine:
-        assert collect(engine.chat().send("Comma?"))[1].startswith("One")
+def test_a_character_that_takes_several_tokens_is_written_in_a_chat_and_in_an_app(start, actor):
+    """The actor has only bytes for these."""
+    with start(actor) as engine:
+        assert collect(engine.chat().send("Comma?"))[1] == SPLIT
         with AppChat(engine) as app:
-            assert collect(app.send("Comma?"))[1].startswith("One")
-        with AppChat(engine) as app, pytest.raises(PlatformError, match="crashed with signal"):
-            list(app.conversation.send(user("Comma?"), Decoding(suppressed=[0])))  # in place of the bundle's list
+            assert collect(app.send("Comma?"))[1] == SPLIT
+
+
+def test_a_repetition_penalty_is_the_checkpoints_unless_another_is_given(start, talker, tmp_path):
+    folder = tiny_checkpoint(tmp_path)
+    write_json(folder / "generation_config.json", {"suppress_tokens": list(range(260)), "repetition_penalty": 8})
+
+    def reply(engine, **options):
+        return [chunk.text for chunk in engine.chat().send("Hi", max_tokens=30, **options)]
+
+    with Engine(talker(300)) as plain, start(export(folder, output=folder, ctx=300, verify=False).path) as engine:
+        assert reply(engine, repetition_penalty=1) == reply(plain)
+        assert reply(engine) == reply(plain, repetition_penalty=8)
+        assert len(set(reply(plain))) < len(set(reply(engine))) == 30
+        with pytest.raises(BadInputError, match="repetition penalty is 0.9"):
+            reply(engine, repetition_penalty=0.9)
+
+
+@pytest.mark.parametrize("tokenizer", [tokenizers.chatml, tokenizers.spaced])
+def test_no_bytes_that_a_model_writes_make_a_reply_fail(tmp_path, tokenizer):
+    with Engine(export(tiny_checkpoint(tmp_path, tokenizer=tokenizer()), output=tmp_path, verify=False).path) as engine:
+        for seed in range(40):
+            with engine.chat(temperature=100, top_k=400, seed=seed) as chat:
+                for _ in range(2):
+                    list(chat.send("Hi", max_tokens=200))
 
 
 def test_another_thread_can_stop_a_reply(start, talker, monkeypatch):

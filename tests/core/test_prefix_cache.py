@@ -1,15 +1,18 @@
 """A shared start is prefilled once. The actor answers only if its cache holds exactly the prompt."""
 
-import pytest
+import re
 
-from mobilize import BadInputError
+import pytest
+from transformers import AutoTokenizer
+
 from mobilize.export import export
-from mobilize.runtime import Engine, _HostConversation
-from mobilize.webgpu import safe_prefill
+from mobilize.export.template.chat_format import read_chat_format
+from mobilize.runtime import Engine
 from tests.export.model.test_logits import MODELS
 from tests.support import tokenizers
 from tests.support.actor import CALLED, FIRST, OTHER_RULES, RESULTS, RULES, TOOLS, assistant, user
 from tests.support.checkpoints import tiny_checkpoint, write_json
+from tests.support.puppet import SLOTS, puppet_bundle
 from tests.support.replies import collect
 
 
@@ -50,6 +53,28 @@ def test_a_chat_goes_on_after_a_thought_or_a_stop_without_a_second_prefill(start
         next(engine.chat([RULES]).send("One?"))
         text, prefilled = ask(engine, RULES, "Two?")
         assert (text, prefilled < 25) == ("Second.", True)
+
+
+def test_a_reply_in_unusual_tokens_is_fed_again_as_a_new_chat_would_have_it(start, tiny_model, tmp_path):
+    tokenizer, (chat,) = AutoTokenizer.from_pretrained(tiny_model), read_chat_format(tiny_model, None, False, SLOTS)
+
+    def prompt(*messages):
+        return tokenizer.apply_chat_template(list(messages), add_generation_prompt=True)["input_ids"]
+
+    assert len(tokenizer("ab")["input_ids"]) == 1
+    first = [*prompt(user("One?")), *tokenizer.convert_tokens_to_ids(["a", "b", "<|im_end|>"])]
+    second = prompt(user("One?"), assistant("ab"), user("Two?")) + tokenizer("Right.<|im_end|>")["input_ids"]
+    with start(puppet_bundle(tmp_path / "puppet.litertlm", chat, first, second)) as engine, engine.chat() as talk:
+        assert [collect(talk.send(text))[1] for text in ("One?", "Two?")] == ["ab", "Right."]
+
+
+def test_replies_with_and_without_a_constraint_share_a_start_and_not_the_constraint(actor):
+    with Engine(actor) as engine:
+        for _ in range(2):
+            with engine.chat([RULES]) as chat:
+                assert collect(chat.send("One?", regex=re.escape(FIRST)))[1] == FIRST
+                assert collect(chat.send("More?"))[1] == "Third."
+                assert chat.usage.reused_tokens > 1200
 
 
 def test_chats_that_are_open_together_keep_their_own_prompts(actor):
@@ -107,25 +132,3 @@ def test_a_tokenizer_that_adds_a_space_reuses_and_counts_too(tmp_path):
             count = chat.token_count
             list(chat.send("More", max_tokens=1))
             assert chat.usage.reused_tokens == count
-
-
-@pytest.mark.parametrize("options", [{}, {"temperature": 1, "top_k": 2, "seed": 1}], ids=["greedy", "seeded"])
-def test_on_webgpu_no_message_takes_three_prefills(actor, monkeypatch, options):
-    send, fed = _HostConversation.send, []
-    monkeypatch.setattr(_HostConversation, "send", lambda c, m, how: fed.append(m["content"]) or send(c, m, how))
-    with Engine(actor) as engine:
-        engine.on_webgpu = True
-        assert ask(engine, RULES, "One?", **options)[0] == FIRST
-        assert 120 < max(map(len, engine.tokenize_each(fed))) <= 128  # the actor's only prefill takes 64
-        for unsplittable in ("你" * 50, "7" * 150 + "\0"):
-            with pytest.raises(BadInputError, match="128 tokens at a time, and this one has no place to be split"):
-                ask(engine, unsplittable, **options)
-        assert ask(engine, "One?", **options)[0] == FIRST
-
-
-@pytest.mark.parametrize(
-    ("lengths", "room", "most"),
-    [([32, 128], 256, 256), ([32, 128], 255, 64), ([8, 64, 128], 4096, 16), ([128, 256, 1024], 4096, 2048)],
-)
-def test_a_safe_prefill_follows_from_the_signatures(lengths, room, most):
-    assert safe_prefill(lengths, room) == most

@@ -249,8 +249,8 @@ def test_a_task_that_is_cut_off_is_asked_again_and_never_scored(actor, tmp_path,
         assert notes == ["The task on line 1 was cut off on local, and is asked again."]
 
 
-def test_tasks_run_on_a_devices_gpu_and_say_so(vulkan, gpu_model, tmp_path):
-    bundle = export(gpu_model, output=tmp_path, ctx=256, backend="gpu", verify=False).path
+def test_tasks_run_on_a_devices_gpu_and_say_so(vulkan, trained_model, tmp_path):
+    bundle = export(trained_model, output=tmp_path, ctx=256, backend="gpu", verify=False).path
     flags = ("--tasks", task_file(tmp_path, (known.QUESTION, "Paris")), "--temperature", 0)
     done = mobilize("eval", bundle, *flags, "--device", "local", "--backend", "GPU", env=vulkan)
     assert re.search(r"correct +1 of 1", done.stdout), done.stderr

@@ -13,11 +13,11 @@ import pytest
 from mobilize import BadInputError, PlatformError, cache
 from mobilize.bundle import read_bundle
 from mobilize.cache_size import cache_bytes
-from mobilize.device import bench, connect, load, push
+from mobilize.device import connect, load, push
 from mobilize.device.targets import phone_caches
-from mobilize.device.targets.computer import Computer
 from mobilize.export import export
-from mobilize.runtime import Engine, library_path
+from mobilize.native import library_path
+from mobilize.runtime import Engine
 from mobilize.weight_cache import WeightCache
 from tests.rig.fixtures import rig, rig_image  # noqa: F401
 from tests.rig.phones import HOME
@@ -146,27 +146,6 @@ def test_a_bundle_with_a_date_of_whole_seconds_keeps_its_cache(place, tunes, tmp
     os.utime(path := copies(tunes, tmp_path)[0], (1e9, 1e9))
     seen = [(place.reply(path), {file: file.stat().st_mtime_ns for file in place.files()}) for _ in range(4)]
     assert seen[1:] == seen[:-1]
-    assert cache.size_of(place.files()[0].parent) == place.files()[0].stat().st_size
-    if place.folder.match(f"*{HOME}/cache"):
-        assert (place.folder.parent / "models" / path.name).stat().st_mtime_ns % 10**9
-    else:
-        assert [file.name.split("_")[1] for file in place.files()] == ["1000000000", "999999999"]
-
-
-def test_the_warm_loads_of_a_bundle_with_a_date_of_whole_seconds_write_nothing(root, tunes, tmp_path, monkeypatch):
-    os.utime(path := copies(tunes, tmp_path)[0], (1e9, 1e9))
-    seen, keep_warm = [], Computer.keep_warm
-
-    def watched(self, bundle, folder):
-        keep_warm(self, bundle, folder)
-        seen.append(len(os.listdir(folder)))  # noqa: PTH208
-        os.link(next(Path(folder).iterdir()), tmp_path / "built")
-        remove = self.transport.remove
-        self.transport.remove = lambda gone: (seen.append((tmp_path / "built").stat().st_nlink), remove(gone))
-
-    monkeypatch.setattr(Computer, "keep_warm", watched)
-    (result,) = bench(path, "local", prompts=[8], decode=2, repeats=6)
-    assert (result.error, seen[0], set(seen[1:])) == (None, 2, {3})
 
 
 def test_a_cache_that_is_found_damaged_stays_for_the_chat_that_has_it_open(host, tunes):
@@ -183,9 +162,9 @@ def test_a_cache_that_is_found_damaged_stays_for_the_chat_that_has_it_open(host,
 
 def test_a_build_that_is_killed_is_neither_used_nor_kept(host, tunes):
     code = (
-        "import os, sys, pathlib, litert_lm; from mobilize.runtime import Engine\n"
-        "def die(*_, cache_dir, **__): pathlib.Path(os.fsdecode(cache_dir), 'part').write_bytes(b'x'); os._exit(9)\n"
-        "litert_lm.Engine = die; Engine(sys.argv[1])"
+        "import os, sys, pathlib; from mobilize.runtime import Engine\n"
+        "def die(engine, path, cache, threads): pathlib.Path(cache, 'part').write_bytes(b'x'); os._exit(9)\n"
+        "Engine._load = die; Engine(sys.argv[1])"
     )
     assert subprocess.run([sys.executable, "-c", code, tunes[0]]).returncode == 9
     assert [file.name for file in host.files()] == ["part"]
@@ -345,8 +324,8 @@ def test_a_folder_of_the_callers_is_as_safe_and_keeps_its_other_files(root, tune
     assert not (root / "weights").exists()
 
 
-def test_a_gpu_cache_is_used_again_and_rebuilt_when_damaged(gpu_model, vulkan, host, tmp_path):
-    bundle = export(gpu_model, output=tmp_path, ctx=256, backend="gpu", verify=False).path
+def test_a_gpu_cache_is_used_again_and_rebuilt_when_damaged(trained_model, vulkan, host, tmp_path):
+    bundle = export(trained_model, output=tmp_path, ctx=256, backend="gpu", verify=False).path
 
     def files():
         assert mobilize("chat", bundle, "--backend", "gpu", "-p", QUESTION, env=vulkan).stdout == f"{ANSWER}\n"

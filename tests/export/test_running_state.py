@@ -24,7 +24,6 @@ from tests.support import tokenizers
 from tests.support.adapters import peft_logits, random_adapter
 from tests.support.checkpoints import TINY, edit_json, tiny_checkpoint
 from tests.support.notes import Notes
-from tests.support.vulkan import SLOW_VOCABULARY
 
 THINKING = "{{ ('<think>\n' if enable_thinking else '<think>\n\n</think>\n\n') if add_generation_prompt }}"
 SHORT = {"chunks": 2, "chunk_size": 90}
@@ -148,7 +147,7 @@ def test_after_a_thought_mobilizes_chat_goes_on_and_the_runtimes_own_fails(expor
 
 @pytest.mark.slow
 def test_int8_on_the_gpu(vulkan, tmp_path):
-    model = qwen35(tmp_path / "model", vocab_size=SLOW_VOCABULARY)  # see `with_slow_steps`
+    model = qwen35(tmp_path / "model")
     whole = Qwen3_5ForConditionalGeneration.from_pretrained(model)
     tokenizer, head = AutoTokenizer.from_pretrained(model), whole.lm_head.weight.data
     size = len(tokenizer)

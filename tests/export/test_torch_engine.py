@@ -47,8 +47,8 @@ def test_another_family_gets_the_same_template_metadata_and_checks(olmo, tiny_bu
 
 
 @pytest.mark.slow
-def test_it_can_be_forced_for_a_llama_and_makes_gpu_bundles(gpu_model, vulkan, tmp_path):
-    done = export(gpu_model, output=tmp_path, ctx=256, engine="litert-torch", backend="gpu")
+def test_it_can_be_forced_for_a_llama_and_makes_gpu_bundles(trained_model, vulkan, tmp_path):
+    done = export(trained_model, output=tmp_path, ctx=256, engine="litert-torch", backend="gpu")
     assert done.manifest.engine == "litert-torch"
     assert remedy(done.path) == "litert-torch can't rotate or calibrate. Export with --quant fp32, for the CPU."
     assert "--calibrate" not in done.weights_check.detail

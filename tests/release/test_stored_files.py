@@ -62,9 +62,8 @@ def test_every_bundle_answers_on_a_phone(rig, release):
 
 @of_every_release("bundles/gpu-*.litertlm")
 def test_a_gpu_bundle_runs_on_the_gpu(path, vulkan):
-    """Only the first token is compared: this backend can lose tokens of so small a model (see docs/export.md)."""
-    done = mobilize("chat", path, "--backend", "gpu", "-p", QUESTION, "--max-tokens", 1, env=vulkan)
-    assert (done.returncode, done.stdout) == (0, f"{ANSWER[0]}\n"), done.stderr
+    done = mobilize("chat", path, "--backend", "gpu", "-p", QUESTION, env=vulkan)
+    assert (done.returncode, done.stdout) == (0, f"{ANSWER}\n"), done.stderr
 
 
 @pytest.mark.parametrize("name", ["cpu-int8", "gpu-fp16"])

@@ -13,7 +13,7 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock
 
-from mobilize.device.runner.library import android_library
+from mobilize.device.runner.library import SHA256, android_library
 from tests.rig import relocations
 
 HERE = Path(__file__).parent
@@ -41,9 +41,9 @@ def run(*command, **options):
 
 
 def cached(name, build):
-    """The folder that `build` fills. It is built again when this package's recipe changes."""
+    """The folder that `build` fills. It is built again when this package's recipe or the runtime changes."""
     recipe = [HERE / "image.py", HERE / "relocations.py", *sorted(HERE.glob("*.c"))]
-    digest = hashlib.sha256(b"".join(file.read_bytes() for file in recipe)).hexdigest()[:12]
+    digest = hashlib.sha256(b"".join(file.read_bytes() for file in recipe) + str(SHA256).encode()).hexdigest()[:12]
     folder = platformdirs.user_cache_path("mobilize-rig", ensure_exists=True) / f"{name}-{digest}"
     with FileLock(f"{folder}.lock"):
         if not folder.exists():

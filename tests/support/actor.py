@@ -28,13 +28,14 @@ CALLS = [{"city": "10115", "days": 3, "metric": True}, {"city": "A<B & 北京", 
 CALLED = assistant("", tool_calls=[{"function": {"name": "weather", "arguments": each}} for each in CALLS])
 RESULTS = [{"role": "tool", "content": text} for text in ("sun", "rain")]
 STRICT_TOOLS = [{"type": "function", "function": {"strict": True, **TOOLS[0]["function"]}}]
-BAD_CALL = '<function name="weather"><param name="days">soon</param></function>'
+BAD_CALL = '<function name="weather"><param name="days">2</param></function>'
 FORCED = '{"name": "weather", "arguments": {"city": "Bonn", "days": 2}}'
 WRITTEN_CALLS = (
     '<function name="weather"><param name="city">10115</param><param name="days">3</param>'
     '<param name="metric">True</param></function>\n<function name="weather">'
     '<param name="city"><![CDATA[A<B & 北京]]></param><param name="days">1</param></function>'
 )
+SPLIT = "你好！欢迎光临？ ❤️"
 STORY = "Once upon a time"
 
 # The messages, the reply, and the template's options.
@@ -50,8 +51,11 @@ CHATS = [
     ([user("Weather?")], WRITTEN_CALLS, {"tools": TOOLS}),
     ([user("Weather?")], "No tools.", {}),
     ([user("Weather?"), CALLED, *RESULTS], "Sun, then rain.", {"tools": TOOLS}),
-    ([user("Comma?")], "One，two", {}),
+    ([user("Comma?")], SPLIT, {}),
     ([user("Bonn?")], FORCED, {"tools": TOOLS}),
+    ([user("What is 1\n2 plus 0?")], "Parted.", {}),
+    ([user("Sum up.\n\nA note\n\nof three lines")], "Summed.", {}),
+    ([user("Ann: One?"), user("Bo: Two?")], "Both.", {}),
     ([user("Badly?")], BAD_CALL, {"tools": TOOLS}),
     ([user("Badly?")], BAD_CALL, {"tools": STRICT_TOOLS}),
 ]

@@ -1,11 +1,13 @@
 """Small chat templates, each with the habits of one family's: where it lists tools, and how it prints a call."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from tests.support import tokenizers
 from tests.support.checkpoints import tiny_checkpoint
+from tests.support.needs import shared_file
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,14 @@ class Family:
 
     def checkpoint(self, folder):
         return checkpoint_with(folder, self.template, *self.tokens)
+
+
+class _MiniCPM5(Family):
+    def checkpoint(self, folder):
+        template = "{%- set enable_thinking = none %}" + shared_file("minicpm5/1B/chat_template.jinja").read_text(
+            "utf-8"
+        )
+        return tiny_checkpoint(folder, template, tokenizers.minicpm5(base_size=1014))
 
 
 def checkpoint_with(folder, template, *tokens):
@@ -60,6 +70,16 @@ def xml(calls):
         return "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
 
     return "".join(f"<tool_call>\n<function={n}>\n{parameters(v)}</function>\n</tool_call>" for n, v in calls)
+
+
+def minicpm5(calls):
+    def value(text):
+        return f"<![CDATA[{text}]]>" if isinstance(text, str) and re.search("[<&\n]", text) else text
+
+    def parameters(arguments):
+        return "".join(f'<param name="{key}">{value(text)}</param>' for key, text in arguments.items())
+
+    return "\n".join(f'<function name="{name}">{parameters(values)}</function>' for name, values in calls)
 
 
 HERMES_HINT = 'Reply with <tool_call>\n{"name": <name>, "arguments": <object>}\n</tool_call>'
@@ -114,6 +134,7 @@ FAMILIES = {
         "[TOOL_CALLS]{{ c.name }}[ARGS]{{ c.arguments | tojson }}",
         ("[TOOL_CALLS]", "[ARGS]"),
     ),
+    "MiniCPM5": _MiniCPM5(("minicpm5", "runtime"), minicpm5, prints="its own"),
     "Mistral Nemo": Family(
         ("json-list", "mobilize"),
         lambda calls: f"[TOOL_CALLS]{as_json(objects(calls))}",

@@ -25,7 +25,6 @@ def puppet_bundle(path, chat, *scripts, draft=False):
     vocabulary = int(max(chat.tokens, table.max() + 1))
     graphs = {DECODER: _decoder(table, stop, vocabulary, draft)}
     fields = {"recipe": {"name": "none"}, "backend": "cpu", "activations": "fp32", "engine": "direct", "tools": {}}
-    fields |= {"tool_calls": chat.tool_calls, "leading_space": chat.leading_space}
     if draft:
         no_guess = drafter.choose_no_guess(chat)
         graphs[EMBEDDER] = drafter.embedder()
@@ -36,7 +35,7 @@ def puppet_bundle(path, chat, *scripts, draft=False):
         with parts[kind].open("wb") as file:
             graph.write(file, lambda amount: None)
     source = Source(model="puppet", revision=None, architecture="Puppet", weights={})
-    pack(path, parts, chat, Manifest(source=source, context=SLOTS, think=chat.think, **fields))
+    pack(path, parts, chat, Manifest(source=source, context=SLOTS, **chat.for_manifest, **fields))
     return path
 
 

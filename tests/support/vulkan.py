@@ -6,17 +6,13 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import numpy as np
 import platformdirs
 from filelock import FileLock
-from safetensors.numpy import load_file, save_file
 
-from tests.support.checkpoints import edit_json
 from tests.support.needs import unavailable
 
 # Debian 12's own Mesa is too old for the runtime.
 PACKAGES = ("mesa-lavapipe=26.2.3", "libvulkan-loader")
-SLOW_VOCABULARY = 1 << 18
 
 
 def software_vulkan(runtime_folder):
@@ -37,18 +33,3 @@ def software_vulkan(runtime_folder):
     (driver,) = prefix.glob("share/vulkan/icd.d/lvp_icd*.json")
     libraries = os.pathsep.join(filter(None, [str(prefix / "loader"), os.environ.get("LD_LIBRARY_PATH")]))
     return {"VK_ICD_FILENAMES": str(driver), "LD_LIBRARY_PATH": libraries, "XDG_RUNTIME_DIR": str(runtime_folder)}
-
-
-def with_slow_steps(folder, copy):
-    """A copy of a tiny checkpoint that says the same things, with a vocabulary so large that each step takes a while.
-
-    The WebGPU backend of LiteRT-LM 0.18.1 prepares each step's commands on another thread. When a step ends before
-    that thread does, the step's keys and values are lost, in litert-torch's graphs as in ours.
-    """
-    shutil.copytree(folder, copy)
-    tensors = load_file(copy / "model.safetensors")
-    for name in tensors.keys() & {"model.embed_tokens.weight", "lm_head.weight"}:
-        tensors[name] = np.pad(tensors[name], [(0, SLOW_VOCABULARY - len(tensors[name])), (0, 0)])
-    save_file(tensors, copy / "model.safetensors")
-    edit_json(copy / "config.json", vocab_size=SLOW_VOCABULARY)
-    return copy

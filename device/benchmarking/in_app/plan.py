@@ -22,10 +22,11 @@ from mobilize.device.benchmarking.settings import BenchSettings
 from mobilize.device.results.result import Answer, ModelInfo, Record, RuntimeInfo, Setup
 from mobilize.device.runner.engine import DeviceEngine
 from mobilize.device.runner.job import Event, encode_step
-from mobilize.device.runner.library import RUNTIME_VERSION, SHA256
+from mobilize.device.runner.library import SHA256
 from mobilize.device.targets.phone import HOME
 from mobilize.errors import PlatformError
 from mobilize.messages import Message, for_runtime
+from mobilize.native import RUNTIME_VERSION
 from mobilize.progress import Progress
 
 SCHEMA = 1
@@ -179,7 +180,8 @@ class _Script:
 
     def send(self, chat: Sequence[Message], think: bool | None, temperature: float | None, max_tokens: int) -> Action:
         conversation = self._converse(chat, think, temperature)
-        decoding = Decoding(think, max_tokens=max_tokens, suppressed=self.engine.spelling.always_suppressed)
+        engine = self.engine
+        decoding = Decoding(think, 0, max_tokens, suppressed=engine.suppressed, penalties=engine.bundle.penalties)
         next(conversation.send(chat[-1], decoding))
         self.engine.streaming = None  # nothing reads the reply here
         self.engine.slots.clear()  # the worker frees a conversation when its slot is used again

@@ -12,7 +12,7 @@ from unittest import mock
 from mobilize.android_demo import apk, benchmark_apk
 from mobilize.android_demo.toolchain import QUICK_START, find_toolchain, run
 from mobilize.files import cache_dir
-from mobilize.runtime import library_path
+from mobilize.native import library_path
 from tests.android_demo.jvm import point_at, robolectric_options
 from tests.rig.phones import wait_until
 

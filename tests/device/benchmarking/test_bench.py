@@ -34,7 +34,7 @@ def test_export_push_bench_and_pull(tiny_bundle, any_rig, tmp_path):
     (result,) = document["results"]
     assert document["schema"] == 1
     assert result["model"]["sha256"] == sha256_file(tiny_bundle)
-    assert result["runtime"] == {"name": "LiteRT-LM", "version": "0.18.1", "sha256": SHA256["x86_64"]}
+    assert result["runtime"] == {"name": "LiteRT-LM", "version": "0.20.1", "sha256": SHA256["x86_64"]}
     assert sha256_file(phone.path(f"{HOME}/bin/liblitert-lm.so")) == SHA256["x86_64"]
     assert result["device"] | {"ram_bytes": None} == {
         "serial": phone.serial,

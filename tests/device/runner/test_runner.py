@@ -102,7 +102,7 @@ def test_with_no_network_the_library_comes_from_a_local_copy(rig, tmp_path, monk
         android_library("x86_64")
 
     monkeypatch.setenv("MOBILIZE_ANDROID_RUNTIME", str(tmp_path))
-    wheel = tmp_path / "litert_lm_api-0.18.1-py3-none-android_23_x86_64.whl"
+    wheel = tmp_path / "litert_lm_api-0.20.1-py3-none-android_23_x86_64.whl"
     with zipfile.ZipFile(wheel, "w") as archive:
         archive.writestr("litert_lm/liblitert-lm.so", genuine[:-1] + b"!")
     with pytest.raises(BadInputError, match="which is not litert_lm_api"):

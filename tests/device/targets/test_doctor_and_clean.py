@@ -29,7 +29,7 @@ def test_doctor_starts_the_runner_on_each_phone(rig):
     done = mobilize("doctor", "--json")
     assert done.returncode == 0, done.stdout
     found = {(each["device"], each["topic"]): each for each in json.loads(done.stdout)["findings"]}
-    assert found[phone.serial, "runner"]["detail"] == "starts, and loads LiteRT-LM 0.18.1"
+    assert found[phone.serial, "runner"]["detail"] == "starts, and loads LiteRT-LM 0.20.1"
     assert found[phone.serial, "system"]["detail"] == "Android 14, API 34, x86_64"
     assert found["local", "runner"]["level"] == "ok"
     assert "Android Debug Bridge" in found["local", "adb"]["detail"]

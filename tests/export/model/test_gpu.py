@@ -18,7 +18,6 @@ from tests.support import tokenizers
 from tests.support import training as known
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.cli import mobilize
-from tests.support.vulkan import with_slow_steps
 
 FAMILIES = [  # test_windows.py has Gemma 3 and LFM2
     "Qwen3",
@@ -42,8 +41,8 @@ def on_gpu(vulkan, bundle, *arguments, **options):
 
 
 @pytest.mark.parametrize("activations", ["fp32", "fp16"])
-def test_the_gpu_holds_the_same_chat_as_the_cpu(vulkan, gpu_model, tmp_path, activations):
-    bundle = export(gpu_model, output=tmp_path, ctx="1k", backend="gpu", activations=activations).path
+def test_the_gpu_holds_the_same_chat_as_the_cpu(vulkan, trained_model, tmp_path, activations):
+    bundle = export(trained_model, output=tmp_path, ctx="1k", backend="gpu", activations=activations).path
     found = read_bundle(bundle)
     assert (found.backends, found.decoder.items["prefer_activation_type"]) == (("gpu", "cpu"), activations)
     typed = f"{known.QUESTION}\n/think\n{known.FOLLOW_UP}\n"
@@ -54,7 +53,7 @@ def test_the_gpu_holds_the_same_chat_as_the_cpu(vulkan, gpu_model, tmp_path, act
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_familys_parts_run_on_the_gpu(vulkan, tmp_path, name):
     config = MODELS[name] | {"tie_word_embeddings": False}  # a random tied model only repeats its last token
-    folder = with_slow_steps(tiny_checkpoint(tmp_path / "model", dtype="F32", seed=1, **config), tmp_path / "slow")
+    folder = tiny_checkpoint(tmp_path / "model", dtype="F32", seed=1, **config)
     bundle = export(folder, output=tmp_path, ctx=512, backend="gpu", quant="fp32").path
     arguments = ("-p", "Long enough for both prefills. " * 7, "--max-tokens", 16)
     answer = on_gpu(vulkan, bundle, *arguments)
@@ -73,15 +72,14 @@ def test_float16_keeps_positions_apart_far_into_the_context(vulkan, tmp_path):
     tensors[f"{head}.k_proj.bias"][:32] = 6
     tensors[f"{head}.v_proj.weight"][:] = tensors[f"{head}.o_proj.weight"][:] = np.eye(64)
     save_file(tensors, folder / "model.safetensors")
-    folder = with_slow_steps(folder, tmp_path / "slow")
     bundle = export(folder, output=tmp_path, ctx="4k", backend="gpu", activations="fp16", verify=False).path
     arguments = ("-p", "0" * 3000 + "12", "--max-tokens", 12)
     assert on_gpu(vulkan, bundle, *arguments) == mobilize("chat", bundle, *arguments).stdout == "121212121212\n"
 
 
 @pytest.mark.parametrize("where", [pytest.param((), marks=pytest.mark.slow), ("--device", "local")])
-def test_a_long_message_is_fed_in_parts_that_webgpu_does_not_lose(vulkan, tmp_path, where):
-    folder = with_slow_steps(tiny_checkpoint(tmp_path / "model", dtype="F32"), tmp_path / "slow")
+def test_no_part_of_a_long_message_is_lost(vulkan, tmp_path, where):
+    folder = tiny_checkpoint(tmp_path / "model", dtype="F32")
     bundle = export(folder, output=tmp_path, ctx="2k", backend="gpu", quant="fp32", verify=False).path
     digits = "".join(map(str, np.random.default_rng(0).integers(0, 10, 1900)))
     typed = {"input": f"{digits[:1000]}\n{digits[1000:]}\n"}
@@ -90,8 +88,8 @@ def test_a_long_message_is_fed_in_parts_that_webgpu_does_not_lose(vulkan, tmp_pa
     assert len(answer.stdout) > 10
 
 
-def test_the_cap_can_be_lowered_at_load(vulkan, gpu_model, tmp_path):
-    bundle = export(gpu_model, output=tmp_path, ctx="8k", backend="gpu", verify=False).path
+def test_the_cap_can_be_lowered_at_load(vulkan, trained_model, tmp_path):
+    bundle = export(trained_model, output=tmp_path, ctx="8k", backend="gpu", verify=False).path
     for flags, slots in (((), 8192), (("--ctx", 200), 200)):
         result = mobilize("chat", bundle, "--backend", "gpu", "--verbose", "-p", known.QUESTION, *flags, env=vulkan)
         assert result.stdout == f"{known.ANSWER}\n"
@@ -99,9 +97,7 @@ def test_the_cap_can_be_lowered_at_load(vulkan, gpu_model, tmp_path):
 
 
 def test_a_tied_table_in_float16_says_the_same_as_in_float32(vulkan, tmp_path):
-    folder = with_slow_steps(
-        tiny_checkpoint(tmp_path / "model", dtype="F32", tie_word_embeddings=True), tmp_path / "slow"
-    )
+    folder = tiny_checkpoint(tmp_path / "model", dtype="F32", tie_word_embeddings=True)
     half, whole = (
         export(folder, output=tmp_path, ctx=512, backend="gpu", quant=q, verify=False) for q in ("fp16", "fp32")
     )
@@ -142,7 +138,6 @@ def test_each_token_from_int4_weights_is_the_cpus_best_or_nearly(vulkan, tmp_pat
             values *= 2 ** random.uniform(-1, 1.5, (len(values), 1))  # so that each row needs its own scale
         head = weights["model.embed_tokens.weight" if tied else "lm_head.weight"]
         head[np.setdiff1d(range(len(head)), letters)] *= 0.1  # the model writes only letters that are one token each
-    folder = with_slow_steps(folder, tmp_path / "slow")
     (quant := tmp_path / "recipe.toml").write_text(recipe)
     options = {"output": tmp_path, "ctx": 256, "backend": "gpu", "calibrate": False, "verify": False}
     bundle = export(folder, quant=quant, activations=activations, **options).path

@@ -16,7 +16,6 @@ from tests.export.weights.calibration.helpers import edited_weights
 from tests.support.checkpoints import tiny_checkpoint, tiny_minicpm5
 from tests.support.cli import mobilize
 from tests.support.replies import AppChat, collect
-from tests.support.vulkan import with_slow_steps
 
 RECENT = ["Gemma 3", "LFM2"]
 WORDS = " ".join(np.random.default_rng(0).choice(["red", "Oak", "7", "sea?", "Q"], 2000))
@@ -121,8 +120,7 @@ def test_a_model_that_thinks_survives_the_runtimes_rewind_over_a_long_thought(tm
     [("Gemma 3", "fp32"), *(pytest.param(name, "fp16", marks=pytest.mark.slow) for name in RECENT)],
 )
 def test_the_gpu_agrees_past_the_positions_that_float16_can_count(vulkan, tmp_path, name, activations):
-    """Each message takes two prefills, since the WebGPU backend can lose a third in a row."""
-    folder = with_slow_steps(model_of(name, tmp_path / "model", template=None), tmp_path / "slow")
+    folder = model_of(name, tmp_path / "model", template=None)
     bundle = export(
         folder, output=tmp_path, ctx="4k", backend="gpu", activations=activations, quant="fp32", verify=False
     )

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 from dataclasses import dataclass, field
 
 import pytest
@@ -15,7 +14,7 @@ from mobilize.errors import PlatformError
 from mobilize.export import export
 from mobilize.export.template.chat_format import read_chat_format
 from mobilize.runtime import Engine
-from tests.support import tokenizers
+from tests.support import call_formats, tokenizers
 from tests.support.checkpoints import MINICPM5_TEMPLATES, tiny_checkpoint, tiny_minicpm5
 from tests.support.needs import shared_file
 from tests.support.puppet import SLOTS, puppet_bundle
@@ -54,18 +53,8 @@ class Turn:
     sent: object = None
 
     def written(self):
-        def value(text):
-            return f"<![CDATA[{text}]]>" if re.search("[<&\n]", text) else text
-
-        calls = [
-            f'<function name="{name}">'
-            + "".join(f'<param name="{key}">{value(text)}</param>' for key, text in arguments.items())
-            + "</function>"
-            for name, arguments in self.calls
-        ]
-        return (f"{self.thought}\n</think>\n\n" if self.thought else "") + "\n".join(
-            filter(None, [self.answer, *calls])
-        )
+        text = "\n".join(filter(None, [self.answer, call_formats.minicpm5(self.calls)]))
+        return (f"{self.thought}\n</think>\n\n" if self.thought else "") + text
 
     def reply(self):
         calls = [{"type": "function", "function": {"name": name, "arguments": values}} for name, values in self.calls]
@@ -144,8 +133,15 @@ def test_three_turns_with_thinking_switched_per_request(minicpm5, history, switc
 def test_content_as_a_list_of_parts(minicpm5):
     parts = [{"type": "text", "text": "你好, "}, {"type": "text", "text": "world"}]
     minicpm5.check(
-        [Turn(user("你好, world"), "Hi.", sent={"role": "user", "content": parts}), Turn(user("Bye"), "Bye.")]
+        [Turn(user("你好, \nworld"), "Hi.", sent={"role": "user", "content": parts}), Turn(user("Bye"), "Bye.")]
     )
+
+
+def test_parts_are_joined_as_the_template_joins_them(tmp_path):
+    content = "(message.content if message.content is string else message.content | map(attribute='text') | join(' '))"
+    stage = Stage(tiny_checkpoint(tmp_path, tokenizers.CHATML.replace("message['content']", content)))
+    parts = [{"type": "text", "text": "What is 1"}, {"type": "text", "text": "2 plus 0?"}]
+    stage.check([Turn([{"role": "user", "content": parts}], "Apart.")])
 
 
 def test_history_given_at_the_start_keeps_or_drops_thoughts_as_the_template_does(minicpm5):
@@ -161,7 +157,7 @@ def test_history_given_at_the_start_keeps_or_drops_thoughts_as_the_template_does
 @pytest.mark.parametrize("history", [[], [SYSTEM], [{"role": "system", "content": "Before <tool_def_sep> after"}]])
 @pytest.mark.parametrize("think", [False, True])
 def test_a_tool_is_listed_called_and_answered(minicpm5, history, think):
-    call = ("weather", {"city": "北京 <a & b>\nnorth", "step": "2"})
+    call = ("weather", {"city": "北京 <a & b>\nnorth", "note": "2"})
     thought = "Ask the tool." if think else ""
     turns = [
         Turn(user("天气?"), "", think, thought, [call]),

@@ -1,20 +1,23 @@
 """Each family's tool calls, written by a scripted model in the real runtime. The scripts are transformers' prompts."""
 
-import re
+import json
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from mobilize import BadInputError, PlatformError
 from mobilize.bundle import read_bundle
+from mobilize.call_finder import with_calls
+from mobilize.control_tokens import MARK
 from mobilize.export import check, export
 from mobilize.export.template.chat_format import read_chat_format
-from mobilize.runtime import Engine
+from mobilize.runtime import Chunk, Engine
 from tests.support import tokenizers
 from tests.support.call_formats import FAMILIES, Family, checkpoint_with
 from tests.support.cli import mobilize
 from tests.support.puppet import SLOTS, puppet_bundle
-from tests.support.replies import collect
+from tests.support.replies import AppChat, collect
 
 TYPES = {"city": "string", "code": "string", "days": "integer", "lat": "number", "wind": "boolean", "hours": "array"}
 PARAMETERS = {"type": "object", "properties": {key: {"type": kind} for key, kind in TYPES.items()}}
@@ -22,10 +25,17 @@ TOOLS = [
     {"type": "function", "function": {"name": "weather", "description": "The weather", "parameters": PARAMETERS}},
     {"type": "function", "function": {"name": "clock", "description": "The time", "parameters": {}}},
 ]
-# In the order of their keys, since the runtime sorts those.
-ARGUMENTS = {"city": '北京 "a\\b"\n😊', "code": "007", "days": 2, "hours": [6, 18], "lat": -1.5, "wind": True}
+ARGUMENTS = {
+    "city": '北京 "a\\b"\n😊',
+    "code": "007",
+    "days": 9400111899223197428490,
+    "hours": [6, 18],
+    "lat": -1.5,
+    "wind": True,
+}
 CALLS = [("weather", ARGUMENTS), ("clock", {})]
 QUESTION, RESULT = {"role": "user", "content": "Weather?"}, {"role": "tool", "name": "weather", "content": "cold"}
+EMPTY_THOUGHT = "<think>\n\n</think>\n\n"
 
 
 class Scripted:
@@ -47,7 +57,9 @@ class Scripted:
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def model(request, tmp_path_factory):
-    return Scripted(FAMILIES[request.param], tmp_path_factory.mktemp("model"))
+    scripted = Scripted(FAMILIES[request.param], tmp_path_factory.mktemp("model"))
+    with Engine(puppet_bundle(scripted.folder / "idle.litertlm", scripted.chat, [0])) as scripted.idle:
+        yield scripted
 
 
 def test_a_call_is_structured_and_its_result_reaches_the_model(model):
@@ -76,20 +88,46 @@ def test_an_answer_stays_text(model):
         assert model.reply(text) == (text, [])
 
 
-def test_a_broken_call_is_text_or_is_quoted_in_the_runtimes_error(model):
+def test_a_broken_call_is_text(model):
     text = model.family.write([("weather", {"city": "Oslo"})]).replace("city", '\n<("city')
-    if model.chat.tool_calls.parser == "mobilize":
-        assert model.reply(text) == (text, [])
-    else:
-        with pytest.raises(PlatformError, match=re.escape(text)):
-            model.reply(text)
+    assert model.reply(text) == (text, [])
 
 
-def test_a_name_that_the_runtime_would_cut_short_is_refused(tmp_path):
-    with Scripted(FAMILIES["LFM2"], tmp_path).engine([QUESTION], "") as engine:
-        chat = engine.chat(tools=[{"type": "function", "function": {"name": "get-weather"}}])
-        with pytest.raises(BadInputError, match="cut the name 'get-weather' short"):
-            list(chat.send(QUESTION))
+def test_an_app_gets_a_call_from_the_runtime_where_that_has_a_parser(model):
+    with model.engine([QUESTION], text := model.family.write([("weather", {"city": "Oslo"})])) as engine:
+        with AppChat(engine, tools=TOOLS) as app:
+            reply = collect(app.send(QUESTION))[1:]
+    assert reply == (("", [("weather", {"city": "Oslo"})]) if model.family.found[1] == "runtime" else (text, []))
+
+
+PIECES = ["a", "7", " ", "\n", "é😊", *"\"'\\{}[]()<>&,", "true", "null", "</param>", "</parameter>", "</function>"]
+PIECES += ["]]>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|tool_call|>", "<|tool_call_end|>", "<think>\n"]
+TEXTS = st.lists(st.sampled_from(PIECES), max_size=5).map("".join)
+VALUES = {
+    "city": TEXTS,
+    "days": st.integers() | st.just(9400111899223197428490),
+    "lat": st.floats(allow_nan=False, allow_infinity=False),
+    "wind": st.booleans(),
+    "hours": st.lists(st.integers(0, 23) | TEXTS, max_size=2),
+}
+
+
+@settings(max_examples=60)
+@given(st.lists(st.fixed_dictionaries({}, optional=VALUES), min_size=1, max_size=2), st.integers(1, 30))
+def test_any_call_that_the_template_prints_is_read_back(model, arguments, step):
+    """The bundle's own template prints it, in the runtime, and the manifest's format reads it."""
+    calls = [("weather", each) for each in arguments[: model.family.most_calls]]
+    called = {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"function": {"name": n, "arguments": v}} for n, v in calls],
+    }
+    prompt = model.idle.chat([QUESTION, called], tools=TOOLS).render(RESULT)
+    reply = prompt.partition("<|im_start|>assistant\n")[2].rpartition("<|im_end|>\n<|im_start|>")[0]
+    reply = reply.rpartition("<|im_end|>\n<|im_start|>")[0].removeprefix(EMPTY_THOUGHT).replace(MARK, "")
+    chunks = (Chunk("text", reply[start : start + step]) for start in range(0, len(reply), step))
+    found = collect(with_calls(chunks, model.idle.bundle.call_format, TOOLS))
+    assert json.dumps(found, sort_keys=True) == json.dumps(("", "", calls), sort_keys=True)
 
 
 def test_a_format_that_nothing_parses_gets_a_note(tmp_path):

@@ -206,13 +206,13 @@ def test_without_torch_the_error_has_the_install_line(tiny_model, tiny_bundle, t
 
 @pytest.mark.parametrize(("recipe", "activations"), [("int4-mix", "fp16"), ("int8-xl", "fp32")])
 def test_a_calibrated_model_still_knows_its_chat_on_the_gpu_and_the_cpu(
-    vulkan, gpu_model, tmp_path, recipe, activations
+    vulkan, trained_model, tmp_path, recipe, activations
 ):
-    chats = known.chats(Reference.of_checkpoint(gpu_model).tokenizer)
+    chats = known.chats(Reference.of_checkpoint(trained_model).tokenizer)
     (text := tmp_path / "own.jsonl").write_text("".join(json.dumps({"text": "".join(c)}) + "\n" for c in chats) * 2)
     flags = ("--quant", quick(tmp_path, recipe, 1024), "--calibration", text, "--backend", "gpu")
     bundle = tmp_path / "model.litertlm"
-    result = mobilize("export", gpu_model, *flags, "--activations", activations, "--ctx", "1k", "-o", bundle)
+    result = mobilize("export", trained_model, *flags, "--activations", activations, "--ctx", "1k", "-o", bundle)
     assert f"{recipe}, calibrated, 1k tokens" in result.stdout, result.stderr
     typed, expected = f"{known.QUESTION}\n/think\n{known.FOLLOW_UP}\n", f"{known.ANSWER}\n{known.SECOND_ANSWER}\n"
     assert on_gpu(vulkan, bundle, input=typed) == mobilize("chat", bundle, input=typed).stdout == expected

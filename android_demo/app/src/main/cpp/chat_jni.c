@@ -16,6 +16,7 @@ static jmethodID deliver;
 JNIEXPORT jint JNICALL JNI_OnLoad(JavaVM *loading, void *reserved) {
     JNIEnv *env;
     vm = loading;
+    if (!is_known_runtime()) return JNI_ERR;
     if ((*vm)->GetEnv(vm, (void **)&env, JNI_VERSION_1_6) != JNI_OK) return JNI_ERR;
     /* Looked up now, because the runtime's threads have no class loader that knows the app. */
     jclass found = (*env)->FindClass(env, "mobilize/chat/engine/LiteRtLm");
@@ -52,112 +53,125 @@ NATIVE(jbyteArray, lastError) { return to_bytes(env, litert_lm_get_last_error_me
 
 NATIVE(jdoubleArray, describe, jbyteArray path) {
     const char *name = borrow(env, path);
-    Handle file = litert_lm_loaded_file_create(name);
+    Handle file = NULL;
+    int failed = litert_lm_loaded_file_create(name, &file);
     give_back(env, path, name);
-    if (!file) return NULL;
-    int backends[3] = {0};
-    litert_lm_loaded_file_modality_supported_backends(file, MODALITY_TEXT, backends, 3);
-    jdouble facts[] = {
-        litert_lm_loaded_file_max_context_tokens(file),
-        litert_lm_loaded_file_supports_thinking(file),
-        litert_lm_loaded_file_supports_function_calling(file),
-        litert_lm_loaded_file_sampler_top_k(file),
-        litert_lm_loaded_file_sampler_top_p(file),
-        litert_lm_loaded_file_sampler_temperature(file),
-        backends[0],
-        backends[1],
-        backends[2],
-    };
+    if (failed) return NULL;
+    /* A fact that the bundle doesn't state is an error, and stays 0. */
+    unsigned context = 0;
+    bool thinks = false, calls_tools = false;
+    int top_k = 0, backends[3] = {0};
+    float top_p = 0, temperature = 0;
+    size_t count;
+    litert_lm_loaded_file_max_context_tokens(file, &context);
+    litert_lm_loaded_file_supports_thinking(file, &thinks);
+    litert_lm_loaded_file_supports_function_calling(file, &calls_tools);
+    litert_lm_loaded_file_sampler_top_k(file, &top_k);
+    litert_lm_loaded_file_sampler_top_p(file, &top_p);
+    litert_lm_loaded_file_sampler_temperature(file, &temperature);
+    litert_lm_loaded_file_modality_supported_backends(file, MODALITY_TEXT, backends, 3, &count);
     litert_lm_loaded_file_delete(file);
+    jdouble facts[] = {context, thinks, calls_tools, top_k, top_p, temperature, backends[0], backends[1], backends[2]};
     return to_doubles(env, facts, sizeof facts / sizeof *facts);
 }
 
 NATIVE(jlong, createEngine, jbyteArray path, jbyteArray backend, jbyteArray cache, jint context, jboolean drafter) {
     const char *model = borrow(env, path), *device = borrow(env, backend), *folder = borrow(env, cache);
-    Handle settings = litert_lm_engine_settings_create(model, device, NULL, NULL), engine = NULL;
-    if (settings) {
-        litert_lm_engine_settings_set_cache_dir(settings, folder);
-        litert_lm_engine_settings_set_max_num_tokens(settings, context); /* or the GPU backend takes 4096 */
-        litert_lm_engine_settings_enable_benchmark(settings);            /* which counts the tokens of a reply */
-        litert_lm_engine_settings_set_enable_speculative_decoding(settings, drafter);
-        engine = litert_lm_engine_create(settings);
-        litert_lm_engine_settings_delete(settings);
-    }
+    Handle settings = NULL, engine = NULL;
+    int failed = litert_lm_engine_settings_create(model, device, NULL, NULL, &settings) ||
+                 litert_lm_engine_settings_set_cache_dir(settings, folder) ||
+                 litert_lm_engine_settings_set_max_num_tokens(settings, context) || /* or the GPU takes 4096 */
+                 litert_lm_engine_settings_enable_benchmark(settings) ||            /* which counts a reply's tokens */
+                 set_drafting(litert_lm_engine_settings_set_speculative_decoding_config, settings, drafter) ||
+                 litert_lm_engine_create(settings, &engine);
+    litert_lm_engine_settings_delete(settings);
     give_back(env, path, model);
     give_back(env, backend, device);
     give_back(env, cache, folder);
-    return (jlong)engine;
+    return failed ? 0 : (jlong)engine;
 }
 
 NATIVE(void, deleteEngine, jlong engine) { litert_lm_engine_delete((Handle)engine); }
 
 NATIVE(jbyteArray, firstPrompt, jlong engine, jbyteArray message, jboolean think) {
-    Handle config = litert_lm_conversation_config_create(), thinking = litert_lm_thinking_config_create();
-    litert_lm_thinking_config_set_enable_thinking(thinking, think);
-    litert_lm_conversation_config_set_thinking_config(config, thinking);
-    Handle conversation = litert_lm_conversation_create((Handle)engine, config);
-    litert_lm_thinking_config_delete(thinking);
-    litert_lm_conversation_config_delete(config);
-    if (!conversation) return NULL;
-    const char *json = borrow(env, message);
-    const char *rendered = litert_lm_conversation_render_message_to_string(conversation, json);
+    const char *json = borrow(env, message), *rendered;
+    Handle config = NULL, conversation = NULL;
+    int failed = litert_lm_conversation_config_create(&config) ||
+                 set_thinking(litert_lm_conversation_config_set_thinking_config, config, think, 0) ||
+                 litert_lm_conversation_create((Handle)engine, config, &conversation) ||
+                 litert_lm_conversation_render_message_to_string(conversation, json, &rendered);
     give_back(env, message, json);
-    jbyteArray prompt = to_bytes(env, rendered);
+    jbyteArray prompt = failed ? NULL : to_bytes(env, rendered);
     litert_lm_conversation_delete(conversation);
+    litert_lm_conversation_config_delete(config);
     return prompt;
 }
 
 NATIVE(jlong, createConversation, jlong engine, jbyteArray history, jbyteArray tools, jint top_k, jfloat top_p,
        jfloat temperature, jint seed, jboolean drafts) {
     const char *messages = borrow(env, history), *offered = borrow(env, tools);
-    Handle config = conversation_config(messages, offered, top_k, top_p, temperature, seed, drafts);
-    Handle conversation = create_conversation((Handle)engine, config);
+    Handle config = NULL, conversation = NULL;
+    int failed = configure_conversation(messages, offered, top_k, top_p, temperature, seed, drafts, &config) ||
+                 litert_lm_conversation_create((Handle)engine, config, &conversation);
+    litert_lm_conversation_config_delete(config);
     give_back(env, history, messages);
     give_back(env, tools, offered);
-    return (jlong)conversation;
+    return failed ? 0 : (jlong)conversation;
 }
 
 NATIVE(void, deleteConversation, jlong conversation) { litert_lm_conversation_delete((Handle)conversation); }
 
 /* Runs on a thread of the runtime's, which may end at any time, so it is attached to the VM only for the call.
    `stream` is a number and no pointer: a chunk that comes late finds nothing that has been freed. */
-static void on_chunk(void *stream, Handle chunk) {
+static void on_chunk(void *stream, Handle streamed) {
     JNIEnv *env;
     bool foreign = (*vm)->GetEnv(vm, (void **)&env, JNI_VERSION_1_6) == JNI_EDETACHED;
     if (foreign && (*vm)->AttachCurrentThread(vm, (void *)&env, NULL) != JNI_OK) return;
-    const char *error = litert_lm_stream_chunk_get_error(chunk);
-    jbyteArray bytes = to_bytes(env, error ? error : litert_lm_stream_chunk_get_text(chunk));
+    Chunk chunk = read_chunk(streamed);
+    jbyteArray bytes = to_bytes(env, chunk.error ? chunk.error : chunk.text);
     if (!(*env)->ExceptionCheck(env)) {
-        (*env)->CallStaticVoidMethod(env, binding, deliver, (jlong)stream, error ? NULL : bytes, error ? bytes : NULL,
-                                     (jboolean)(error || litert_lm_stream_chunk_is_final(chunk)));
+        (*env)->CallStaticVoidMethod(env, binding, deliver, (jlong)stream, chunk.error ? NULL : bytes,
+                                     chunk.error ? bytes : NULL, (jboolean)chunk.last);
     }
     if ((*env)->ExceptionCheck(env)) (*env)->ExceptionDescribe(env); /* which also clears it */
     (*env)->DeleteLocalRef(env, bytes);
     if (foreign) (*vm)->DetachCurrentThread(vm);
 }
 
-NATIVE(jboolean, send, jlong conversation, jbyteArray message, jboolean think, jint max_tokens, jlong stream) {
+NATIVE(jboolean, send, jlong conversation, jbyteArray message, jboolean think, jint max_tokens, jfloat penalty,
+       jboolean suppress_nothing, jlong stream) {
     const char *json = borrow(env, message);
-    Handle options = reply_options(think, 0, max_tokens);
-    bool started = start_reply((Handle)conversation, json, options, on_chunk, (void *)stream);
+    Handle options = NULL;
+    int failed = configure_reply(think, 0, max_tokens, &options) || set_penalties(options, penalty, 0, 0) ||
+                 (suppress_nothing && set_suppressed(options, NULL, 0)) ||
+                 litert_lm_conversation_send_message_stream((Handle)conversation, json, "{}", options, on_chunk,
+                                                            (void *)stream);
+    litert_lm_conversation_optional_args_delete(options);
     give_back(env, message, json);
-    return started;
+    return !failed;
 }
 
 NATIVE(void, cancel, jlong conversation) { litert_lm_conversation_cancel_process((Handle)conversation); }
 
-NATIVE(jint, tokenCount, jlong conversation) { return litert_lm_conversation_get_token_count((Handle)conversation); }
+NATIVE(jint, tokenCount, jlong conversation) {
+    size_t count = 0;
+    litert_lm_conversation_get_token_count((Handle)conversation, &count);
+    return (jint)count;
+}
 
 NATIVE(jdoubleArray, decoded, jlong conversation) {
     jdouble tokens_and_seconds[2] = {0};
-    Handle info = litert_lm_conversation_get_benchmark_info((Handle)conversation);
-    if (info) {
-        for (int turn = 0; turn < litert_lm_benchmark_info_get_num_decode_turns(info); turn++) {
-            int tokens = litert_lm_benchmark_info_get_decode_token_count_at(info, turn);
-            double speed = litert_lm_benchmark_info_get_decode_tokens_per_sec_at(info, turn);
-            if (speed > 0) tokens_and_seconds[0] += tokens, tokens_and_seconds[1] += tokens / speed;
-        }
-        litert_lm_benchmark_info_delete(info);
+    Handle info = NULL;
+    size_t turns = 0;
+    litert_lm_conversation_get_benchmark_info((Handle)conversation, &info);
+    litert_lm_benchmark_info_get_num_decode_turns(info, &turns);
+    for (size_t turn = 0; turn < turns; turn++) {
+        size_t tokens = 0;
+        double speed = 0;
+        litert_lm_benchmark_info_get_decode_token_count_at(info, turn, &tokens);
+        litert_lm_benchmark_info_get_decode_tokens_per_sec_at(info, turn, &speed);
+        if (speed > 0) tokens_and_seconds[0] += (double)tokens, tokens_and_seconds[1] += (double)tokens / speed;
     }
+    litert_lm_benchmark_info_delete(info);
     return to_doubles(env, tokens_and_seconds, 2);
 }
