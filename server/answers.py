@@ -2,15 +2,19 @@
 
 import json
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
-from typing import NamedTuple
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
 
+from mobilize.call_types import with_omitted
 from mobilize.chat import ChatEngine, Chunk, ContextFullError, Usage
-from mobilize.constraints import mismatch
 from mobilize.errors import CheckFailedError
+from mobilize.schemas import checker
 from mobilize.server.questions import Question
-from mobilize.tools import parameters_of, typed_call
+from mobilize.tools import parameters_of
+
+MAX_PREAMBLE = 200  # characters. A reply with more text than this before any call is taken to have none.
 
 
 class Update(NamedTuple):
@@ -31,21 +35,59 @@ def answer(engine: ChatEngine, questions: Sequence[Question], cancel: threading.
 
 
 def _reply(engine: ChatEngine, question: Question, cancel: threading.Event) -> Iterator[Chunk | Usage]:
+    """A schema would keep the model from writing calls in its own way. So with tools, it first answers without one."""
+    began_at = None
+    if question.sending["json_schema"] is not None and question.tools and engine.bundle.call_format:
+        began_at = engine.clock()
+        if called := _own_calls(engine, question, cancel):
+            yield from called
+            return
+    asked_again_at, written = engine.clock(), ""
+    for content in _asked(engine, question, question.sending, cancel):
+        if isinstance(content, Usage):
+            if question.forced and content.ending == "complete":
+                call = json.loads(written)
+                yield Chunk("tool_call", call["name"], call["arguments"])
+            if began_at is not None:  # the time to the first token would give a false speed of prefill
+                content = replace(content, first_token_s=None, total_s=content.total_s + asked_again_at - began_at)
+        elif question.forced and content.kind == "text":
+            written += content.text
+            continue
+        yield content
+
+
+def _own_calls(engine: ChatEngine, question: Question, cancel: threading.Event) -> list[Chunk | Usage]:
+    """The reply without its text, if the model makes calls that the request allows. Otherwise nothing."""
+    kept, text, called = list[Chunk](), "", False
+    allowed = {tool["function"]["name"] for tool in question.forced or question.tools}
+    free = question.sending | {"json_schema": None, "stop": ()}
+    with closing(_asked(engine, question, free, cancel)) as reply, suppress(CheckFailedError):
+        for content in reply:
+            if isinstance(content, Usage):
+                return [*kept, content] if called or cancel.is_set() else []
+            if content.kind == "text":
+                text = (text + content.text).lstrip()
+                if not called and (len(text) > MAX_PREAMBLE or text.startswith(("{", "[", "```"))):
+                    break
+                continue
+            if content.kind == "tool_call" and (content.text not in allowed or _misfit(content, question.forced)):
+                break
+            kept.append(content)
+            called |= content.kind == "tool_call"
+    return []
+
+
+def _asked(
+    engine: ChatEngine, question: Question, sending: Mapping[str, Any], cancel: threading.Event
+) -> Generator[Chunk | Usage, None, None]:
     *history, last = question.messages
     with engine.chat(history, **question.opening) as chat:
-        with closing(chat.send(last, cancel=cancel, **question.sending)) as reply:
-            chunks, written = _until_full(reply, lambda: chat.usage is not None), ""
+        with closing(chat.send(last, cancel=cancel, **sending)) as reply:
+            chunks = _until_full(reply, lambda: chat.usage is not None)
             if question.opening.get("template", True):
                 chunks = _calls(_trimmed(chunks, engine.template.spaces_replies), question)
-            for chunk in chunks:
-                if question.forced_call and chunk.kind == "text":
-                    written += chunk.text
-                else:
-                    yield chunk
+            yield from chunks
         assert chat.usage is not None
-        if question.forced_call and chat.usage.ending == "complete":
-            call = json.loads(written)
-            yield Chunk("tool_call", call["name"], call["arguments"])
         yield chat.usage
 
 
@@ -77,16 +119,21 @@ def _trimmed(chunks: Iterable[Chunk], spaced: bool) -> Iterator[Chunk]:
 
 
 def _calls(chunks: Iterable[Chunk], question: Question) -> Iterator[Chunk]:
-    strict, called = {tool["function"]["name"] for tool in question.tools if tool["function"].get("strict")}, False
+    strict, called = [tool for tool in question.tools if tool["function"].get("strict")], False
     for chunk in chunks:
         if chunk.kind == "tool_call":
             if called and question.one_call:
                 continue
-            chunk, called = typed_call(chunk, question.tools), True
-            schema = parameters_of(chunk.text, question.tools)
-            if chunk.text in strict and (why := mismatch(schema, dict(chunk.arguments))):
+            called = True
+            chunk = replace(chunk, arguments=with_omitted(chunk.arguments, parameters_of(chunk.text, strict)))
+            if why := _misfit(chunk, strict):
                 raise CheckFailedError(
                     f"The model's call of `{chunk.text}` doesn't fit that strict tool ({why:.300}). With a "
                     "`tool_choice` of `required`, or of one tool, the model is held to the schema as it writes."
                 )
         yield chunk
+
+
+def _misfit(call: Chunk, tools: Sequence[Mapping[str, Any]]) -> str | None:
+    """Why a call doesn't fit its schema, if its tool is one of these."""
+    return checker(parameters_of(call.text, tools))(dict(call.arguments))

@@ -1,7 +1,6 @@
 """The routes. All that runs here is on the event loop, and never waits for the model."""
 
 import asyncio
-import json
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
@@ -13,11 +12,15 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from mobilize.server.bodies import Body, ChatBody, CompletionBody
-from mobilize.server.documents import Document, Reply
+from mobilize.server.bodies import ChatBody, CompletionBody
+from mobilize.server.documents import Completion, Document, Reply
 from mobilize.server.errors import ApiError
 from mobilize.server.questions import chat_questions, completion_questions
+from mobilize.server.response_events import ResponseReply
+from mobilize.server.response_input import ResponseBody
 from mobilize.server.worker import Ticket, Worker
+
+AnyBody = ChatBody | CompletionBody | ResponseBody
 
 MAX_BODY_BYTES = 2_000_000  # a context of 128k tokens is about 0.5 MB of English, or 1.2 MB of escaped Chinese
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -39,6 +42,7 @@ class Service:
             Route("/v1/models/{name:path}", self._models),
             Route("/v1/chat/completions", _Completions(self, ChatBody), methods=["POST"]),
             Route("/v1/completions", _Completions(self, CompletionBody), methods=["POST"]),
+            Route("/v1/responses", _Completions(self, ResponseBody), methods=["POST"]),
         ]
         return Starlette(routes=routes, exception_handlers={HTTPException: _no_route, ApiError: _refused})
 
@@ -48,6 +52,21 @@ class Service:
         model |= {"max_model_len": engine.context, "device": engine.device or "local", "backend": engine.backend}
         self.require_model(name := request.path_params.get("name") or None)
         return JSONResponse(model if name else {"object": "list", "data": [model]})
+
+    def submit(self, body: AnyBody) -> tuple[Ticket, Reply]:
+        """Queue a request. Returns its ticket, and what turns the ticket's updates into its kind of reply."""
+        self.require_model(body.model)
+        worker, engine = self.worker, self.worker.engine
+        if isinstance(body, ResponseBody):
+            drop_oldest = self.drop_oldest or body.truncation == "auto"
+            ticket = worker.submit(chat_questions(body.as_chat(), engine, drop_oldest))
+            return ticket, ResponseReply(engine, self.name, ticket, body)
+        if isinstance(body, ChatBody):
+            ticket = worker.submit(chat_questions(body, engine, self.drop_oldest))
+        else:
+            ticket = worker.submit(completion_questions(body))
+        is_chat, counted = isinstance(body, ChatBody), body.stream_options.include_usage
+        return ticket, Completion(engine, self.name, ticket, body.n, is_chat, counted)
 
     def require_model(self, name: str | None) -> None:
         if name not in (None, self.name):
@@ -60,7 +79,7 @@ class _Completions:
     """An ASGI endpoint, since it must hear that a client has gone even before there is a response."""
 
     service: Service
-    kind: type[ChatBody | CompletionBody]
+    kind: type[AnyBody]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, user = Request(scope, receive), ""
@@ -75,26 +94,20 @@ class _Completions:
             await refusal.response()(scope, receive, send)
         self.service.log(f"{request.url.path}{user}: {outcome}")
 
-    async def _answer(self, body: ChatBody | CompletionBody, request: Request, send: Send) -> str:
-        service, worker = self.service, self.service.worker
-        service.require_model(body.model)
-        if isinstance(body, ChatBody):
-            ticket = worker.submit(chat_questions(body, worker.engine.bundle, service.drop_oldest))
-        else:
-            ticket = worker.submit(completion_questions(body))
+    async def _answer(self, body: AnyBody, request: Request, send: Send) -> str:
+        ticket, reply = self.service.submit(body)
         watch = asyncio.create_task(_watch(request.receive, ticket))
         try:
-            reply = Reply(worker.engine, service.name, ticket, isinstance(body, ChatBody), body.n)
-            chunks = _chunks(ticket, reply, body)
+            events = _events(ticket, reply)
             if body.stream:
-                return await _stream(chunks, send) or reply.summary()
-            async for _ in chunks:
+                return await _stream(events, reply, send) or reply.summary()
+            async for _ in events:
                 pass
             await JSONResponse(reply.whole())(request.scope, request.receive, send)
             return reply.summary()
         finally:
             watch.cancel()
-            worker.withdraw(ticket)
+            self.service.worker.withdraw(ticket)
 
 
 async def _content(request: Request) -> bytes:
@@ -113,31 +126,28 @@ async def _watch(receive: Receive, ticket: Ticket) -> None:
     ticket.put(ClientDisconnect())
 
 
-async def _chunks(ticket: Ticket, reply: Reply, body: Body) -> AsyncIterator[Document]:
-    counted = body.stream_options.include_usage
+async def _events(ticket: Ticket, reply: Reply) -> AsyncIterator[Document]:
     while update := await ticket.next():
-        for chunk in reply.add(update):
-            yield chunk | ({"usage": None} if counted else {})
-    if counted:
-        yield reply.usage_chunk()
+        for event in reply.add(update):
+            yield event
 
 
-async def _stream(chunks: AsyncIterator[Document], send: Send) -> str | None:
-    """Returns the failure that ended the stream, if one did. One that comes before any chunk is raised."""
+async def _stream(events: AsyncIterator[Document], reply: Reply, send: Send) -> str | None:
+    """Returns the failure that ended the stream, if one did. One that comes before any event is raised."""
 
-    async def event(data: str, last: bool = False) -> None:
-        await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": not last})
+    async def write(text: str, last: bool = False) -> None:
+        await send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
 
-    first = await anext(chunks)
+    first = await anext(events)
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     try:
-        await event(json.dumps(first))
-        async for chunk in chunks:
-            await event(json.dumps(chunk))
+        await write(reply.event(first))
+        async for event in events:
+            await write(reply.event(event))
     except ApiError as error:
-        await event(json.dumps(error.document()), last=True)
+        await write(reply.ending(error), last=True)
         return f"{error.status} {error}"
-    await event("[DONE]", last=True)
+    await write(reply.ending(None), last=True)
     return None
 
 
@@ -146,7 +156,7 @@ def _no_route(request: Request, error: Exception) -> Response:
     return ApiError(
         error.status_code,
         f"This server has no {request.method} {request.scope['path']:.200}. It has GET /v1/models, and POST "
-        "/v1/chat/completions and /v1/completions.",
+        "/v1/chat/completions, /v1/responses and /v1/completions.",
     ).response()
 
 

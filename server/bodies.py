@@ -1,4 +1,4 @@
-"""The bodies of requests. A parameter that isn't declared here is refused, so none is ignored."""
+"""The bodies of requests. A parameter that isn't declared here is refused, so none that could matter is ignored."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from mobilize.chat import MAX_REPETITION_PENALTY
 from mobilize.config import suggestion
 from mobilize.server.errors import ApiError
 from mobilize.text_files import parse_json
@@ -15,11 +16,12 @@ MAX_TOOLS = 128
 MAX_CHOICES = 128
 MAX_STOPS, MAX_STOP_CHARACTERS = 16, 1000
 
+_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 _NO_LOGITS = "The runtime gives tokens, and not their probabilities. Use a task that generates text."
 _WHY_NOT = {
     **dict.fromkeys(("logprobs", "top_logprobs", "best_of"), _NO_LOGITS),
     **dict.fromkeys(("functions", "function_call"), "Use `tools`, `tool_choice` and `tool_calls`."),
-    "name": "A template has no place for a speaker's name. Put it in the text.",
+    **dict.fromkeys(("previous_response_id", "conversation"), "It keeps no chats. Send the whole history as `input`."),
 }
 
 
@@ -27,12 +29,12 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
-def _as_text(value: Any) -> Any:
+def _as_texts(value: Any) -> Any:
     """Content is a string, or parts that are all text."""
     for part in value if isinstance(value, list) else ():
-        if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
+        if not (isinstance(part, dict) and part.get("type") in _TEXT_PARTS and isinstance(part.get("text"), str)):
             raise ValueError('the model takes only text, as a string or as parts like {"type": "text", "text": "Hi"}')
-    return "".join(part["text"] for part in value) if isinstance(value, list) else value
+    return [part["text"] for part in value] if isinstance(value, list) else [value]
 
 
 def _prompts(value: Any) -> Any:
@@ -41,64 +43,74 @@ def _prompts(value: Any) -> Any:
     return _listed(value)
 
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
 Filled = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
-Text = Annotated[str, BeforeValidator(_as_text)]
+Texts = Annotated[list[str], BeforeValidator(_as_texts)]
 
 
-class _Part(BaseModel):
-    """A null is a parameter that is left out. So is one of `IDLE`, at a value that asks for nothing."""
+class Part(BaseModel):
+    """A null is a parameter that is left out. So is one of `INERT`, and one of `IDLE` that asks for nothing."""
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
     IDLE: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    # What clients note for themselves and for their providers. No value of these can change a reply.
+    INERT: ClassVar[tuple[str, ...]] = ("provider_specific_fields", "cache_control", "extra_content", "metadata")
 
     @model_validator(mode="before")
     @classmethod
     def _without_idle(cls, value: Any) -> Any:
         def is_idle(key: str, item: Any) -> bool:
-            return item is None or any(item == each and type(item) is type(each) for each in cls.IDLE.get(key, ()))
+            idle = any(item == each and type(item) is type(each) for each in cls.IDLE.get(key, ()))
+            return item is None or idle or key in cls.INERT
 
         return {k: item for k, item in value.items() if not is_idle(k, item)} if isinstance(value, dict) else value
 
 
-class Called(_Part):
+class Called(Part):
     name: str
     arguments: str | dict[str, Any]
     parsed_arguments: Any = None  # the `openai` client's copy of `arguments`
 
 
-class ToolCall(_Part):
+class ToolCall(Part):
     id: str = ""
     index: int = 0  # a call that was put together from a stream keeps it
     type: Literal["function"] = "function"
     function: Called
 
 
-class Said(_Part):
-    role: Literal["system", "developer", "user"]
-    content: Text
+class _Message(Part):
+    INERT = (*Part.INERT, "id", "status", "annotations")
 
-
-class Replied(_Part):
-    IDLE = {"annotations": ([],), "refusal": ("",)}
-
-    role: Literal["assistant"]
-    content: Text = ""
-    parsed: Any = None  # the `openai` client's copy of `content`
-    reasoning_content: str = ""
-    tool_calls: list[ToolCall] = []
-
-
-class ToolResult(_Part):
-    role: Literal["tool"]
-    content: Text
-    tool_call_id: str = ""
     name: str = ""
 
 
-class Named(_Part):
+class Said(_Message):
+    role: Literal["system", "developer", "user"]
+    content: Texts
+
+
+class Replied(_Message):
+    IDLE = {"refusal": ("",), "thinking_blocks": ([],), "images": ([],)}
+
+    role: Literal["assistant"]
+    content: Texts = []
+    parsed: Any = None  # the `openai` client's copy of `content`
+    reasoning_content: str = ""
+    reasoning: str = ""  # some servers' name for it
+    tool_calls: list[ToolCall] = []
+
+
+class ToolResult(_Message):
+    role: Literal["tool"]
+    content: Texts
+    tool_call_id: str = ""
+
+
+class Named(Part):
     name: Filled
 
 
@@ -120,24 +132,24 @@ class Function(Named):
         return {"type": "function", "function": {key: getattr(self, key) for key in self._order}}
 
 
-class Tool(_Part):
+class Tool(Part):
     type: Literal["function"]
     function: Function
 
 
-class ChosenTool(_Part):
+class ChosenTool(Part):
     type: Literal["function"]
     function: Named
 
 
-class Schema(_Part):
+class Schema(Part):
     name: str = ""
     description: str = ""
     schema_: dict[str, Any] = Field(alias="schema")
     strict: bool = True  # a schema always holds
 
 
-class ResponseFormat(_Part):
+class ResponseFormat(Part):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: Schema | None = None
 
@@ -148,47 +160,45 @@ class ResponseFormat(_Part):
         return self
 
 
-class StreamOptions(_Part):
-    IDLE = {"include_obfuscation": (False,)}
+class StreamOptions(Part):
+    INERT = ("include_obfuscation",)
 
     include_usage: bool = False
 
 
-class TemplateOptions(_Part):
+class TemplateOptions(Part):
     enable_thinking: bool | None = None
 
 
-class Body(_Part):
-    """What both kinds of request have."""
+class Body(Part):
+    """What every kind of request has."""
 
     IDLE = {
         "best_of": (1,),
         "logit_bias": ({},),
         "logprobs": (False,),
-        "metadata": ({},),
         "min_p": (0, 0.0),
         "modalities": (["text"],),
-        "repetition_penalty": (1, 1.0),
-        "service_tier": ("auto", "default"),
-        "store": (False,),
         "suffix": ("",),
         "top_logprobs": (0,),
+        "verbosity": ("medium",),
     }
+    INERT = (
+        *Part.INERT,
+        *("prediction", "prompt_cache_key", "prompt_cache_retention", "safety_identifier", "service_tier", "store"),
+    )
 
     model: str | None = None
     user: str = ""  # goes to the log
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
-    max_tokens: Count | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Count | None = None
     seed: int | None = None
-    presence_penalty: Penalty = 0
-    frequency_penalty: Penalty = 0
-    stop: Annotated[list[Stop], Field(max_length=MAX_STOPS), BeforeValidator(_listed)] = []
-    response_format: ResponseFormat = ResponseFormat(type="text")
+    repetition_penalty: Annotated[float, Field(ge=1, le=MAX_REPETITION_PENALTY)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
 
     @classmethod
     def read(cls, content: bytes) -> Self:
@@ -219,7 +229,16 @@ class Body(_Part):
         return ApiError(400, f"`{param}`: {why[0].lower()}{why[1:500]}.", param, "invalid_value")
 
 
-class ChatBody(Body):
+class Choices(Body):
+    """What the two kinds of completion have."""
+
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    max_tokens: Count | None = None
+    stop: Annotated[list[Stop], Field(max_length=MAX_STOPS), BeforeValidator(_listed)] = []
+    response_format: ResponseFormat = ResponseFormat(type="text")
+
+
+class ChatBody(Choices):
     messages: Annotated[
         list[Annotated[Said | Replied | ToolResult, Field(discriminator="role")]],
         Field(min_length=1, max_length=MAX_MESSAGES),
@@ -228,12 +247,12 @@ class ChatBody(Body):
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = []
     tool_choice: Literal["auto", "none", "required"] | ChosenTool = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high"] | None = None
+    reasoning_effort: Effort | None = None
     thinking_token_budget: Count | None = None
     chat_template_kwargs: TemplateOptions = TemplateOptions()
 
 
-class CompletionBody(Body):
+class CompletionBody(Choices):
     prompt: Annotated[list[Filled], Field(min_length=1, max_length=MAX_CHOICES), BeforeValidator(_prompts)]
     max_tokens: Count | None = 16  # OpenAI's default
     echo: bool = False

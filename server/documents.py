@@ -1,19 +1,29 @@
-"""A reply in OpenAI's form, as the chunks of a stream and as one document."""
+"""A reply in OpenAI's forms, as the events of a stream and as one document."""
 
 import json
 import secrets
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from mobilize.chat import ChatEngine, Chunk, Usage, joined
 from mobilize.server.answers import Update
+from mobilize.server.errors import ApiError
 from mobilize.server.worker import Ticket
 
 Document = dict[str, Any]
 
 _KEYS = {"text": "content", "thought": "reasoning_content"}
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def arguments_of(call: Chunk) -> str:
+    return json.dumps(call.arguments, ensure_ascii=False)
 
 
 @dataclass
@@ -31,39 +41,28 @@ class _Choice:
         return "tool_calls" if self.calls else "stop"
 
 
-class Reply:
+class Reply(ABC):
     """Collects a request's updates. `per_prompt` choices in a row share a prompt, which is counted once."""
 
-    def __init__(self, engine: ChatEngine, model: str, ticket: Ticket, is_chat: bool, per_prompt: int) -> None:
-        self._engine, self._ticket, self._is_chat, self._per_prompt = engine, ticket, is_chat, per_prompt
+    def __init__(self, engine: ChatEngine, model: str, ticket: Ticket, per_prompt: int) -> None:
+        self._engine, self._ticket, self._per_prompt = engine, ticket, per_prompt
+        self._model, self._created = model, int(time.time())
         self._choices = [_Choice() for _ in ticket.questions]
-        name = f"{'chat' * is_chat}cmpl-{secrets.token_hex(12)}"
-        self._head = {"id": name, "created": int(time.time()), "model": model}
 
+    @abstractmethod
     def add(self, update: Update) -> Iterator[Document]:
-        """The chunks that stream an update. The last of a request has the timings."""
-        index, content = update
-        choice = self._choices[index]
-        if self._is_chat and not choice.chunks:
-            yield self._chunk(index, {"role": "assistant", "content": ""})
-        if isinstance(content, Usage):
-            choice.usage = content
-            yield self._chunk(index, {}) | ({"timings": self.timings()} if choice is self._choices[-1] else {})
-            return
-        choice.chunks.append(content)
-        if content.kind == "tool_call":
-            function = {"name": content.text, "arguments": json.dumps(content.arguments, ensure_ascii=False)}
-            choice.calls.append({"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function})
-            yield self._chunk(index, {"tool_calls": [{"index": len(choice.calls) - 1, **choice.calls[-1]}]})
-        else:
-            yield self._chunk(index, {_KEYS[content.kind]: content.text})
+        """The events that stream an update."""
 
-    def usage_chunk(self) -> Document:
-        return self._document([], streamed=True) | {"usage": self.usage(), "timings": self.timings()}
+    @abstractmethod
+    def event(self, document: Document) -> str:
+        """An event as it is sent."""
 
-    def whole(self) -> Document:
-        choices = [self._choice(index, self._message(choice), "message") for index, choice in enumerate(self._choices)]
-        return self._document(choices, streamed=False) | {"usage": self.usage(), "timings": self.timings()}
+    @abstractmethod
+    def ending(self, error: ApiError | None) -> str:
+        """The end of the stream."""
+
+    @abstractmethod
+    def whole(self) -> Document: ...
 
     def usage(self) -> Document:
         usages = self._usages()
@@ -75,6 +74,11 @@ class Reply:
             "prompt_tokens_details": {"cached_tokens": sum(each.reused_tokens for each in prompts)},
             "completion_tokens_details": {"reasoning_tokens": sum(each.thought_tokens for each in usages)},
         }
+
+    def extras(self) -> Document:
+        """What a reply has beyond OpenAI's fields."""
+        warning = self._ticket.questions[0].warning
+        return {"timings": self.timings()} | ({"warnings": [warning]} if warning else {})
 
     def timings(self) -> Document:
         """By the device's clock, but for the wait in the queue. A figure that can't be known is None."""
@@ -99,10 +103,51 @@ class Reply:
         return (
             f"{usage['prompt_tokens']} tokens in ({usage['prompt_tokens_details']['cached_tokens']} cached), "
             f"{usage['completion_tokens']} out, {timings['total_s']:.2f} s, {self._choices[0].finish_reason}"
-        )
+        ) + "".join(f". {warning}" for warning in self.extras().get("warnings", ()))
 
     def _usages(self) -> list[Usage]:
         return [choice.usage for choice in self._choices if choice.usage]
+
+
+class Completion(Reply):
+    """Of a chat or of a text. With `counted`, a stream ends with the usage."""
+
+    def __init__(
+        self, engine: ChatEngine, model: str, ticket: Ticket, per_prompt: int, is_chat: bool, counted: bool
+    ) -> None:
+        super().__init__(engine, model, ticket, per_prompt)
+        self._is_chat, self._counted = is_chat, counted
+        self._id = new_id(f"{'chat' * is_chat}cmpl-")
+
+    def add(self, update: Update) -> Iterator[Document]:
+        index, content = update
+        choice = self._choices[index]
+        if self._is_chat and not choice.chunks:
+            yield self._chunk(index, {"role": "assistant", "content": ""})
+        if isinstance(content, Usage):
+            choice.usage = content
+            yield self._chunk(index, {}) | (self.extras() if choice is self._choices[-1] else {})
+            return
+        choice.chunks.append(content)
+        if content.kind == "tool_call":
+            function = {"name": content.text, "arguments": arguments_of(content)}
+            choice.calls.append({"id": new_id("call_"), "type": "function", "function": function})
+            yield self._chunk(index, {"tool_calls": [{"index": len(choice.calls) - 1, **choice.calls[-1]}]})
+        else:
+            yield self._chunk(index, {_KEYS[content.kind]: content.text})
+
+    def event(self, document: Document) -> str:
+        return f"data: {json.dumps({'usage': None} | document if self._counted else document)}\n\n"
+
+    def ending(self, error: ApiError | None) -> str:
+        if error:
+            return self.event(error.document())
+        counts = self._document([], streamed=True) | {"usage": self.usage()} | self.extras()
+        return self.event(counts) * self._counted + "data: [DONE]\n\n"
+
+    def whole(self) -> Document:
+        choices = [self._choice(index, self._message(choice), "message") for index, choice in enumerate(self._choices)]
+        return self._document(choices, streamed=False) | {"usage": self.usage()} | self.extras()
 
     def _message(self, choice: _Choice) -> Document:
         text, thought = joined(choice.chunks, "text"), joined(choice.chunks, "thought")
@@ -118,4 +163,4 @@ class Reply:
 
     def _document(self, choices: list[Document], streamed: bool) -> Document:
         kind = f"chat.completion{'.chunk' * streamed}" if self._is_chat else "text_completion"
-        return {**self._head, "object": kind, "choices": choices}
+        return {"id": self._id, "created": self._created, "model": self._model, "object": kind, "choices": choices}

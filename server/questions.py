@@ -1,17 +1,19 @@
 """From a request's body to the arguments of a chat."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby, zip_longest
 from typing import Any
 
 from mobilize.bundle import Bundle
+from mobilize.chat import ChatEngine
 from mobilize.messages import Message
 from mobilize.server.bodies import (
     MAX_CHOICES,
-    Body,
     ChatBody,
+    Choices,
     ChosenTool,
     CompletionBody,
     Replied,
@@ -21,7 +23,7 @@ from mobilize.server.bodies import (
 from mobilize.server.errors import ApiError
 from mobilize.tools import call_schema, require_callable
 
-THOUGHT_TOKENS = {"minimal": 128, "low": 512, "medium": 2048}  # by `reasoning_effort`. `high` has no limit.
+THOUGHT_TOKENS = {"minimal": 128, "low": 512, "medium": 2048}  # by `reasoning_effort`. The others have no limit.
 _CALL: Any = {"id": True, "type": True, "function": {"name", "arguments"}}  # what a template gets of one
 
 
@@ -33,23 +35,27 @@ class Question:
     opening: dict[str, Any]  # the keywords of `ChatEngine.chat`
     sending: dict[str, Any]  # those of `Chat.send`
     tools: Sequence[Message] = field(default_factory=list)
-    forced_call: bool = False  # the reply is a call, written as JSON
+    forced: Sequence[Message] = field(default_factory=list)  # the tools of which one must be called
     one_call: bool = False
     echo: str = ""
+    warning: str = ""
 
 
-def chat_questions(body: ChatBody, bundle: Bundle, drop_oldest: bool) -> list[Question]:
+def chat_questions(body: ChatBody, engine: ChatEngine, drop_oldest: bool) -> list[Question]:
+    bundle, warning = engine.bundle, ""
     if body.max_tokens and body.max_completion_tokens not in (None, body.max_tokens):
         raise ApiError(400, "`max_tokens` and `max_completion_tokens` differ. Give one.", "max_tokens")
     tools = [tool.function.as_tool() for tool in body.tools if body.tool_choice != "none"]
     require_callable(tools)
+    if tools and body.tool_choice == "auto" and not engine.template.shows_tools:  # chat programs always offer some
+        tools, warning = [], "This model's template has no place for tools, so it answers without them."
     think, budget = _thinking(body, bundle)
     opening = _sampling(body) | {"tools": tools, "think": think, "drop_oldest": drop_oldest}
     sending = _limits(body) | {"budget": budget, "max_tokens": body.max_completion_tokens or body.max_tokens}
     if forced := _forced_tools(body, tools, bundle):
         sending |= {"json_schema": call_schema(forced), "stop": ()}  # a call has no text to stop in
-    question = Question(list(_messages(body)), opening, sending, tools, bool(forced), not body.parallel_tool_calls)
-    return list(_choices(question, body))
+    question = Question(list(_messages(body)), opening, sending, tools, forced, not body.parallel_tool_calls)
+    return list(_choices(replace(question, warning=warning), body))
 
 
 def completion_questions(body: CompletionBody) -> list[Question]:
@@ -60,18 +66,18 @@ def completion_questions(body: CompletionBody) -> list[Question]:
     return [choice for question in asked for choice in _choices(question, body)]
 
 
-def _sampling(body: Body) -> dict[str, Any]:
+def _sampling(body: Choices) -> dict[str, Any]:
     return body.model_dump(include={"temperature", "top_p", "top_k"})
 
 
-def _limits(body: Body) -> dict[str, Any]:
+def _limits(body: Choices) -> dict[str, Any]:
     form = body.response_format
     schema = form.json_schema.schema_ if form.json_schema else {"type": "object"} if form.type != "text" else None
-    limits = body.model_dump(include={"max_tokens", "stop", "presence_penalty", "frequency_penalty"})
-    return limits | {"json_schema": schema}
+    penalties = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+    return body.model_dump(include={"max_tokens", "stop", *penalties}) | {"json_schema": schema}
 
 
-def _choices(question: Question, body: Body) -> Iterator[Question]:
+def _choices(question: Question, body: Choices) -> Iterator[Question]:
     """A seed is hashed, because the runtime's has 31 bits, and each choice needs its own."""
     for index in range(body.n):
         seed = int.from_bytes(hashlib.sha256(f"{body.seed} {index}".encode()).digest()[:4]) >> 1
@@ -103,15 +109,11 @@ def _thinking(body: ChatBody, bundle: Bundle) -> tuple[bool | None, int | None]:
 def _forced_tools(body: ChatBody, tools: Sequence[Message], bundle: Bundle) -> list[Message]:
     """The tools of which one must be called."""
     choice = body.tool_choice
-    if tools and body.response_format.type != "text":
-        message = "A reply held to a `response_format` can't call tools. Leave one out, or set `tool_choice` to none."
-        raise ApiError(400, message, "response_format", "unsupported_parameter")
-    is_parsed = bundle.metadata.supports_function_calling or not bundle.manifest or bundle.manifest.tool_calls
-    if choice == "auto" and tools and not is_parsed:
+    if choice == "auto" and tools and bundle.manifest and not bundle.call_format:
         raise ApiError(
             400,
-            "mobilize can't read this model's own tool calls. If its template lists tools, set `tool_choice` to "
-            "`required` or to one tool, and the call is written as JSON.",
+            "mobilize can't read this model's own tool calls. Set `tool_choice` to `required` or to one tool, and "
+            "the call is written as JSON.",
             "tools",
             "unsupported_parameter",
         )
@@ -126,6 +128,7 @@ def _forced_tools(body: ChatBody, tools: Sequence[Message], bundle: Bundle) -> l
 def _messages(body: ChatBody) -> Iterator[Message]:
     """Templates show no ids, so results are put in the order of their calls."""
     calls: list[ToolCall] = []  # the latest
+    speakers = Counter(role for role, _ in {(each.role, each.name) for each in body.messages if each.name})
     for is_result, run in groupby(body.messages, lambda message: message.role == "tool"):
         if is_result:
             yield from _results([message for message in run if isinstance(message, ToolResult)], calls)
@@ -133,8 +136,18 @@ def _messages(body: ChatBody) -> Iterator[Message]:
         for message in run:
             calls = message.tool_calls if isinstance(message, Replied) else []
             extras = message.model_dump(include={"reasoning_content": True, "tool_calls": {"__all__": _CALL}})
-            fields = {"role": message.role.replace("developer", "system"), "content": message.content}
+            extras["reasoning_content"] = extras.get("reasoning_content") or getattr(message, "reasoning", "")
+            # Few templates show a name. It matters only where several speakers share a role, and then joins the text.
+            speaker = f"{message.name}: " if message.name and speakers[message.role] > 1 else ""
+            content = _content(message.content, speaker)
+            fields = {"role": message.role.replace("developer", "system"), "content": content}
             yield fields | {key: value for key, value in extras.items() if value}
+
+
+def _content(texts: Sequence[str], lead: str = "") -> str | list[Message]:
+    """Several parts stay apart, for the chat to join as the model's template does."""
+    first, *rest = texts or [""]
+    return [{"type": "text", "text": text} for text in (lead + first, *rest)] if rest else lead + first
 
 
 def _results(results: list[ToolResult], calls: list[ToolCall]) -> Iterator[Message]:
@@ -147,4 +160,6 @@ def _results(results: list[ToolResult], calls: list[ToolCall]) -> Iterator[Messa
         results = sorted(results, key=lambda result: asked.index(result.tool_call_id))
     for result, name in zip_longest(results, [call.function.name for call in calls]):
         fields = {"tool_call_id": result.tool_call_id, "name": result.name or name}
-        yield {"role": "tool", "content": result.content} | {key: value for key, value in fields.items() if value}
+        yield {"role": "tool", "content": _content(result.content)} | {
+            key: value for key, value in fields.items() if value
+        }

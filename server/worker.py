@@ -43,6 +43,7 @@ class Worker:
         self._thread = threading.Thread(target=self._work, name="mobilize-model", daemon=True)
 
     def __enter__(self) -> "Worker":
+        self.engine.template.shows_tools  # noqa: B018  found out now, since only the worker's thread may use the engine
         self._thread.start()
         return self
 
