@@ -14,11 +14,18 @@ from mobilize.locate import locate
 from mobilize.progress import SILENT
 from tests.device.helpers import QUICK
 from tests.support.cli import mobilize
-from tests.support.hub import closed_port, hub  # noqa: F401
+from tests.support.hub import TOKEN, closed_port, hub  # noqa: F401
 from tests.support.notes import Notes
 from tests.support.training import QUESTION
 
 # ruff: noqa: F811
+
+
+@pytest.fixture(autouse=True)
+def logged_in(hub, monkeypatch, tmp_path):
+    """As `me`, whose repositories need no `hf://`."""
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "token"))
 
 
 def content(name, **options):
@@ -41,7 +48,7 @@ def test_with_no_hub_the_cache_serves_and_says_so(hub, closed_port):
     hub.point_at(closed_port)
     assert content("me/two@v2/a.litertlm", progress=(notes := Notes())) == b"a"
     assert f"downloaded earlier (commit {commit[:7]})" in notes[0]
-    for name in ("me/two@v2/b.litertlm", "me/two/a.litertlm", "me/other"):
+    for name in ("me/two@v2/b.litertlm", "me/two/a.litertlm", "hf://me/other"):
         with pytest.raises(PlatformError, match="Can't fetch me/"):
             content(name)
 
@@ -57,6 +64,7 @@ def test_with_no_hub_the_cache_serves_and_says_so(hub, closed_port):
         ("me/checkpoint", "`mobilize export me/checkpoint` makes one"),
         ("me/absent/a.litertlm", "no model me/absent on the hub, and no such file"),
         ("me/gated", "is gated"),
+        ("hf://me", "names nothing on the hub. Write hf://ORG/REPO"),
     ],
 )
 def test_what_names_no_single_bundle_is_refused_with_no_download(hub, name, message):
@@ -77,6 +85,38 @@ def test_a_missing_file_is_not_looked_for_on_the_hub(hub, name):
     with pytest.raises(BadInputError, match="Can't read .* No such file"):
         read_bundle(name)
     assert hub.asked == 0
+
+
+@pytest.mark.parametrize("token", ["", "expired", TOKEN])
+@pytest.mark.parametrize("name", ["build/out/model.litertlm", "build/out", "build/out/", "build/out/model.gguf"])
+def test_a_mistyped_path_never_leads_to_a_strangers_model(hub, monkeypatch, name, token):
+    monkeypatch.setenv("HF_TOKEN", token)
+    hub.put("build/out", {"model.litertlm": b"theirs", "model.gguf": b"theirs"})
+    Path("suite.toml").write_text(f'bundles = ["{name}"]')
+    for use in (read_bundle, push, bench, lambda _: farm("suite.toml", "local", out="results")):
+        with pytest.raises(BadInputError, match=f"No such file.* write hf://{name}"):
+            use(name)
+    assert hub.asked == 0
+
+
+def test_a_mistyped_path_is_a_missing_file_with_no_hub_too(hub, closed_port):
+    hub.point_at(closed_port)
+    with pytest.raises(BadInputError, match="No such file"):
+        content("out/model")
+
+
+def test_the_prefix_names_anyones_model_which_then_needs_it_no_more(hub):
+    hub.put("them/one", {"a.litertlm": b"a"})
+    assert locate("hf://them/one", SILENT) == locate("them/one/a.litertlm", SILENT)
+    Path("them/one").mkdir(parents=True)
+    Path("them/one/a.litertlm").write_bytes(b"mine")
+    assert (content("hf://them/one/a.litertlm"), content("them/one/a.litertlm")) == (b"a", b"mine")
+
+
+@pytest.mark.parametrize("name", ["my-team/assistant", "litert-community/gemma", "them/one@{commit}/a.litertlm"])
+def test_names_that_are_no_strangers_or_no_paths_need_no_prefix(hub, name):
+    commit = hub.put(name.partition("@")[0], {"a.litertlm": b"a"})
+    assert content(name.format(commit=commit)) == b"a"
 
 
 def test_a_checksum_beside_it_on_the_hub_is_checked(hub):

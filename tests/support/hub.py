@@ -10,10 +10,12 @@ from urllib.parse import unquote
 
 import pytest
 
+TOKEN = "token-of-me"  # that user belongs to the organization My-Team
+
 
 @contextmanager
 def serving(repositories, home):
-    """`repositories` has each name's commit and folder, and may change. Those of `me` have the branches main and v2.
+    """`repositories` has each name's commit and folder, and may change. All but openbmb's have main and v2.
 
     The server's `sent` lists the files that it gave out, and `env` points a command at it, with `home` as its cache.
     """
@@ -28,13 +30,17 @@ def serving(repositories, home):
                 self.wfile.write(body)
 
         def do_GET(self):
+            if self.path == "/api/whoami-v2":
+                known = self.headers["Authorization"] == f"Bearer {TOKEN}"
+                self.answer(200 if known else 401, json.dumps({"name": "me", "orgs": [{"name": "My-Team"}]}).encode())
+                return
             api = self.path.startswith("/api/models/")
             owner, name, *rest = unquote(self.path.removeprefix("/api/models").partition("?")[0]).strip("/").split("/")
             commit, folder = repositories.get(f"{owner}/{name}", (None, None))
             server.asked += 1
             if commit is None:
                 self.answer(401, X_Error_Code="RepoNotFound")
-            elif rest and rest[1] not in (commit, *(["main", "v2"] if owner == "me" else [])):
+            elif rest and rest[1] not in (commit, *(["main", "v2"] if owner != "openbmb" else [])):
                 self.answer(404, X_Error_Code="RevisionNotFound")
             elif api:
                 files = [{"rfilename": p.relative_to(folder).as_posix()} for p in folder.rglob("*") if p.is_file()]
