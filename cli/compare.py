@@ -43,6 +43,6 @@ def compare(
     if not any(comparison.changes for comparison in comparisons):
         raise BadInputError(f"Nothing in {old} finished, so there is nothing to compare with. Measure it again.")
     if not as_json:
-        left = sum(not c.changes or any(change.verdict == "throttled" for change in c.changes) for c in comparisons)
+        left = sum(not comparison.is_whole for comparison in comparisons)
         but = f", but {left} of {len(comparisons)} results could not be judged" if left else ""
         out.print(f"No regression{but}.")

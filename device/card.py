@@ -21,6 +21,7 @@ from mobilize.integrity import verified_sha256
 from mobilize.manifest import Adapter, Source
 from mobilize.native import RUNTIME_VERSION
 from mobilize.progress import SILENT, Progress
+from mobilize.tasks.answers import SCORING
 from mobilize.text import printable
 
 MAX_EVALUATION_BYTES = 200_000_000
@@ -45,6 +46,7 @@ class _Tasks(BaseModel):
     correct: int
     device: str = "local"
     backend: str = "cpu"
+    scoring: int = 1
 
 
 class _Scored(BaseModel):
@@ -106,6 +108,7 @@ def model_card(
         backends=[backend for backend in read.backends if backend in ("cpu", "gpu")],
         runtime=RUNTIME_VERSION,
         gallery_tokens=min(read.context or GALLERY_MAX_TOKENS, GALLERY_MAX_TOKENS),
+        scoring=SCORING,
         t=tables,
     )
     return printable(re.sub(r"\n{3,}", "\n\n", card))

@@ -10,7 +10,7 @@ from mobilize.chat import ChatEngine, ContextFullError, RefusedError
 from mobilize.errors import BadInputError, PlatformError
 from mobilize.estimate import Estimate, mean
 from mobilize.progress import Advance, Progress
-from mobilize.tasks.answers import is_correct
+from mobilize.tasks.answers import SCORING, Labels, verdict
 from mobilize.tasks.task_file import Task
 
 ATTEMPTS = 3  # at one task, on a device that loses its link or the model's process
@@ -19,7 +19,7 @@ ATTEMPTS = 3  # at one task, on a device that loses its link or the model's proc
 @dataclass(frozen=True)
 class Reply:
     line: int  # of the task in its file
-    outcome: Literal["correct", "wrong", "no answer"]
+    outcome: Literal["correct", "wrong", "unclear", "no answer"]
     thought: Literal["none", "finished", "unfinished"]
     text: str  # what follows the thought
 
@@ -35,6 +35,8 @@ class Accuracy:
     device: str  # a serial, or `local`
     backend: str
     replies: tuple[Reply, ...]
+    unclear: int = 0
+    scoring: int = SCORING
 
 
 def run_tasks(
@@ -48,11 +50,12 @@ def run_tasks(
 ) -> Accuracy:
     """Each task gets a chat of its own, an empty cache and the same seed, so no result depends on another task."""
     bundle, replies, full = engine.bundle, [], []
+    labels = Labels(task.answer for task in tasks.values())
     engine.prefix_cache.rewind = 0  # a reused start can change a close choice of token
     for line, task in tasks.items():
         for attempt in range(1, ATTEMPTS + 1):
             try:
-                reply, filled = run_task(engine, line, task, think, max_tokens, temperature)
+                reply, filled = run_task(engine, line, task, labels, think, max_tokens, temperature)
                 break
             except RefusedError:
                 raise
@@ -64,17 +67,28 @@ def run_tasks(
         full += [line] * filled
         advance(1)
     if full:
-        progress.note(
-            f"{len(full)} of {len(tasks)} tasks, the first on line {full[0]}, filled the context of {bundle.path} and "
-            "were scored on what came before that. Export it with a larger --ctx."
-        )
+        progress.note(f"{bundle.path}: {filled_context(full, len(tasks))}")
     if think is False and any(reply.thought != "none" for reply in replies):
         progress.note(f"{bundle.path} thought in spite of --think off.")
     return _summarize(replies, engine)
 
 
+def filled_context(lines: Sequence[int], tasks: int) -> str:
+    """What to tell the user about the tasks on these lines, whose replies the end of the context cut off."""
+    return (
+        f"{len(lines)} of {tasks} tasks, the first on line {lines[0]}, filled the context, so none of those is "
+        "correct. Export with a larger --ctx."
+    )
+
+
 def run_task(
-    engine: ChatEngine, line: int, task: Task, think: bool | None, max_tokens: int, temperature: float | None
+    engine: ChatEngine,
+    line: int,
+    task: Task,
+    labels: Labels,
+    think: bool | None,
+    max_tokens: int,
+    temperature: float | None,
 ) -> tuple[Reply, bool]:
     """The reply, and whether it filled the context."""
     try:
@@ -83,7 +97,7 @@ def run_task(
         raise BadInputError(f"The task on line {line} can't be asked. {error}") from error
     except RefusedError as error:
         raise RefusedError(f"LiteRT-LM can't answer the task on line {line}", error.reason) from error
-    return judge(line, thought, text, task.answer), filled
+    return judge(line, thought, text, task.answer, task.shown, labels, filled), filled
 
 
 def _ask(
@@ -104,15 +118,21 @@ def _ask(
     return parts["thought"], parts["text"], False
 
 
-def judge(line: int, thought: str, text: str, answers: Sequence[str]) -> Reply:
-    """Only what follows a finished thought is an answer, whatever the thought itself holds."""
+def judge(
+    line: int, thought: str, text: str, answers: Sequence[str], question: str, labels: Labels, cut_off: bool
+) -> Reply:
+    """Score one reply.
+
+    Only what follows a finished thought is an answer, whatever the thought itself holds. A reply that is `cut_off`
+    is unclear, since its last words need not be its answer.
+    """
     inline, _, text = text.rpartition("</think>")
     text, opened, _ = text.partition("<think>")
     thinks, text = bool((thought + inline.replace("<think>", "")).strip() or opened), text.strip()
     if opened or not text:
         return Reply(line, "no answer", "unfinished" if thinks else "none", "")
-    correct = any(is_correct(text, answer) for answer in answers)
-    return Reply(line, "correct" if correct else "wrong", "finished" if thinks else "none", text)
+    outcome = "unclear" if cut_off else verdict(text, answers, question, labels)
+    return Reply(line, outcome, "finished" if thinks else "none", text)
 
 
 def _summarize(replies: list[Reply], engine: ChatEngine) -> Accuracy:
@@ -128,4 +148,5 @@ def _summarize(replies: list[Reply], engine: ChatEngine) -> Accuracy:
         device=engine.device or "local",
         backend=engine.backend,
         replies=tuple(replies),
+        unclear=sum(reply.outcome == "unclear" for reply in replies),
     )

@@ -57,6 +57,14 @@ class Task(Entry, extra="allow"):
         return read_history([*system, *self.messages, *filter(None, [self.prompt])])
 
     @property
+    def shown(self) -> str:
+        """The text of all those messages."""
+        contents = (message.get("content") for message in self.chat)
+        parts = (part for content in contents for part in (content if isinstance(content, list) else [content]))
+        texts = (part.get("text") if isinstance(part, dict) else part for part in parts)
+        return "\n".join(text for text in texts if isinstance(text, str))
+
+    @property
     def unknown(self) -> dict[str, Any]:
         """The keys that aren't used and that have a value, without those that are known only to describe a task."""
         extra = {key: value for key, value in (self.model_extra or {}).items() if value not in ("", [], {})}

@@ -10,7 +10,8 @@ from mobilize.device.results.result import Accuracy, Result, TaskReply, TaskSetu
 from mobilize.errors import BadInputError, PlatformError
 from mobilize.progress import Progress
 from mobilize.runtime import Engine
-from mobilize.tasks.scoring import Reply
+from mobilize.tasks.answers import SCORING
+from mobilize.tasks.scoring import Reply, filled_context
 from mobilize.tasks.task_file import Task, read_tasks
 
 KEPT_CHARACTERS = 300  # of a reply's end, where its answer is
@@ -53,11 +54,8 @@ def require_shown(bundle: Bundle, tasks: Tasks, progress: Progress) -> None:
 def record(result: Result, replies: Sequence[tuple[Reply, bool]]) -> None:
     """`replies` has every task's, and whether it filled the context."""
     kept = [TaskReply(line=r.line, outcome=r.outcome, text=r.text[-KEPT_CHARACTERS:]) for r, _ in replies]
-    result.accuracy = Accuracy(replies=kept)
+    result.accuracy = Accuracy(replies=kept, scoring=SCORING)
     if full := [reply.line for reply, filled in replies if filled]:
-        result.warnings.append(
-            f"{len(full)} of {len(kept)} tasks, the first on line {full[0]}, filled the context and were scored on "
-            "what came before that."
-        )
+        result.warnings.append(filled_context(full, len(kept)))
     if result.setup.tasks and result.setup.tasks.think is False and any(r.thought != "none" for r, _ in replies):
         result.warnings.append("The model thought during the tasks, though its thinking was switched off.")

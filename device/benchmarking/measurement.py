@@ -16,6 +16,7 @@ from mobilize.device.runner.engine import DeviceEngine
 from mobilize.device.runner.job import IDLE_S, Event, RunnerJob, clean_reason
 from mobilize.device.targets.readings import find_fallbacks
 from mobilize.errors import BadInputError, PlatformError
+from mobilize.tasks.answers import Labels
 from mobilize.tasks.scoring import Reply, run_task
 
 WARM_UP_TOKENS = 16
@@ -281,12 +282,13 @@ class Measurement:
     def _score(self) -> None:
         settings, recorder, self.engine.limit_s = self.settings, self.recorder, 0
         manner = settings.tasks_think, settings.tasks_max_tokens, settings.tasks_temperature
+        labels = Labels(task.answer for task in self.tasks.values())
         with self.progress.task("tasks", len(self.tasks)) as advance, self._loaded():
             advance(len(self._replies))
             start_s = recorder.now_s
             for line, task in list(self.tasks.items())[len(self._replies) :]:
                 try:
-                    self._replies.append(run_task(self.engine, line, task, *manner))
+                    self._replies.append(run_task(self.engine, line, task, labels, *manner))
                 except BadInputError as error:  # it ends this result, which keeps its speeds
                     raise PlatformError(str(error)) from error
                 recorder.tasks_done += 1

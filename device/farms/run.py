@@ -22,6 +22,7 @@ from mobilize.device.transport.android import is_address
 from mobilize.device.transport.local import LOCAL
 from mobilize.errors import BadInputError, MobilizeError
 from mobilize.progress import SILENT, Advance, Progress
+from mobilize.tasks.answers import SCORING
 
 STATE_FILE = "farm.json"
 STATE_SCHEMA = 1
@@ -181,6 +182,7 @@ class _FarmRun:
         case = self.cases[index]
         with suppress(BadInputError):
             result = read_results(self.out / "runs" / self.stems[serial, index] / FILE_NAME)[0]
-            if (result.model, result.setup, result.error) == (case.model, case.setup, None):
+            scoring = result.accuracy.scoring if result.accuracy else SCORING
+            if (result.model, result.setup, result.error, scoring) == (case.model, case.setup, None, SCORING):
                 return result
         return None

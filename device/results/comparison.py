@@ -18,6 +18,7 @@ TOLERANCE_PERCENT = 5.0
 ENOUGH_RUNS = 3
 FEW_RUNS_PERCENT = 25.0  # with fewer, the spread is unknown, so only a large change counts
 LEAST_CHANGE = {"s": 0.02, "bytes": 8e6, "tok/s": 0.0}  # smaller changes are scheduling noise
+NO_ACCURACY = "so accuracy isn't compared."
 
 Results = str | os.PathLike[str] | Sequence[Result]
 
@@ -48,6 +49,12 @@ class Comparison:
     @property
     def regressed(self) -> bool:
         return bool(self.broke) or any(change.verdict == "regression" for change in self.changes)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether all that either run measured was judged."""
+        throttled = any(change.verdict == "throttled" for change in self.changes)
+        return bool(self.changes) and not throttled and not any(NO_ACCURACY in note for note in self.notes)
 
 
 def compare(old: Results, new: Results, *, tolerance_percent: float = TOLERANCE_PERCENT) -> list[Comparison]:
@@ -121,10 +128,12 @@ def compare_pair(old: Result, new: Result, tolerance_percent: float) -> Comparis
         return comparison
 
     comparison.changes = list(_changes(old, new, tolerance_percent))
-    if old.accuracy and new.accuracy and old.setup.tasks == new.setup.tasks:
+    if old.accuracy and new.accuracy and old.accuracy.scoring != new.accuracy.scoring:
+        comparison.notes.append(f"The runs' replies were scored by different rules, {NO_ACCURACY} Measure both again.")
+    elif old.accuracy and new.accuracy and old.setup.tasks == new.setup.tasks:
         comparison.changes.append(_accuracy_change(old.accuracy, new.accuracy, tolerance_percent))
     elif old.accuracy or new.accuracy:
-        comparison.notes.append("The runs were not given the same tasks in the same way, so accuracy isn't compared.")
+        comparison.notes.append(f"The runs were not given the same tasks in the same way, {NO_ACCURACY}")
     if new.check and new.check.verdict == "failed" and not (old.check and old.check.verdict == "failed"):
         comparison.broke.append(new.check.reason)
     if new.fallbacks and not old.fallbacks:

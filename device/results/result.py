@@ -188,17 +188,23 @@ class Thinking(Record):
 
 class TaskReply(Record):
     line: int  # of the task in its file
-    outcome: Literal["correct", "wrong", "no answer"]
+    outcome: Literal["correct", "wrong", "unclear", "no answer"]
     text: str  # the end of the reply
 
 
 class Accuracy(Record):
     replies: list[TaskReply] = Field(min_length=1)
+    scoring: int = 1  # the version of the rules that judged them
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def correct(self) -> int:
         return sum(reply.outcome == "correct" for reply in self.replies)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def unclear(self) -> int:
+        return sum(reply.outcome == "unclear" for reply in self.replies)
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -66,6 +66,7 @@ def _cells(result: BundleResult) -> Iterator[tuple[str, str]]:
     if t := result.tasks:
         yield "accuracy", share(t.accuracy)
         yield "correct", f"{t.correct} of {t.tasks}"
+        yield "unclear", f"{t.unclear} of {t.tasks}"
         yield "no answer", f"{t.no_answer} of {t.tasks}"
         finished = t.thoughts_finished
         yield "thoughts finished", f"{finished.value:.0%} of {t.thoughts}" if finished else "no thoughts"

@@ -1,4 +1,4 @@
-"""Scoring answers, and tasks in the real runtime."""
+"""Files of tasks, and tasks in the real runtime."""
 
 import json
 import re
@@ -7,16 +7,15 @@ from functools import partial
 
 import psutil
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from mobilize.device import load
 from mobilize.device.runner.engine import _DeviceConversation
 from mobilize.errors import BadInputError, PlatformError
 from mobilize.export import evaluate, export
+from mobilize.export.fidelity.report import table
 from mobilize.export.template.chat_format import read_chat_format
 from mobilize.export.template.reference import Reference, user
-from mobilize.tasks.answers import is_correct
+from mobilize.tasks.answers import Labels
 from mobilize.tasks.scoring import judge
 from mobilize.tasks.task_file import read_tasks
 from tests.support import training as known
@@ -34,43 +33,6 @@ def task_file(folder, *tasks):
 
 
 @pytest.mark.parametrize(
-    ("expected", "right", "wrong"),
-    [
-        (
-            "18",
-            ["9 * 2 = 18.", "**$18.00**", r"\boxed{18}, after 3 steps", "答案是18个", "１８", "20-18"],
-            ["180", "18, not 20", "-18", "1.18", ""],
-        ),
-        ("1,250", ["1250", "$1,250.", r"\boxed{1{,}250}"], ["1, 250", "1,2500"]),
-        ("-3", ["x = -3", "x = \u22123", "-$3"], ["5-3", "3"]),
-        ("0.5", ["1/2", r"\boxed{\dfrac{1}{2}}", "about .5"], ["1/0", "5"]),
-        ("25%", ["It is 25 %", "25"], ["0.25"]),
-        (
-            "b",
-            ["B", "(B) is right", "B. Vitamin C.", "A is wrong. The answer is **B**.", "答案是B"],
-            ["A", "Because", "B is wrong, so C."],
-        ),
-        ("(C)", ["C", "The answer is (C)."], ["(B)"]),
-        (r"So it is $\boxed{7}$.", ["7", r"\boxed{7}"], ["17"]),
-        ("12.", ["It is 12"], ["12.5"]),
-        ("New York", ["It's NEW  york!"], ["New Yorker", "York"]),
-        ("no", ["No."], ["I know", "noël"]),
-        ("北京", ["首都是北京市"], ["南京"]),
-        ("C++", ["Use c++17"], ["Use C"]),
-    ],
-)
-def test_answers(expected, right, wrong):
-    assert [reply for reply in right + wrong if is_correct(reply, expected)] == right
-
-
-@given(st.integers(-(10**12), 10**12), st.text("0123456789,./-$ {}\\x", max_size=30))
-def test_a_last_number_is_read_whatever_comes_before(number, noise):
-    reply = f"{noise} so {number:,}."
-    assert is_correct(reply, str(number))
-    assert not is_correct(reply, str(number + 1))
-
-
-@pytest.mark.parametrize(
     ("text", "outcome", "thought"),
     [
         ("<think>It is 4.", "no answer", "unfinished"),
@@ -81,8 +43,28 @@ def test_a_last_number_is_read_whatever_comes_before(number, noise):
     ],
 )
 def test_thoughts_that_a_bundle_leaves_in_its_text(text, outcome, thought):
-    reply = judge(1, "", text, ["4"])
+    reply = judge(1, "", text, ["4"], "", Labels(), cut_off=False)
     assert (reply.outcome, reply.thought) == (outcome, thought)
+
+
+def test_a_reply_that_the_context_cut_off_is_never_correct():
+    assert judge(1, "", "First, 2 + 2 = 4", ["4"], "", Labels(), cut_off=True).outcome == "unclear"
+
+
+def test_a_reply_that_lists_the_files_answers_is_unclear(tmp_path):
+    model = tiny_minicpm5(tmp_path / "model")
+    (chat,), reference = read_chat_format(model, None, False, 4096), Reference.of_checkpoint(model)
+    replies = {"One": "refund", "Two": "Not a refund.", "All": "refund, other", "Last": "other"}
+    scripts = (
+        reference.encode(reference.render([user(question)], think=False)) + reference.encode(f"{reply}<|im_end|>")
+        for question, reply in replies.items()
+    )
+    bundle = puppet_bundle(tmp_path / "puppet.litertlm", chat, *scripts)
+    tasks = task_file(tmp_path, *zip(replies, ["refund", "refund", "refund", "other"], strict=True))
+    evaluation = evaluate(bundle, tasks=tasks, think=False)
+    scored = evaluation.results[0].tasks
+    assert [reply.outcome for reply in scored.replies] == ["correct", "wrong", "unclear", "correct"]
+    assert ["unclear", "1 of 4"] in table(evaluation)
 
 
 def test_task_files_as_people_write_them(tmp_path):

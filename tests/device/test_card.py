@@ -100,7 +100,9 @@ def test_figures_of_another_bundle_are_refused(tiny_bundle, measured, tmp_path):
         return model_card(tiny_bundle, fidelity=tmp_path / "eval.json", progress=notes)
 
     notes = Notes()
-    assert "| 3 of 4 |" in card({"method": None, "results": [scored]})  # as version 0.1.0 wrote it
+    assert "| 3 of 4, by earlier, looser scoring |" in card(
+        {"method": None, "results": [scored]}
+    )  # as version 0.1.0 wrote it
     assert "has no SHA-256" in notes[0]
     with pytest.raises(BadInputError, match="measured other bundles"):
         card({"method": None, "results": [scored | {"sha256": "0" * 64}]})

@@ -67,6 +67,7 @@ class Case(Record):
     answers: list[Answer] = Field(default=[])
     unchecked: str | None = None
     expected: dict[int, list[str]] = Field(default={})  # each task's answers, by its line
+    shown: dict[int, str] = Field(default={})  # the text of each task's messages, which its verdict depends on
 
 
 class Plan(Record):
@@ -131,6 +132,7 @@ def plan_case(
     case.jobs += [script.job("warm load")] * (settings.repeats - (len(case.jobs) - 1))
     if tasks and (manner := setup.tasks):
         script.engine.limit_s, case.expected = 0, {line: task.answer for line, task in tasks.items()}
+        case.shown = {line: task.shown for line, task in tasks.items()}
         sent = (script.task(task.chat, manner.think, manner.temperature, manner.max_tokens) for task in tasks.values())
         case.jobs.append(script.job("tasks", sent))
     return case

@@ -18,6 +18,7 @@ from mobilize.device.targets.base import Conditions, Sensor
 from mobilize.device.targets.readings import find_fallbacks
 from mobilize.errors import PlatformError
 from mobilize.reply import chunks_of
+from mobilize.tasks.answers import Labels
 from mobilize.tasks.scoring import judge
 from mobilize.units import format_bytes
 
@@ -226,11 +227,12 @@ class _CaseReader:
                 self._score(answers)
 
     def _score(self, answers: list[Answer]) -> None:
-        replies = []
+        replies, labels = [], Labels(self.case.expected.values())
         for (line, expected), answer in zip(self.case.expected.items(), answers, strict=True):
             if answer.ending == "error":
                 raise RefusedError(f"LiteRT-LM can't answer the task on line {line}", answer.error or "")
-            replies.append((judge(line, answer.thought, answer.text, expected), answer.ending == "context full"))
+            shown, filled = self.case.shown.get(line, ""), answer.ending == "context full"
+            replies.append((judge(line, answer.thought, answer.text, expected, shown, labels, filled), filled))
         accuracy.record(self.result, replies)
 
     def _read_action(self, job: Job, action: Action, events: list[Event], answers: list[Answer]) -> bool:

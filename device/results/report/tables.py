@@ -8,8 +8,9 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from mobilize.device.results.result import DeviceInfo, Result, Speed, Spread
+from mobilize.device.results.result import Accuracy, DeviceInfo, Result, Speed, Spread
 from mobilize.memory import APP_RAM_SHARE
+from mobilize.tasks.answers import SCORING
 from mobilize.text import printable
 from mobilize.units import format_bytes
 
@@ -20,6 +21,7 @@ SHELL_NOTE = (
 )
 APP_NOTE = "Figures marked “in an app” come from an app on the screen, and their memory includes the app's own."
 HOST_NOTE = "Figures from this computer say nothing about a phone's speed."
+EARLIER_SCORING = "by earlier, looser scoring"
 SPEED_COLUMNS = ("Prompt", "Prefill tok/s", "Decode tok/s", "First token s")
 
 
@@ -148,7 +150,8 @@ def facts(result: Result) -> list[tuple[str, str]]:
     if accuracy := result.accuracy:
         silent = sum(reply.outcome == "no answer" for reply in accuracy.replies)
         score = f"{accuracy.correct} of {len(accuracy.replies)} tasks ({amount(accuracy.percent, '%')})"
-        rows.append(("Accuracy", score + f"; {silent} got no answer" * bool(silent)))
+        score += f"; {accuracy.unclear} unclear" * bool(accuracy.unclear) + f"; {silent} got no answer" * bool(silent)
+        rows.append(("Accuracy", score + f"; {EARLIER_SCORING}" * (accuracy.scoring < SCORING)))
     if held := result.sustained:
         change = f"{held.last_decode_tps / held.first_decode_tps - 1:+.0%}"
         speeds = f"{number(held.first_decode_tps)} tok/s at first, {number(held.last_decode_tps)} at the end ({change})"
@@ -165,6 +168,13 @@ def facts(result: Result) -> list[tuple[str, str]]:
     return rows
 
 
+def _accuracy(accuracy: Accuracy) -> str:
+    remarks = [f"{accuracy.unclear} unclear"] * bool(accuracy.unclear) + [EARLIER_SCORING] * (
+        accuracy.scoring < SCORING
+    )
+    return amount(accuracy.percent, "%") + f" ({', '.join(remarks)})" * bool(remarks)
+
+
 def summary_rows(results: Sequence[Result]) -> list[tuple[str, ...]]:
     """A header, then one row for each result and prompt length."""
     scored = any(result.accuracy for result in results)
@@ -172,7 +182,7 @@ def summary_rows(results: Sequence[Result]) -> list[tuple[str, ...]]:
     for result in results:
         head = (result.device.name, f"{result.model.name} ({result.variant})", result.status)
         memory = peak(result) if result.memory.peak_bytes else ""
-        tail = [memory, *[amount(result.accuracy.percent, "%") if result.accuracy else ""] * scored]
+        tail = [memory, *[_accuracy(result.accuracy) if result.accuracy else ""] * scored]
         rows += [(*head, *speeds, *tail) for speeds in speed_rows(result) or [("",) * len(SPEED_COLUMNS)]]
     return rows
 
@@ -205,6 +215,8 @@ def render_csv(results: Sequence[Result]) -> str:
             row |= {"notes": " ".join([*reasons(result), *result.warnings])}
             row |= {"total_bytes": result.memory.total_bytes, "cores": " ".join(map(str, result.cores or ()))}
             row |= {"process": result.setup.process, "accuracy_percent": result.accuracy and result.accuracy.percent}
+            row |= {"unclear_tasks": result.accuracy and result.accuracy.unclear}
+            row |= {"scoring": result.accuracy and result.accuracy.scoring}
             rows.append(row)
     buffer = io.StringIO()
     csv.writer(buffer).writerows([rows[0], *(map(cell, row.values()) for row in rows)])

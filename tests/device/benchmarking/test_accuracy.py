@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 
 from mobilize import BadInputError
-from mobilize.device import bench, compare, farm
+from mobilize.device import bench, compare, farm, write_report
 from mobilize.device.benchmarking import measurement
 from mobilize.device.farms.suite import Budget
+from mobilize.device.results.files import write_results
 from mobilize.device.results.result import Accuracy, TaskReply, TaskSetup
 from mobilize.export import evaluate, export
 from tests.device.helpers import QUICK
@@ -96,6 +97,33 @@ def test_accuracy_changes_by_the_tasks_that_flipped(measured, old, new, verdict)
     change = compare(scored(old), scored(new))[0].changes[-1]
     assert (change.figure, change.verdict) == ("accuracy", verdict)
     assert (change.percent < 0) == (new.count("1") < old.count("1"))
+
+
+def test_unclear_replies_are_not_correct_and_every_report_counts_them(trained_bundle, tmp_path):
+    tasks = write_tasks(tmp_path / "tasks.jsonl", [ANSWER, "é", "ñ", "Rome"])  # the reply has `é ñ`, side by side
+    (result,) = bench(trained_bundle, "local", tasks=tasks, out=tmp_path, **QUICK, **MANNER)
+    assert [reply.outcome for reply in result.accuracy.replies] == ["correct", "unclear", "unclear", "wrong"]
+    assert "25% (2 unclear)" in (tmp_path / "summary.md").read_text("utf-8")
+    assert "1 of 4 tasks (25%); 2 unclear" in (tmp_path / "report.html").read_text("utf-8")
+    with (tmp_path / "results.csv").open(encoding="utf-8-sig") as file:
+        assert next(csv.DictReader(file))["unclear_tasks"] == "2"
+
+
+def test_accuracy_by_earlier_rules_is_marked_measured_again_and_never_compared(trained_bundle, tmp_path):
+    write_tasks(tmp_path / "tasks.jsonl", [ANSWER])
+    settings = QUICK | MANNER | {"bundles": [str(trained_bundle)], "tasks": "tasks.jsonl"}
+    (suite := tmp_path / "suite.toml").write_text("\n".join(f"{k} = {json.dumps(v)}" for k, v in settings.items()))
+    (old,) = farm(suite, "local", out=tmp_path / "out")
+    old.accuracy = Accuracy(replies=old.accuracy.replies)  # as it is read from a file that names no rules
+    write_results([old], next(tmp_path.glob("out/runs/*")))
+    write_report([old], tmp_path / "main")
+    assert "100% (by earlier, looser scoring)" in (tmp_path / "main/summary.md").read_text("utf-8")
+
+    (new,) = farm(suite, "local", out=tmp_path / "out", resume=True, baseline=tmp_path / "main")
+    assert new.runs != old.runs
+    assert "accuracy" not in [figure.name for figure in new.figures]
+    assert "scored by different rules, so accuracy isn't compared" in " ".join(new.warnings)
+    assert (compare([old], [old])[0].is_whole, compare([old], [new])[0].is_whole) == (True, False)
 
 
 def test_a_share_is_read_exactly():
