@@ -107,23 +107,27 @@ class BenchSettings(Settings, frozen=True):
 
     def prompt_lengths(self, context: int | None, name: str) -> list[int]:
         """The prompts in tokens. The default is a short one and a nearly full context, where memory peaks."""
-        room = context - self.decode - SLACK_TOKENS if context else MAX_TOKENS
+        room = self._room(context)
         if room < 2:
             raise BadInputError(f"{name} holds {context} tokens, too few to decode {self.decode}. Lower --decode.")
         if not self.prompts:
             return sorted({min(DEFAULT_PROMPT, room), *([room] if context and not self.quick else [])})
-        lengths = set()
-        for prompt in self.prompts:
-            if isinstance(prompt, int):
-                if prompt > room:
-                    raise BadInputError(
-                        f"A prompt of {prompt} tokens and {self.decode} decoded don't fit in {name}, which holds "
-                        f"{context or MAX_TOKENS}. The longest prompt is {room}; `full` stands for that."
-                    )
-                lengths.add(prompt)
-            elif context is None:
-                raise BadInputError(f"{name} states no cap on its context, so `{prompt}` has no meaning. Give --ctx.")
-            else:
-                share = 100 if prompt == "full" else int(prompt.rstrip(" %"))
-                lengths.add(max(2, min(room, context * share // 100)))
-        return sorted(lengths)
+        return sorted({self.prompt_length(prompt, context, name) for prompt in self.prompts})
+
+    def prompt_length(self, prompt: int | str, context: int | None, name: str) -> int:
+        """One prompt in tokens, for the model `name` with this context."""
+        room = self._room(context)
+        if isinstance(prompt, int):
+            if prompt > room:
+                raise BadInputError(
+                    f"A prompt of {prompt} tokens and {self.decode} decoded don't fit in {name}, which holds "
+                    f"{context or MAX_TOKENS}. The longest prompt is {room}; `full` stands for that."
+                )
+            return prompt
+        if context is None:
+            raise BadInputError(f"{name} states no cap on its context, so `{prompt}` has no meaning. Give --ctx.")
+        share = 100 if prompt == "full" else int(prompt.rstrip(" %"))
+        return max(2, min(room, context * share // 100))
+
+    def _room(self, context: int | None) -> int:
+        return context - self.decode - SLACK_TOKENS if context else MAX_TOKENS

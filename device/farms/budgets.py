@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from mobilize.device.farms.suite import Budget, Suite, matches
+from mobilize.device.benchmarking.run import BenchCase, plan_cases
+from mobilize.device.farms.suite import Budget, Suite, limit_at, matches
 from mobilize.device.results.comparison import Comparison, compare_pair, counterpart
 from mobilize.device.results.figure import Figure, Unit
 from mobilize.device.results.files import FILE_NAME, read_results
@@ -26,11 +27,20 @@ def read_baselines(suite: Suite, home: Path, out: Path) -> Baselines:
     return {name: read_results(place) for name, place in places.items()}
 
 
+def plan_suite(suite: Suite, home: Path, progress: Progress, in_app: bool) -> list[BenchCase]:
+    """The suite's cases. A budget that can't be checked on them is refused here, before a device is used."""
+    cases = plan_cases(suite.bundles, suite, progress, in_app, home)
+    for case in cases:
+        if not (case.skipped or case.model.is_gguf):
+            suite.require_measured_lengths(case.setup, case.model.name)
+    return cases
+
+
 def apply_budgets(results: list[Result], suite: Suite, baselines: Baselines, progress: Progress) -> None:
     """Fills in each result's `figures` and `failures`. A GGUF is measured only for comparison, so it has none."""
     for result in results:
         if not (result.error or result.skipped or result.model.is_gguf):
-            _apply(result, suite.budget_for(result.device), results, baselines)
+            _apply(result, suite.budget_for(result.device, result.setup), results, baselines)
     for override in suite.override:
         if not any(matches(override.device, [r.device.serial, r.device.model, r.device.soc]) for r in results):
             progress.note(f"The override for `{override.device}` matches none of these devices.")
@@ -40,20 +50,17 @@ def apply_budgets(results: list[Result], suite: Suite, baselines: Baselines, pro
 
 
 def figures(result: Result, budget: Budget) -> Iterator[Figure]:
-    """Medians, under the names that `compare` gives them. The first token's budget is for the shortest prompt."""
+    """Medians, under the names that `compare` gives them."""
 
     def figure(name: str, unit: Unit, value: float | None, limit: float | None) -> Figure:
         return Figure(name=name, unit=unit, value=value, budget=limit)
 
-    for index, speed in enumerate(result.speeds):
-        yield figure(f"decode at {speed.prompt}", "tok/s", speed.decode_tps.median, budget.min_decode_tps)
-        yield figure(f"prefill of {speed.prompt}", "tok/s", speed.prefill_tps.median, budget.min_prefill_tps)
-        limit = None if index else budget.max_first_token_s
-        yield figure(f"first token after {speed.prompt}", "s", speed.first_token_s.median, limit)
-    if not result.runs:
-        yield figure("decode", "tok/s", None, budget.min_decode_tps)
-        yield figure("prefill", "tok/s", None, budget.min_prefill_tps)
-        yield figure("first token", "s", None, budget.max_first_token_s)
+    speeds = {s.prompt: (s.decode_tps.median, s.prefill_tps.median, s.first_token_s.median) for s in result.speeds}
+    for prompt in sorted({*result.setup.prompts, *speeds}):  # a length with no run misses its budgets
+        decode, prefill, first_token = speeds.get(prompt, (None, None, None))
+        yield figure(f"decode at {prompt}", "tok/s", decode, limit_at(budget.min_decode_tps, prompt))
+        yield figure(f"prefill of {prompt}", "tok/s", prefill, limit_at(budget.min_prefill_tps, prompt))
+        yield figure(f"first token after {prompt}", "s", first_token, limit_at(budget.max_first_token_s, prompt))
     warm = result.load.warm_s
     yield figure("warm load", "s", warm.median if warm else None, budget.max_load_s)
     yield figure("cold load", "s", result.load.cold_s, budget.max_cold_load_s)

@@ -10,8 +10,8 @@ from pathlib import Path
 from mobilize.device.benchmarking.in_app.plan import PLAN_PATH, Case, Plan, make_plan, plan_case, unrecorded
 from mobilize.device.benchmarking.in_app.record import DamagedRecordError, RecordReader, unmeasured
 from mobilize.device.benchmarking.in_app.run import AppBuilder
-from mobilize.device.benchmarking.run import BenchCase, conclude, left_out, make_output_folder, plan_cases
-from mobilize.device.farms.budgets import apply_budgets, read_baselines
+from mobilize.device.benchmarking.run import conclude, left_out, make_output_folder
+from mobilize.device.farms.budgets import apply_budgets, plan_suite, read_baselines
 from mobilize.device.farms.suite import Suite
 from mobilize.device.results.files import write_file
 from mobilize.device.results.result import Result
@@ -38,7 +38,7 @@ def prepare_test_lab(
     path, folder = Path(suite), Path(out)
     read = Suite.read({}, path)
     read_baselines(read, path.parent, folder)  # a missing one is found now, and not after the phones have run
-    cases = _cases(read, path, progress)
+    cases = plan_suite(read, path.parent, progress, in_app=True)
     if (seconds := read.sustain * sum(not case.skipped for case in cases)) >= LIMIT_S:
         raise BadInputError(
             f"The sustained runs of {path} take {seconds / 60:.0f} minutes, and Test Lab ends a test after "
@@ -73,10 +73,6 @@ def prepare_test_lab(
 def _yaml(path: Path) -> str:
     """gcloud looks for a relative path in its working folder, which may be another."""
     return '"' + re.sub(r"[^ !#-\[\]-~]", lambda char: f"\\U{ord(char[0]):08x}", str(path.absolute())) + '"'
-
-
-def _cases(suite: Suite, path: Path, progress: Progress) -> list[BenchCase]:
-    return plan_cases(suite.bundles, suite, progress, in_app=True, home=path.parent)
 
 
 def is_from_test_lab(path: Path) -> bool:
@@ -164,7 +160,7 @@ def _is_whole(last_line: bytes) -> bool:
 
 def _require_same(plan: Plan, suite: Suite, path: Path, folder: Path, progress: Progress) -> None:
     """Budgets may have changed since the run, and nothing else."""
-    cases = _cases(suite, path, progress)
+    cases = plan_suite(suite, path.parent, progress, in_app=True)
     changed = {
         "bundles": {case.model.sha256 for case in cases} != {case.model.sha256 for case in plan.cases},
         "settings": [case.setup for case in cases] != [case.setup for case in plan.cases]

@@ -10,9 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from mobilize.device.benchmarking.in_app.run import AppBuilder
-from mobilize.device.benchmarking.run import BenchCase, make_output_folder, plan_cases, run_case, running_order
+from mobilize.device.benchmarking.run import BenchCase, make_output_folder, run_case, running_order
 from mobilize.device.benchmarking.settings import BenchSettings
-from mobilize.device.farms.budgets import apply_budgets, read_baselines
+from mobilize.device.farms.budgets import apply_budgets, plan_suite, read_baselines
 from mobilize.device.farms.suite import Suite, matches
 from mobilize.device.results.files import FILE_NAME, read_results, write_file, write_results
 from mobilize.device.results.report import tables, write_attachments, write_report
@@ -53,7 +53,7 @@ def farm(
     if baseline is not None:
         read = read.against(Path(baseline))
     baselines = read_baselines(read, path.parent if baseline is None else Path(), folder)
-    cases = plan_cases(read.bundles, read, progress, in_app is not None, path.parent)
+    cases = plan_suite(read, path.parent, progress, in_app is not None)
     make_output_folder(folder)
     earlier = _earlier_devices(folder, read) if resume else []
     named = [devices] if isinstance(devices, str) else devices

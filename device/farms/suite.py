@@ -6,17 +6,35 @@ from collections.abc import Iterable
 from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
 from mobilize.config import parse_size
-from mobilize.device.benchmarking.settings import BenchSettings, Listed, Seconds
+from mobilize.device.benchmarking.settings import BenchSettings, Listed, Prompt, Seconds
 from mobilize.device.results.comparison import TOLERANCE_PERCENT
-from mobilize.device.results.result import DeviceInfo
+from mobilize.device.results.result import DeviceInfo, Setup
+from mobilize.errors import BadInputError
 
 Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Size = Annotated[int, BeforeValidator(parse_size)]
+Limit = float | dict[int | str, float] | None  # one for every prompt length, or one for each length that is named
+
+BY_LENGTH = ("min_decode_tps", "min_prefill_tps", "max_first_token_s")
+
+
+def _by_length(kind: Any) -> BeforeValidator:
+    """A validator for one value of a kind, or a table of them by prompt length."""
+    one: TypeAdapter[Any] = TypeAdapter(kind | None)
+    table: TypeAdapter[Any] = TypeAdapter(Annotated[dict[Prompt, kind], Field(min_length=1)])
+
+    def read(value: object) -> Any:
+        try:
+            return (table if isinstance(value, dict) else one).validate_python(value)
+        except ValidationError as error:  # as a union's error, it would come once for each of the two forms
+            raise ValueError(error.errors()[0]["msg"].removeprefix("Value error, ")) from error
+
+    return BeforeValidator(read)
 
 
 def _percent(value: object) -> float:
@@ -31,9 +49,9 @@ def _percent(value: object) -> float:
 class Budget(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    min_decode_tps: Rate | None = None
-    min_prefill_tps: Rate | None = None
-    max_first_token_s: Seconds | None = None
+    min_decode_tps: Annotated[Limit, _by_length(Rate)] = None
+    min_prefill_tps: Annotated[Limit, _by_length(Rate)] = None
+    max_first_token_s: Annotated[Limit, _by_length(Seconds)] = None
     max_load_s: Seconds | None = None
     max_cold_load_s: Seconds | None = None
     max_peak_memory: Size | None = None
@@ -65,14 +83,45 @@ class Suite(BenchSettings, frozen=True):
         budget, *override = (each.model_copy(update={"baseline": baseline}) for each in (self.budget, *self.override))
         return self.model_copy(update={"budget": budget, "override": tuple(override)})
 
-    def budget_for(self, device: DeviceInfo) -> Budget:
-        """The budget, with each matching override applied in order."""
-        budget = self.budget
-        for override in self.override:
-            if matches(override.device, [device.serial, device.model, device.soc]):
-                keys = override.model_fields_set - {"device"}
-                budget = budget.model_copy(update={key: getattr(override, key) for key in keys})
-        return budget
+    def require_measured_lengths(self, setup: Setup, name: str) -> None:
+        """Refuse a budget for a prompt length at which the model `name` isn't run, since nothing could miss it."""
+        for budget in (self.budget, *self.override):
+            for key in BY_LENGTH:
+                self._in_tokens(budget, key, setup, name)
+
+    def budget_for(self, device: DeviceInfo, setup: Setup) -> Budget:
+        """The budget, with each matching override applied in order, and with its prompt lengths in tokens.
+
+        An override that names lengths changes only those.
+        """
+        names = [device.serial, device.model, device.soc]
+        values: dict[str, Any] = {}
+        for budget in (self.budget, *(each for each in self.override if matches(each.device, names))):
+            for key in budget.model_fields_set - {"device"}:
+                if named := self._in_tokens(budget, key, setup, "the bundle"):
+                    earlier = {prompt: limit_at(values.get(key), prompt) for prompt in setup.prompts}
+                    values[key] = {prompt: limit for prompt, limit in earlier.items() if limit is not None} | named
+                else:
+                    values[key] = getattr(budget, key)
+        return Budget().model_copy(update=values)
+
+    def _in_tokens(self, budget: Budget, key: str, setup: Setup, name: str) -> dict[int, float]:
+        """A key's limits by the lengths that it names. Where two names are one length, the stricter limit holds."""
+        table: Limit = getattr(budget, key)
+        limits: dict[int, float] = {}
+        for prompt, limit in table.items() if isinstance(table, dict) else ():
+            if (tokens := self.prompt_length(prompt, setup.context, name)) not in setup.prompts:
+                raise BadInputError(
+                    f"`{key}` names a prompt of {prompt}, and {name} is run at {', '.join(map(str, setup.prompts))} "
+                    "tokens. Add that length to `prompts`, or name one of those."
+                )
+            limits[tokens] = (max if key.startswith("min") else min)(limit, limits.get(tokens, limit))
+        return limits
+
+
+def limit_at(limit: Limit, prompt: int) -> float | None:
+    """The limit at one prompt length, from a budget that `Suite.budget_for` gave."""
+    return limit.get(prompt) if isinstance(limit, dict) else limit
 
 
 def matches(pattern: str, names: Iterable[str | None]) -> bool:

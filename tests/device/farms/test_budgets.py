@@ -29,7 +29,7 @@ def steady(measured):
 
 
 def judge(result, old=None, **budget):
-    suite = Suite(bundles=["a"], budget=budget | ({"baseline": "main"} if old else {}))
+    suite = Suite(bundles=["a"], decode=16, budget=budget | ({"baseline": "main"} if old else {}))
     apply_budgets([result], suite, {Path("main"): [old]} if old else {}, SILENT)
     return result
 
@@ -55,10 +55,38 @@ def test_each_budget_passes_at_its_figure_and_fails_past_it(steady):
     ]
 
 
+@pytest.mark.parametrize(
+    ("budget", "override", "missed"),
+    [
+        (1, None, [1004]),
+        (0.1, None, [32, 1004]),
+        ({"32": 1}, None, []),
+        ({"32": "100ms", "FULL": 9}, None, [32]),
+        ({"1004": 1, "100%": 9}, None, [1004]),
+        (0.1, {"full": 9}, [32]),
+        ({"32": 0.1, "full": 1}, {"32": 1}, [1004]),
+        ({"32": 0.1}, 1, [1004]),
+    ],
+)
+def test_a_budget_holds_at_every_prompt_length_unless_it_names_some(steady, budget, override, missed):
+    for run in steady.runs:
+        run.first_token_s = 0.5 if run.prompt == 32 else 8
+    overrides = [{"device": "*", "max_first_token_s": override}] if override else []
+    suite = Suite(bundles=["a"], decode=16, budget={"max_first_token_s": budget}, override=overrides)
+    apply_budgets([steady], suite, {}, SILENT)
+    assert [figure.name for figure in steady.figures if figure.missed] == [f"first token after {n}" for n in missed]
+
+
+def test_speeds_can_name_their_lengths_too(steady):
+    assert judge(steady, min_decode_tps={"32": 15}, min_prefill_tps={"1004": 99}).failures == []
+    assert judge(steady, min_decode_tps={"1004": 15}).failures[0].startswith("Decode at 1004 tokens is 10.0 tok/s")
+
+
 def test_a_figure_that_is_unknown_misses_its_budget(steady):
     steady.memory.peak_bytes, steady.runs = None, []
     assert judge(steady, max_peak_memory="9 GB", min_decode_tps=1).failures == [
-        "Decode is unknown; the budget is at least 1 tok/s.",
+        "Decode at 32 tokens is unknown; the budget is at least 1 tok/s.",
+        "Decode at 1004 tokens is unknown; the budget is at least 1 tok/s.",
         "Peak memory is unknown; the budget is at most 9.00 GB.",
     ]
 

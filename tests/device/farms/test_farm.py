@@ -19,7 +19,7 @@ from mobilize.device.benchmarking.settings import BenchSettings, parse_seconds
 from mobilize.device.farms.suite import Suite
 from mobilize.device.results.files import write_results
 from mobilize.device.results.report.junit import render_junit
-from mobilize.device.results.result import DeviceInfo
+from mobilize.device.results.result import DeviceInfo, Setup
 from tests.device.helpers import started
 from tests.rig.phones import wait_until
 from tests.support.cli import mobilize
@@ -210,6 +210,11 @@ def test_junit_stays_xml_whatever_a_device_says(measured):
         ("[budget]\nmin_accuracy = 80", 'such as "80%" or 0.8'),
         ("[budget]\nmin_accuracy = nan", 'such as "80%" or 0.8'),
         ("[budget]\nmin_accuracy = true", 'such as "80%" or 0.8'),
+        ("[budget]\nmax_first_token_s = { 64 = 1 }", "names a prompt of 64, and tiny.litertlm is run at 16 tokens"),
+        ('[[override]]\ndevice = "a"\nmin_decode_tps = { full = 1 }', "`min_decode_tps` names a prompt of full"),
+        ("[budget]\nmax_first_token_s = { long = 1 }", "`budget.max_first_token_s` is .* such as 4k"),
+        ("[budget]\nmin_decode_tps = { 16 = 0 }", "greater than 0"),
+        ("[budget]\nmin_decode_tps = {}", "at least 1 item"),
         ("version = 2", "version"),
         ("sustain = true", "such as 90s, 5m or 1h"),
         ('device = "R5CT1"', "Did you mean `devices`"),
@@ -230,7 +235,9 @@ def test_a_suite_saved_on_windows(tmp_path):
     )
     read = read_toml(tmp_path / "suite.toml", Suite)
     assert read == read_toml(EXAMPLES / "suite.toml", Suite)
-    budget = read.budget_for(DeviceInfo(serial="X", model="Pixel 6a"))
+    setup = Setup(backend="cpu", threads=None, context=1024, prompts=[256, 956], decode_tokens=64)
+    budget = read.budget_for(DeviceInfo(serial="X", model="Pixel 6a"), setup)
+    assert budget.max_first_token_s == {256: 5, 956: 120}
     assert (budget.min_decode_tps, budget.max_peak_memory) == (5, 3_000_000_000)
 
 
