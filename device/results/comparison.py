@@ -101,6 +101,9 @@ def counterpart(result: Result, before: Sequence[Result], after: Sequence[Result
 
 def compare_pair(old: Result, new: Result, tolerance_percent: float) -> Comparison:
     comparison = Comparison(new.name)
+    if old.runtime and new.runtime and old.runtime != new.runtime:
+        now = new.runtime if str(new.runtime) != str(old.runtime) else "another build of it"
+        comparison.notes.append(f"The runtimes differ: the old run had {old.runtime}, and the new one {now}.")
     if old.in_app != new.in_app:
         comparison.mismatches.append("One was measured inside an app and the other in a shell.")
         return comparison
@@ -140,8 +143,6 @@ def compare_pair(old: Result, new: Result, tolerance_percent: float) -> Comparis
         comparison.broke.append(f"Part of the GPU's work now runs on the CPU: {new.fallbacks[0]}")
     if old.check and old.check.verdict == "passed" and (not new.check or new.check.verdict == "undecided"):
         comparison.notes.append("The new run's answers were not checked.")
-    if old.runtime != new.runtime:
-        comparison.notes.append("The runtime differs.")
     if old.device.os != new.device.os:
         comparison.notes.append(f"The system went from {old.device.os} to {new.device.os}.")
     if old.cores and new.cores and old.cores != new.cores:

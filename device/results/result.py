@@ -61,6 +61,9 @@ class RuntimeInfo(Record):
     version: str | None
     sha256: str
 
+    def __str__(self) -> str:
+        return f"{self.name} {self.version or f'build {self.sha256[:8]}'}"
+
 
 class TaskSetup(Record):
     sha256: str  # of the questions and their answers

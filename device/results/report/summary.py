@@ -24,7 +24,7 @@ def render_markdown(results: Sequence[Result]) -> str:
         _folded([_row(columns.values()), _row(["---"] * len(columns))], figures, "figures"),
         _folded([_row(header), _row(["---"] * 3 + ["---:"] * (len(header) - 3))], map(_row, speeds), "rows"),
         _folded([], map(_item, review.warnings(ranked)), "warnings"),
-        "Medians, with the lowest and highest run. " + " ".join(tables.notes(results)),
+        "Medians, with the lowest and highest run. " + escape(" ".join(tables.notes(results))),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
 

@@ -86,7 +86,9 @@ def reasons(result: Result) -> list[str]:
 def notes(results: Sequence[Result]) -> list[str]:
     kinds = {"app" if result.in_app else result.device.kind for result in results}
     shell = SHELL_NOTE.replace("These", "The other") if "app" in kinds else SHELL_NOTE
-    return [note for kind, note in (("app", APP_NOTE), ("android", shell), ("host", HOST_NOTE)) if kind in kinds]
+    found = [note for kind, note in (("app", APP_NOTE), ("android", shell), ("host", HOST_NOTE)) if kind in kinds]
+    runtimes = sorted({str(result.runtime) for result in results if result.runtime and not result.model.is_gguf})
+    return found + [f"The runtimes differ among these results: {', '.join(runtimes)}."] * (len(runtimes) > 1)
 
 
 def device_facts(device: DeviceInfo) -> str:

@@ -125,6 +125,18 @@ def test_a_baseline_with_other_settings_gives_a_reason_and_no_changes(steady, tm
         assert page.rows[0] == ["Verdict", "Figure", "Value", "Budget"]
 
 
+def test_the_reports_say_that_the_runtimes_differ(steady, tmp_path):
+    old = steady.model_copy(deep=True)
+    old.runtime.version, steady.runtime.version, old.device.serial = "1.0", "2.0", "R5CT1"
+    write_report([judge(steady, old)], tmp_path / "against")
+    assert (steady.status, steady.figures[0].change) == ("passed", "unchanged")
+    for page in shown(tmp_path / "against"):
+        assert "The runtimes differ: the old run had LiteRT-LM 1.0, and the new one LiteRT-LM 2.0." in page.text
+    write_report([old, steady], tmp_path / "both")
+    for page in shown(tmp_path / "both"):
+        assert "The runtimes differ among these results: LiteRT-LM 1.0, LiteRT-LM 2.0." in page.text
+
+
 def test_a_backend_that_the_baseline_skipped_is_new_and_no_failure(steady):
     skipped = steady.model_copy(update={"skipped": "It runs only on the GPU.", "runs": []})
     assert judge(steady, skipped).failures == []

@@ -140,3 +140,15 @@ def test_speeds_at_different_prompt_lengths_are_never_set_side_by_side(measured)
 def test_answers_that_are_no_longer_checked_get_a_note(run_with):
     old = run_with(check=AnswerCheck(verdict="passed", reason=""))
     assert compare([old], [run_with(check=None)])[0].notes == ["The new run's answers were not checked."]
+
+
+def test_runs_on_two_runtimes_are_compared_as_usual_and_named(run_with, tmp_path):
+    old, new = run_with(), run_with((10, 10, 10))
+    old.runtime.version, new.runtime.version = "1.0", "2.0"
+    write_results([old], tmp_path / "old")
+    write_results([new], tmp_path / "new")
+    said = "The runtimes differ: the old run had LiteRT-LM 1.0, and the new one LiteRT-LM 2.0."
+    done = mobilize("compare", tmp_path / "old", tmp_path / "new")
+    assert (done.returncode, said in done.stdout) == (1, True)
+    new.error = "It crashed."
+    assert compare([old], [new])[0].notes == [said]
