@@ -35,7 +35,13 @@ def eval(
             raise BadInputError(f"{path} is an input, and would be overwritten. Give another name.")
 
     from mobilize.export import evaluate
+    from mobilize.export.fidelity import report
+    from mobilize.outputs import require_writable
 
+    if csv:
+        require_writable(csv, report.CSV_SIGN, "--csv")
+    if chart:
+        require_writable(chart, report.is_chart, "--chart")
     progress, on_device = TerminalProgress(), None
     with ExitStack() as stack:
         if device is not None:
@@ -46,17 +52,15 @@ def eval(
             held = stack.enter_context(connect(device, progress=progress)) if settings["tasks"] else device
             on_device = partial(load, device=held, progress=progress)
         evaluation = evaluate(*bundles, load=on_device, progress=progress, **settings)
-    from mobilize.export.fidelity import report
-
     if as_json:
         print_json(report.document(evaluation))
     else:
         print_table(report.table(evaluation))
         out.print(f"\n{report.caption(evaluation)}")
     if csv:
-        report.write_csv(evaluation, csv)
+        report.write_csv(evaluation, csv, progress)
     if chart:
-        report.write_chart(evaluation, chart)
+        report.write_chart(evaluation, chart, progress)
     if failed := [result.path for result in evaluation.results if result.passed is False]:
         from mobilize.export.fidelity.evaluation import remedy
 

@@ -26,10 +26,8 @@ def report(
 ) -> None:
     """Write the report again, one report from several runs, or the report of a run on Firebase Test Lab."""
     from mobilize.device import read_results, read_test_lab, write_report
-    from mobilize.device.benchmarking.run import make_output_folder
     from mobilize.device.farms.game_loop import is_from_test_lab
-    from mobilize.device.results.files import FILE_NAME, write_file
-    from mobilize.device.results.report.junit import render_junit
+    from mobilize.device.results.files import FILE_NAME
     from mobilize.device.results.result import exit_code
 
     from_lab = [path for path in results if is_from_test_lab(path)]
@@ -51,10 +49,7 @@ def report(
     names = [result.name for result in merged]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise BadInputError(f"These results hold {twice} twice. To compare two runs, use `mobilize compare`.")
-    make_output_folder(out)
-    if from_lab:
-        write_file(out / "junit.xml", render_junit(merged))
-    page = write_report(merged, out)
+    page = write_report(merged, out, junit=bool(from_lab), progress=progress)
     if as_json:
         print_json({"schema": 1, "report": str(page)})
     else:

@@ -7,16 +7,26 @@ other distribution is correct too, but slower.
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from mobilize.progress import Progress
+
 if TYPE_CHECKING:
     from mobilize.device import Device, Result
 
 _SERIALS = pytest.StashKey[list[str]]()
+
+
+class _Notes(Progress):
+    """Prints notes to stderr, which pytest shows with the test's output."""
+
+    def note(self, message: str) -> None:
+        print(f"note: {message}", file=sys.stderr)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -80,7 +90,7 @@ def bench(device: Device, request: pytest.FixtureRequest) -> Callable[..., Resul
         calls += 1
         root = request.config.getoption("--mobilize-out")
         out = Path(root, tables.unique_slug(request.node.nodeid), str(calls)) if root else None
-        result, *others = stage.bench(bundle, device, out=out, **settings)
+        result, *others = stage.bench(bundle, device, out=out, **{"progress": _Notes(), **settings})
         if others:
             pytest.fail("`bench` gives one result. Name one backend and one thread count.", pytrace=False)
         if result.status != "passed":

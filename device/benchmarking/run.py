@@ -2,7 +2,6 @@
 
 import os
 import re
-import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -17,20 +16,19 @@ from mobilize.device.benchmarking.llama_bench import measure_gguf
 from mobilize.device.benchmarking.measurement import Measurement
 from mobilize.device.benchmarking.recorder import STAY_AWAKE, Recorder
 from mobilize.device.benchmarking.settings import BenchSettings
-from mobilize.device.results.report import tables, write_report
+from mobilize.device.results.folder import REPORT, Checkpoint, require_room
+from mobilize.device.results.report import replace_report, tables
 from mobilize.device.results.result import DeviceInfo, ModelInfo, Result, Setup
 from mobilize.device.runner.engine import DeviceEngine
 from mobilize.device.targets.base import Device
 from mobilize.device.targets.discovery import using
 from mobilize.device.targets.models import is_gguf
 from mobilize.errors import BadInputError, PlatformError
-from mobilize.files import WriteError, require_space
 from mobilize.integrity import verified_sha256
 from mobilize.locate import locate
 from mobilize.memory import APP_RAM_SHARE
 from mobilize.progress import SILENT, Progress
 
-REPORT_BYTES = 2_000_000  # of a short run, with its traces
 SHOWN_FRAMES = 4  # of a backtrace, in the error. The result has all of them.
 DISTURBANCES = {
     "suspended": "the device was suspended",
@@ -74,46 +72,45 @@ def bench(
 
     `settings` are the flags of `mobilize bench`, such as `prompts=[256, "full"]`. There is a result for each model,
     backend and thread count. A run that can't finish has the status "error", and keeps what it had measured.
-    With `out`, the results, traces and report are written there, even after an interruption.
+    With `out`, the results, traces and report are written there, even after an interruption. A run that is
+    there already is kept under `earlier/`.
     With `in_app=mobilize.android_demo.benchmark_apk`, the model runs inside an app and not in a shell process.
     """
     chosen = BenchSettings.read(settings, config)
     named = [models] if isinstance(models, str | os.PathLike) else models
     cases = plan_cases(named, chosen, progress, in_app is not None)
-    if out is not None:
-        make_output_folder(Path(out))
+    folder = None if out is None else Path(out)
+    if folder:
+        require_room(folder, REPORT)
     results: dict[int, Result] = {}
+    checkpoint = Checkpoint(folder)
     try:
         with using(device, progress, or_local=not in_app, reconnect_s=chosen.reconnect) as held:
             info = (require_phone(held) if in_app else held).describe()
+            if folder:  # the names of logs and traces have the serial in them
+                require_room(folder, REPORT, tables.file_stems([case.blank_result(info) for case in cases]))
             for number, index in enumerate(running_order(cases), 1):
                 if len(cases) > 1 and not cases[index].skipped:
                     progress.announce(f"{number} of {len(cases)}: {cases[index].blank_result(info).name}")
                 results[index] = run_case(cases[index], held, info, chosen, progress, results.values(), in_app)
+                checkpoint.save(_with_the_rest(results, cases, info))
     finally:
-        if out is not None and any(not result.skipped for result in results.values()):
-            stopped = "The run was stopped before this was measured."
+        if folder and any(not result.skipped for result in results.values()):
             with progress.task("report"):
-                write_report([results.get(i) or case.blank_result(info, stopped) for i, case in enumerate(cases)], out)
+                replace_report(_with_the_rest(results, cases, info), folder, progress)
+        checkpoint.discard()
     return [results[index] for index in sorted(results)]
+
+
+def _with_the_rest(results: dict[int, Result], cases: Sequence[BenchCase], info: DeviceInfo) -> list[Result]:
+    """A result for every case, with an error for each that hasn't been measured."""
+    stopped = "The run was stopped before this was measured."
+    return [results.get(index) or case.blank_result(info, stopped) for index, case in enumerate(cases)]
 
 
 def running_order(cases: Sequence[BenchCase]) -> list[int]:
     """GGUFs come last, because they are given the cores that a bundle ran on."""
     return sorted(range(len(cases)), key=lambda index: cases[index].model.is_gguf)
-
-
-def make_output_folder(out: Path) -> None:
-    """Finds out now, and not after the measurements, that the results can't be saved."""
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise BadInputError(f"Can't make the folder {out}: {error.strerror}. Choose another --out.") from error
-    require_space(out, REPORT_BYTES, "a report", "or choose another --out")
-    try:
-        tempfile.TemporaryFile(dir=out).close()
-    except OSError as error:
-        raise WriteError(f"Can't write in {out}: {error.strerror}. Choose another --out.") from error
 
 
 def plan_cases(

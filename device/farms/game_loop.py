@@ -4,19 +4,22 @@ import json
 import os
 import re
 import threading
+import zipfile
 from importlib import resources
 from pathlib import Path
 
 from mobilize.device.benchmarking.in_app.plan import PLAN_PATH, Case, Plan, make_plan, plan_case, unrecorded
 from mobilize.device.benchmarking.in_app.record import DamagedRecordError, RecordReader, unmeasured
 from mobilize.device.benchmarking.in_app.run import AppBuilder
-from mobilize.device.benchmarking.run import conclude, left_out, make_output_folder
+from mobilize.device.benchmarking.run import conclude, left_out
 from mobilize.device.farms.budgets import apply_budgets, plan_suite, read_baselines
 from mobilize.device.farms.suite import Suite
 from mobilize.device.results.files import write_file
+from mobilize.device.results.folder import holding, make_output_folder
 from mobilize.device.results.result import Result
 from mobilize.device.targets.phone import MODELS
 from mobilize.errors import BadInputError
+from mobilize.outputs import begins_with, free_name, is_own, keeping, require_writable
 from mobilize.progress import SILENT, Progress
 
 ABI = "arm64-v8a"
@@ -28,12 +31,27 @@ RECORDS = "results_scenario_1.json"
 DEVICE_FOLDER = re.compile(r".+-\d+-\w+-(portrait|landscape|default)([-_]rerun_\d+)?")
 
 
+def _is_the_app(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as apk:
+            return any(name.endswith("/libbenchmark_jni.so") for name in apk.namelist())
+    except zipfile.BadZipFile:
+        return False
+
+
+UPLOADS = {
+    "benchmark.apk": _is_the_app,
+    "plan.json": begins_with(rb'\{\s*"schema": ?\d+,\s*"id": ?"\w+",\s*"runtimes"'),
+    ARGUMENTS: begins_with(rb"# Arguments for `gcloud .*`mobilize farm SUITE --test-lab`"),
+}
+
+
 def prepare_test_lab(
     suite: str | os.PathLike[str], app: AppBuilder, *, out: str | os.PathLike[str], progress: Progress = SILENT
 ) -> Path:
     """Write the app, the suite's plan and gcloud's arguments to `out`. Returns the file of arguments.
 
-    `app` is `mobilize.android_demo.benchmark_apk`.
+    `app` is `mobilize.android_demo.benchmark_apk`. Earlier ones of those files are kept under `earlier/`.
     """
     path, folder = Path(suite), Path(out)
     read = Suite.read({}, path)
@@ -48,26 +66,36 @@ def prepare_test_lab(
         if getattr(read, key):
             progress.note(f"`{key}` has no effect on Test Lab. {instead}")
     make_output_folder(folder)
-    apk, plan = folder / "benchmark.apk", folder / "plan.json"
-    write_file(apk, app(ABI, progress).read_bytes())
-    files, planned = {PLAN_PATH: plan}, []
+    for name, sign in UPLOADS.items():
+        require_writable(folder / name, sign, "--out")
+    built, bundles, planned = app(ABI, progress), {}, []
     for case in cases:
         if case.skipped or not case.bundle:
             planned.append(Case(model=case.model, setup=case.setup, skipped=case.skipped))
             continue
-        files[there := f"{MODELS}/{case.model.sha256[:16]}.litertlm"] = case.path
+        bundles[there := f"{MODELS}/{case.model.sha256[:16]}.litertlm"] = case.path
         measured = case.model, case.setup, case.tasks
         planned.append(plan_case(case.bundle, there, *measured, read, progress, threading.Event()))
         planned[-1].warnings = left_out(read, case.setup)
-    write_file(plan, make_plan(planned, read).model_dump_json(indent=1).encode())
+    with holding(folder, progress):
+        earlier = [folder / name for name, sign in UPLOADS.items() if is_own(folder / name, sign)]
+        apk, plan, arguments = (free_name(folder / name, sign, progress) for name, sign in UPLOADS.items())
+        with keeping(folder, earlier, progress):
+            write_file(apk, built.read_bytes())
+            write_file(plan, make_plan(planned, read).model_dump_json(indent=1).encode())
+            write_file(arguments, _arguments(apk, {PLAN_PATH: plan} | bundles).encode())
+    return arguments
+
+
+def _arguments(apk: Path, files: dict[str, Path]) -> str:
+    """gcloud's file of arguments. `files` has each file to upload, by its path on the phone."""
     lines = [
         f"  app: {_yaml(apk)}",
         "  other-files:",
         *(f"    {there}: {_yaml(here)}" for there, here in files.items()),
     ]
     fixed = resources.files("mobilize.configs").joinpath("farm/firebase-test-lab.yml").read_text("utf-8")
-    write_file(folder / ARGUMENTS, "\n".join([fixed.rstrip(), *lines, ""]).encode())
-    return folder / ARGUMENTS
+    return "\n".join([fixed.rstrip(), *lines, ""])
 
 
 def _yaml(path: Path) -> str:

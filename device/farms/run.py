@@ -10,12 +10,23 @@ from contextlib import suppress
 from pathlib import Path
 
 from mobilize.device.benchmarking.in_app.run import AppBuilder
-from mobilize.device.benchmarking.run import BenchCase, make_output_folder, run_case, running_order
+from mobilize.device.benchmarking.run import BenchCase, run_case, running_order
 from mobilize.device.benchmarking.settings import BenchSettings
 from mobilize.device.farms.budgets import apply_budgets, plan_suite, read_baselines
 from mobilize.device.farms.suite import Suite, matches
-from mobilize.device.results.files import FILE_NAME, read_results, write_file, write_results
-from mobilize.device.results.report import tables, write_attachments, write_report
+from mobilize.device.results.files import read_results, write_file, write_results
+from mobilize.device.results.folder import (
+    JUNIT,
+    REPORT,
+    STATE,
+    earlier_results,
+    files_of,
+    holding,
+    making_way,
+    require_room,
+    saved_result,
+)
+from mobilize.device.results.report import tables, write_attachments, write_files
 from mobilize.device.results.result import DeviceInfo, Result
 from mobilize.device.targets.discovery import connect, distinct_devices, no_device
 from mobilize.device.transport.android import is_address
@@ -24,9 +35,8 @@ from mobilize.errors import BadInputError, MobilizeError
 from mobilize.progress import SILENT, Advance, Progress
 from mobilize.tasks.answers import SCORING
 
-STATE_FILE = "farm.json"
 STATE_SCHEMA = 1
-VERDICT_FILES = ("junit.xml", "report.html", "summary.md", "results.csv", FILE_NAME)
+FILES = (STATE, JUNIT, *REPORT)
 
 log = logging.getLogger(__name__)
 
@@ -44,31 +54,31 @@ def farm(
     """Run a suite, and write junit.xml, the report and each run's results to `out`.
 
     `devices` and `baseline` replace the suite's own. With `resume`, results that are in `out` already are not
-    measured again. `in_app` is as in `bench`.
+    measured again. Whatever a run replaces there is kept under `earlier/`. `in_app` is as in `bench`.
     """
-    from mobilize.device.results.report.junit import render_junit
-
     path, folder = Path(suite), Path(out)
     read = Suite.read({}, path)
     if baseline is not None:
         read = read.against(Path(baseline))
     baselines = read_baselines(read, path.parent if baseline is None else Path(), folder)
     cases = plan_suite(read, path.parent, progress, in_app is not None)
-    make_output_folder(folder)
-    earlier = _earlier_devices(folder, read) if resume else []
-    named = [devices] if isinstance(devices, str) else devices
-    serials = _serials([*earlier, *named] or read.devices)
-    # If this run is cut short, CI must not find the verdict of the one before.
-    for stale in [*(folder / name for name in VERDICT_FILES), *([] if earlier else folder.glob(f"runs/*/{FILE_NAME}"))]:
-        stale.unlink(missing_ok=True)
-    state = {"schema": STATE_SCHEMA, "devices": serials, "settings": _measured_with(read)}
-    write_file(folder / STATE_FILE, json.dumps(state, indent=1).encode())
-
-    results = _FarmRun(read, cases, serials, folder, progress, in_app).run()
-    apply_budgets(results, read, baselines, progress)
-    with progress.task("report"):
-        write_file(folder / "junit.xml", render_junit(results))
-        write_report(results, folder)
+    require_room(folder, FILES)
+    with holding(folder, progress):
+        earlier = _earlier_devices(folder, read) if resume else []
+        named = [devices] if isinstance(devices, str) else devices
+        serials = _serials([*earlier, *named] or read.devices)
+        run = _FarmRun(read, cases, serials, folder, progress, in_app, resume=bool(earlier))
+        require_room(folder, FILES, run.stems.values())
+        # The verdict goes in any case: if this run is cut short, CI must not find that of the one before.
+        stale = files_of(folder, run.unmeasured) | {folder / name for name in (JUNIT, *REPORT)}
+        stems = [*run.stems.values(), *tables.file_stems(earlier_results(folder))]
+        with making_way(folder, stems, lambda file: bool(earlier) and file not in stale, progress):
+            state = {"schema": STATE_SCHEMA, "devices": serials, "settings": _measured_with(read)}
+            write_file(folder / STATE, json.dumps(state, indent=1).encode())
+            results = run.run()
+            apply_budgets(results, read, baselines, progress)
+            with progress.task("report"):
+                write_files(results, folder, progress, junit=True)
     return results
 
 
@@ -94,7 +104,7 @@ def _measured_with(suite: Suite) -> dict[str, object]:
 
 def _earlier_devices(folder: Path, suite: Suite) -> list[str]:
     """The devices of the run that is resumed, so that one that has been unplugged since is reported as absent."""
-    file = folder / STATE_FILE
+    file = folder / STATE
     if not file.exists():
         return []
     try:
@@ -105,7 +115,7 @@ def _earlier_devices(folder: Path, suite: Suite) -> list[str]:
             return [str(serial) for serial in state["devices"]]
         problem = f"was measured with another `{changed[0]}`" if changed else "is from another version of mobilize"
     except (ValueError, KeyError, TypeError, RecursionError):
-        problem = f"has a damaged {STATE_FILE}"
+        problem = f"has a damaged {STATE}"
     raise BadInputError(f"The run in {folder} {problem}. Leave out --resume, or choose another --out.")
 
 
@@ -128,12 +138,15 @@ class _FarmRun:
         out: Path,
         progress: Progress,
         in_app: AppBuilder | None,
+        resume: bool,
     ):
         self.settings, self.cases, self.serials, self.out, self.progress = settings, cases, serials, out, progress
         self.in_app, self.interrupted = in_app, threading.Event()
         slots = [(serial, index) for serial in serials for index in range(len(cases))]
         blanks = [cases[index].blank_result(DeviceInfo(serial=serial)) for serial, index in slots]
         self.stems = dict(zip(slots, tables.file_stems(blanks), strict=True))
+        self.saved = {slot: result for slot in slots if resume and (result := self._saved_result(*slot))}
+        self.unmeasured = [stem for slot, stem in self.stems.items() if slot not in self.saved]
 
     def run(self) -> list[Result]:
         with self.progress.task("farm", len(self.stems)) as advance, ThreadPoolExecutor(len(self.serials)) as pool:
@@ -147,7 +160,7 @@ class _FarmRun:
         return [result for future in futures for result in future.result()]
 
     def _run_device(self, serial: str, advance: Advance) -> list[Result]:
-        results = {index: kept for index in range(len(self.cases)) if (kept := self._saved_result(serial, index))}
+        results = {index: kept for (own, index), kept in self.saved.items() if own == serial}
         advance(len(results))
         info, notes = (
             next((kept.device for kept in results.values()), DeviceInfo(serial=serial)),
@@ -157,7 +170,7 @@ class _FarmRun:
         def finish(index: int, result: Result) -> None:
             results[index] = result
             write_attachments(result, self.out, self.stems[serial, index])
-            write_results([result], self.out / "runs" / self.stems[serial, index])
+            write_results([result], saved_result(self.out, self.stems[serial, index]).parent)
             advance(1)
 
         if left := [index for index in running_order(self.cases) if index not in results]:
@@ -181,7 +194,7 @@ class _FarmRun:
     def _saved_result(self, serial: str, index: int) -> Result | None:
         case = self.cases[index]
         with suppress(BadInputError):
-            result = read_results(self.out / "runs" / self.stems[serial, index] / FILE_NAME)[0]
+            result = read_results(saved_result(self.out, self.stems[serial, index]))[0]
             scoring = result.accuracy.scoring if result.accuracy else SCORING
             if (result.model, result.setup, result.error, scoring) == (case.model, case.setup, None, SCORING):
                 return result

@@ -22,9 +22,9 @@ def document(results: Iterable[Result]) -> dict[str, Any]:
     return {"schema": SCHEMA, "results": [result.model_dump(mode="json") for result in results]}
 
 
-def write_results(results: Iterable[Result], folder: Path) -> None:
+def write_results(results: Iterable[Result], folder: Path, name: str = FILE_NAME) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    with replacing(folder / FILE_NAME) as partial, partial.open("w", encoding="ascii", newline="") as file:
+    with replacing(folder / name) as partial, partial.open("w", encoding="ascii", newline="") as file:
         file.write(f'{{"schema": {SCHEMA}, "results": [\n')
         for index, result in enumerate(results):
             file.write(",\n" * bool(index) + _as_json(result))

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import struct
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, fields
@@ -10,10 +11,21 @@ from typing import Any
 
 from mobilize.estimate import Estimate
 from mobilize.export.fidelity.evaluation import BundleResult, Evaluation
-from mobilize.files import replacing
+from mobilize.outputs import begins_with, superseding
+from mobilize.progress import SILENT, Progress
 from mobilize.units import format_bytes
 
 SCHEMA = 1
+MAX_CHART_BYTES = 10_000_000
+# The chart's 8 by 4.5 inches, as a PNG, an SVG and a PDF state them
+CHART_SIZES = (b"IHDR" + struct.pack(">II", 960, 540), b'width="576pt" height="324pt"', b"/MediaBox [ 0 0 576 324 ]")
+CSV_SIGN = begins_with(rb"path,size,recipe,calibrated,")
+
+
+def is_chart(path: Path) -> bool:
+    """Whether matplotlib drew the file, and at the size that `write_chart` asks for."""
+    content = path.read_bytes() if path.stat().st_size < MAX_CHART_BYTES else b""
+    return b"Matplotlib v" in content and any(size in content for size in CHART_SIZES)
 
 
 def document(evaluation: Evaluation) -> dict[str, Any]:
@@ -74,14 +86,14 @@ def _cells(result: BundleResult) -> Iterator[tuple[str, str]]:
         yield "--max-kld", "passed" if result.passed else "FAILED"
 
 
-def write_csv(evaluation: Evaluation, path: Path) -> None:
+def write_csv(evaluation: Evaluation, path: Path, progress: Progress = SILENT) -> None:
     method = asdict(evaluation.method) if evaluation.method else {}
     rows = [dict(_flat(result)) | method for result in evaluation.results]
     buffer = io.StringIO()
     writer = csv.DictWriter(buffer, list({key: None for row in rows for key in row}))
     writer.writeheader()
     writer.writerows({key: _as_text(value) for key, value in row.items()} for row in rows)
-    with replacing(path) as partial:
+    with superseding(path, CSV_SIGN, progress) as partial:
         partial.write_bytes(buffer.getvalue().encode("utf-8-sig", "replace"))
 
 
@@ -100,7 +112,7 @@ def _as_text(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
 
 
-def write_chart(evaluation: Evaluation, path: Path) -> None:
+def write_chart(evaluation: Evaluation, path: Path, progress: Progress = SILENT) -> None:
     """Mean KLD against size or, where only tasks were run, accuracy against size."""
     from matplotlib import rc_context, ticker
     from matplotlib.figure import Figure
@@ -126,5 +138,5 @@ def write_chart(evaluation: Evaluation, path: Path) -> None:
         axes.set_xlabel("Bundle size (MB)")
         axes.grid(alpha=0.3)
         figure.legend(loc="outside right center", frameon=False)
-        with replacing(path) as partial:
+        with superseding(path, is_chart, progress) as partial:
             figure.savefig(partial, format=path.suffix[1:].lower(), dpi=120)

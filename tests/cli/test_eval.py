@@ -6,10 +6,13 @@ import shutil
 from xml.etree import ElementTree
 
 import pytest
+from matplotlib.figure import Figure
 
-from mobilize.export import export
+from mobilize.export import evaluate, export
+from mobilize.export.fidelity import report
 from tests.support import training as known
 from tests.support.cli import mobilize
+from tests.support.notes import Notes
 
 SHORT = ("--chunks", 2, "--chunk-size", 64)
 
@@ -56,6 +59,28 @@ def test_tasks_alone_need_no_reference(trained_bundle, tmp_path):
     result = mobilize("eval", trained_bundle, "--tasks", "tasks.jsonl", "--chart", "out.png", cwd=tmp_path)
     assert ["correct", "1", "of", "1"] in [line.split() for line in result.stdout.splitlines()], result.stderr
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.png", "out.svg", "out.pdf"])
+def test_an_earlier_table_or_chart_is_kept(trained_bundle, tmp_path, name):
+    (tmp_path / "tasks.jsonl").write_text(json.dumps({"prompt": known.QUESTION, "answer": "Paris"}))
+    write, file = report.write_csv if name == "out.csv" else report.write_chart, tmp_path / name
+    file.touch()
+    write(evaluate(trained_bundle, tasks=tmp_path / "tasks.jsonl"), file)
+    first = file.read_bytes()
+    write(evaluate(trained_bundle, tasks=tmp_path / "tasks.jsonl", max_tokens=1), file, notes := Notes())
+    (kept,) = tmp_path.glob(f"earlier/*/{name}")
+    assert kept.read_bytes() == first != file.read_bytes()
+    assert notes == [f"The earlier {file} is kept in {kept.parent}."]
+
+
+@pytest.mark.parametrize(("flag", "name"), [("--csv", "mine.csv"), ("--chart", "mine.png")])
+def test_a_users_table_or_chart_is_refused_before_any_work(tiny_bundle, tmp_path, flag, name):
+    (tmp_path / "mine.csv").write_text("name,score\n")
+    Figure().savefig(tmp_path / "mine.png")
+    result = mobilize("eval", tiny_bundle, flag, name, cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert f"{name} is not a file that mobilize wrote" in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,13 @@ def test_tests_run_on_each_phone_with_a_worker_each(tiny_bundle, rig, tmp_path):
     assert len(list(tmp_path.glob("kept/*/1/report.html"))) == 4
 
 
+def test_a_second_session_keeps_the_firsts_results(tiny_bundle, tmp_path):
+    flags = ["--mobilize-device", "local", "--mobilize-out", "kept", "-k", "16", "-rP"]
+    said = [run_pytest(tmp_path, TESTS.format(bundle=str(tiny_bundle)), *flags).stdout for _ in range(2)]
+    assert ["is kept in" in each for each in said] == [False, True]
+    assert len(list(tmp_path.glob("kept/*/1/earlier/*/result.json"))) == 1
+
+
 def test_an_empty_rack_or_a_broken_run_does_not_pass(tiny_bundle, rig, tmp_path):
     source = TESTS.format(bundle=str(tiny_bundle))
     empty = run_pytest(tmp_path, source)

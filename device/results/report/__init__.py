@@ -4,34 +4,75 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from mobilize.device.results.files import write_file, write_results
+from mobilize.device.results import folder
+from mobilize.device.results.files import FILE_NAME, write_file, write_results
+from mobilize.device.results.folder import ATTACHMENTS, JUNIT, PAGE, REPORT, SIGNS, SUMMARY, TABLE
 from mobilize.device.results.report import tables
 from mobilize.device.results.report.summary import render_markdown
 from mobilize.device.results.result import Result
+from mobilize.outputs import free_name
+from mobilize.progress import SILENT, Progress
 
 
-def write_report(results: Sequence[Result], out: str | os.PathLike[str]) -> Path:
-    """Write result.json, report.html, results.csv, summary.md, and each result's trace and log. Returns the page."""
+def write_report(
+    results: Sequence[Result], out: str | os.PathLike[str], *, junit: bool = False, progress: Progress = SILENT
+) -> Path:
+    """Write result.json, report.html, results.csv, summary.md, and each result's trace and log. Returns the page.
+
+    With `junit`, junit.xml is written too. A run that is in `out` already is kept under `earlier/`, and a folder with
+    a user's file under one of those names is refused.
+    """
+    folder.require_room(Path(out), [*REPORT, *[JUNIT] * junit], tables.file_stems(results))
+    return replace_report(results, Path(out), progress, junit)
+
+
+def replace_report(results: Sequence[Result], out: Path, progress: Progress, junit: bool = False) -> Path:
+    """Write the report in place of the run that is in the folder, which is kept.
+
+    A result that is in both keeps its log and its system trace, which result.json doesn't hold. If all are, so do the
+    farm's own files.
+    """
+    with folder.holding(out, progress):
+        before, now = _measurements(folder.earlier_results(out)), _measurements(results)
+        carried = folder.files_of(out, (stem for stem in now if before.get(stem) == now[stem]))
+
+        def stays(file: Path) -> bool:
+            return before == now or file in carried or file == out / FILE_NAME  # which is replaced in one step
+
+        with folder.making_way(out, [*before, *now], stays, progress):
+            return write_files(results, out, progress, junit)
+
+
+def _measurements(results: Sequence[Result]) -> dict[str, object]:
+    """What tells each result from another run's, by its stem."""
+    pairs = zip(tables.file_stems(results), results, strict=True)
+    return {stem: (result.started, result.timeline.origin_us, result.status) for stem, result in pairs}
+
+
+def write_files(results: Sequence[Result], out: Path, progress: Progress, junit: bool) -> Path:
+    """Write the report in a folder that has made way for it. The page takes longest, and comes last."""
     from mobilize.device.results.report.page import render_page
 
-    folder = Path(out)
-    write_results(results, folder)
-    write_file(folder / "summary.md", render_markdown(results).encode())
-    write_file(folder / "results.csv", tables.render_csv(results).encode("utf-8-sig"))  # Excel needs the BOM
+    def place(name: str) -> Path:
+        return free_name(out / name, SIGNS[name], progress)
+
+    if junit:
+        from mobilize.device.results.report.junit import render_junit
+
+        write_file(place(JUNIT), render_junit(results))
+    write_results(results, out, place(FILE_NAME).name)
+    write_file(place(SUMMARY), render_markdown(results).encode())
+    write_file(place(TABLE), tables.render_csv(results).encode("utf-8-sig"))  # Excel needs the BOM
     for result, stem in zip(results, tables.file_stems(results), strict=True):
-        write_attachments(result, folder, stem)
-    write_file(folder / "report.html", render_page(results, folder).encode())
-    return folder / "report.html"
+        write_attachments(result, out, stem)
+    write_file(page := place(PAGE), render_page(results, out).encode())
+    return page
 
 
-def write_attachments(result: Result, folder: Path, stem: str) -> None:
+def write_attachments(result: Result, out: Path, stem: str) -> None:
     from mobilize.device.results.report.trace import perfetto_trace
 
-    if result.timeline.series:
-        write_file(folder / f"traces/{stem}.pftrace", perfetto_trace(result))
-    if result.system_trace:
-        write_file(folder / f"traces/{stem}.system.pftrace", result.system_trace)
-    elif result.log:  # just measured, so a trace of this name is from an earlier run
-        (folder / f"traces/{stem}.system.pftrace").unlink(missing_ok=True)
-    if result.log:
-        write_file(folder / f"logs/{stem}.log", result.log.encode())
+    trace = perfetto_trace(result) if result.timeline.series else b""
+    for kind, content in {"trace": trace, "system trace": result.system_trace, "log": result.log.encode()}.items():
+        if content:
+            write_file(out / ATTACHMENTS[kind].format(stem), content)

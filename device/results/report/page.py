@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jinja2
 
+from mobilize.device.results.folder import ATTACHMENTS
 from mobilize.device.results.report import charts, review, tables
 from mobilize.device.results.result import Result, exit_code
 from mobilize.memory import APP_RAM_SHARE
@@ -14,7 +15,6 @@ from mobilize.text import printable
 CHARTED_RESULTS = 64  # the worst. The others have their figures, and links to their traces.
 OPEN_RESULTS = 8
 LEADING_ROWS = 200  # of the table of figures. If it has more, each result also lists its own.
-FILES = {"trace": "traces/{}.pftrace", "system trace": "traces/{}.system.pftrace", "log": "logs/{}.log"}
 
 
 def render_page(results: Sequence[Result], folder: Path) -> str:
@@ -27,7 +27,7 @@ def render_page(results: Sequence[Result], folder: Path) -> str:
     rows, (overview, legend) = review.rows(ranked), charts.fill_charts(results)
 
     def files(result: Result) -> dict[str, str]:
-        paths = {name: pattern.format(stems[id(result)]) for name, pattern in FILES.items()}
+        paths = {name: pattern.format(stems[id(result)]) for name, pattern in ATTACHMENTS.items()}
         return {name: path for name, path in paths.items() if result.timeline.series and (folder / path).exists()}
 
     page = template.render(

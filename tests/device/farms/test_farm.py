@@ -165,7 +165,7 @@ def test_a_baseline_holds_a_run_to_an_earlier_one(suite, tmp_path):
         resume=True,
         progress=(notes := Notes()),
     )
-    assert notes == ["`tolerance_percent` has no effect without a `baseline`."]
+    assert notes[0] == "`tolerance_percent` has no effect without a `baseline`."
     result.runs[0].decode_s /= 2
     assert re.search(r"decode at 16 tokens is .*, down 50% from", against(result).failures[0])
     result.setup.context = 512

@@ -1,0 +1,144 @@
+"""The folder of `--out`: which of its files are a run's, and making way for the next run."""
+
+import hashlib
+import re
+import secrets
+import shutil
+import tempfile
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from mobilize.device.results.files import FILE_NAME, read_results, write_results
+from mobilize.device.results.result import Result
+from mobilize.errors import BadInputError
+from mobilize.files import WriteError, cache_dir, require_space
+from mobilize.outputs import EARLIER, begins_with, is_own, is_plain_file, keeping, require_folder, require_writable
+from mobilize.progress import Progress
+
+REPORT_BYTES = 2_000_000  # of a short run, with its traces
+PAGE, SUMMARY, TABLE, JUNIT, STATE = "report.html", "summary.md", "results.csv", "junit.xml", "farm.json"
+REPORT = (FILE_NAME, SUMMARY, TABLE, PAGE)
+SIGNS = {
+    PAGE: begins_with(rb"<!doctype html>.*<title>mobilize: "),
+    SUMMARY: begins_with(rb"## mobilize: "),
+    TABLE: begins_with(rb"serial,device,kind,soc,"),
+    JUNIT: begins_with(rb'<\?xml[^>]*>\s*<testsuites name="mobilize"'),
+    STATE: begins_with(rb'\{\s*"schema": ?\d+,\s*"devices": ?\[[^\]{]*(\]|\Z)'),
+    FILE_NAME: begins_with(rb'\{\s*"schema": ?\d+,\s*"results": ?\['),
+}
+# A result's own files, with a place for its stem
+ATTACHMENTS = {"trace": "traces/{}.pftrace", "system trace": "traces/{}.system.pftrace", "log": "logs/{}.log"}
+RUNS = "runs"  # a farm's results, each as it finished
+
+
+def make_output_folder(out: Path) -> None:
+    """Finds out now, and not after the measurements, that the results can't be saved."""
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BadInputError(f"Can't make the folder {out}: {error.strerror}. Choose another --out.") from error
+    require_space(out, REPORT_BYTES, "a report", "or choose another --out")
+    try:
+        tempfile.TemporaryFile(dir=out).close()
+    except OSError as error:
+        raise WriteError(f"Can't write in {out}: {error.strerror}. Choose another --out.") from error
+
+
+def require_room(out: Path, names: Collection[str], stems: Iterable[str] = ()) -> None:
+    """Make the folder, and refuse it if a user's file is where the files `names` or those of `stems` would go."""
+    make_output_folder(out)
+    for name in names:
+        require_writable(out / name, SIGNS[name], "--out")
+    holds_run = bool(_own(out, SIGNS))
+    for name in ("traces", "logs", *[RUNS] * (STATE in names), *[EARLIER] * holds_run):
+        require_folder(out / name, "--out")
+    for stem in stems:
+        # A log or a trace has no sign of its own, and counts as mobilize's beside the rest of a run.
+        for file in _attachments(out, stem):
+            require_writable(file, lambda _: holds_run, "--out")
+        if STATE in names:
+            require_folder(saved_result(out, stem).parent, "--out")
+            require_writable(saved_result(out, stem), SIGNS[FILE_NAME], "--out")
+
+
+def saved_result(out: Path, stem: str) -> Path:
+    return out / RUNS / stem / FILE_NAME
+
+
+def files_of(out: Path, stems: Iterable[str]) -> set[Path]:
+    """Where each of these results has its own files, if it has them."""
+    return {file for stem in stems for file in (*_attachments(out, stem), saved_result(out, stem))}
+
+
+def earlier_results(out: Path) -> list[Result]:
+    with suppress(BadInputError):
+        return read_results(out) if _own(out, [FILE_NAME]) else []
+    return []
+
+
+@contextmanager
+def holding(out: Path, progress: Progress) -> Iterator[None]:
+    """Wait until no other command is writing in the folder, and keep them out until the block ends."""
+    with ExitStack() as stack:
+        with suppress(WriteError):  # a report can be written on a computer that has no cache folder
+            lock = FileLock(cache_dir("locks") / hashlib.sha256(bytes(out.resolve())).hexdigest()[:16])
+            try:
+                stack.enter_context(lock.acquire(blocking=False))
+            except Timeout:
+                progress.note(f"Another mobilize run is writing in {out}. Waiting for it to end.")
+                stack.enter_context(lock.acquire())
+        yield
+
+
+@contextmanager
+def making_way(out: Path, stems: Iterable[str], stays: Callable[[Path], bool], progress: Progress) -> Iterator[None]:
+    """Keep the whole of the run that is in the folder, and then remove those of its files that don't stay.
+
+    `stems` are those of its results and of the new ones. The files that tell that there is a run go last, so a
+    command that follows a killed one still knows the rest as mobilize's.
+    """
+    files = _run_files(out, stems)
+    with keeping(out, files, progress):
+        for file in (file for file in files if not stays(file)):
+            file.unlink()
+            if file.parent.parent == out / RUNS:
+                with suppress(OSError):  # the user has put something there
+                    file.parent.rmdir()
+        yield
+
+
+class Checkpoint:
+    """A benchmark's results so far, in a folder of their own under `out`, in case it is killed before its report."""
+
+    def __init__(self, out: Path | None) -> None:
+        self._folder = out and out / f"unfinished-{secrets.token_hex(4)}"
+
+    def save(self, results: Sequence[Result]) -> None:
+        if self._folder:
+            write_results(results, self._folder)
+
+    def discard(self) -> None:
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _own(out: Path, names: Iterable[str]) -> list[Path]:
+    return [out / name for name in names if is_own(out / name, SIGNS[name])]
+
+
+def _attachments(out: Path, stem: str) -> list[Path]:
+    return [out / pattern.format(stem) for pattern in ATTACHMENTS.values()]
+
+
+def _run_files(out: Path, stems: Iterable[str]) -> list[Path]:
+    if not (main := _own(out, SIGNS)):
+        return []
+    saved = [file for file in sorted(out.glob(f"{RUNS}/*/{FILE_NAME}")) if is_own(file, SIGNS[FILE_NAME])]
+    page = (out / PAGE).read_text("utf-8", "replace") if out / PAGE in main else ""
+    linked = re.findall(r'href="traces/([\w.-]+)\.pftrace"', page)  # its result.json may have been taken away
+    known = {*stems, *linked, *(file.parent.name for file in saved)}
+    attached = sorted({file for stem in known for file in _attachments(out, stem) if is_plain_file(file)})
+    return [*saved, *attached, *main]
