@@ -17,6 +17,7 @@ from mobilize.cli.device_console import (
     stop_cleanly_on_termination,
 )
 from mobilize.cli.flags import ConfigOption
+from mobilize.errors import BadInputError
 
 
 def bench(
@@ -40,7 +41,11 @@ def bench(
     progress = TerminalProgress()
     for prompt in settings["prompts"] or ():
         if re.fullmatch(r"\d,\d{3}|\d+,0\d\d", prompt):
-            progress.note(f"--prompt {prompt} is read as two lengths. For one, write {prompt.replace(',', '')}.")
+            first, second = prompt.split(",")
+            raise BadInputError(
+                f"--prompt {prompt} could be one length or two. "
+                f"Write --prompt {first}{second}, or --prompt {first} --prompt {int(second)}."
+            )
     for key in ("backends", "threads", "prompts"):
         settings[key] = settings[key] and ",".join(settings[key]).split(",")
     stop_cleanly_on_termination()

@@ -250,6 +250,9 @@ def test_a_bench_has_a_cold_load_of_its_own_and_leaves_a_chats_cache(tiny_bundle
     assert list(phone.path(HOME).rglob("*.xnnpack_cache")) == [kept]
 
 
-def test_a_length_with_a_thousands_comma_gets_a_note(tmp_path):
-    done = mobilize("bench", tmp_path / "absent.litertlm", "--prompt", "4,096", "--prompt", "64,256")
-    assert done.stderr.partition("error")[0] == "note: --prompt 4,096 is read as two lengths. For one, write 4096.\n"
+def test_a_length_with_a_thousands_comma_is_refused(tmp_path):
+    done = mobilize("bench", tmp_path / "absent.litertlm", "--prompt", "64,256", "--prompt", "4,096")
+    assert (done.returncode, "--prompt 4,096 could be one length or two. Write --prompt 4096," in done.stderr) == (
+        2,
+        True,
+    )
