@@ -28,6 +28,7 @@ _DAY = r"(?<![\d.,$])\d\d?(?:st|nd|rd|th)?\b"
 _DATE = re.compile(
     rf"{_DAY} (?:of )?{_MONTH}(?:,? \d{{4}}\b)?|\b{_MONTH} (?:{_DAY}(?:,? \d{{4}}\b)?|\d{{4}}\b)"
     r"|(?<!\d)(?:\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?:\d\d(?::\d\d)?)(?!\d)"
+    r"|(?<=\bin )(?:19|20)\d\d\b|(?<=\bon the )\d\d?(?:st|nd|rd|th)\b"
     r"|(?<!\d)(?:\d{4}年\d\d?月(?:\d\d?[日号])?|\d\d?月\d\d?[日号])"
 )
 _NUMBERING = re.compile(r"(?<![^\s:])\(?(\d\d?)[.)、](?= ?[^\s\d]| \S)")

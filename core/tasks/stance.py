@@ -22,20 +22,21 @@ def pattern(text: str) -> re.Pattern[str]:
 
 _WRAP = r"""[ "'“”‘()\[\]{}$*_]{0,4}"""
 _CLAUSE_END = pattern(
-    r"[,;:!?\n—=•]|\.(?!\d)| - |\b(?:but|and|so|because|since|as(?! an? )|therefore|thus|however|although|while)\b"
+    r"[,;:!?\n—=•]|\.(?!\d)| - |\b(?:(?<!anything )but|and|so|because|since|as(?! an? )"
+    r"|therefore|thus|however|although|while)\b"
     r"|而是|而应|但|所以|因此|因为"
 )
 _NEGATION = pattern(
     r"(?:\b(?:not|cannot|never|neither|nor|no|non|without|except|unlike|unlikely|hardly|(?:rather|other) than"
-    r"|instead of|(?:wrong|incorrect) (?:answer|option|choice)s?|rules? out)\b|n't\b)"
+    r"|instead of|(?:wrong|incorrect) (?:answer|option|choice)s?|rules? out|nothing|anything but)\b|n't\b)"
     r"(?! (?:only|just|doubt|surprisingly)\b)(?<!none other than)"
     r"|≠|不(?![仅但过错同少久])|(?<!除)非(?![常洲])|没有?|无(?![疑论])|未(?!来)|排除"
 )
 # What may stand between a negation and the thing that it denies
 _FILLER = pattern(
     r"(?:[ \"'“”(-]|\b(?:an?|the|any|to|be|been|is|it|it's|this|that|in|of|as|for|about|really|very|actually|quite"
-    r"|exactly|think|believe|say|want|need|asking|requesting|considered|classified|related|equal|option|choice|answer)\b"
-    r"|[是属于算会能为在要太很够应该选一个项需等]){0,24}"
+    r"|exactly|think|believe|say|want|need|asking|requesting|considered|classified|related|equal|option|choice|answer"
+    r"|do|with)\b|[是属于算会能为在要太很够应该选一个项需等]){0,24}"
 )
 _DOUBT = pattern(r"\b(?:whether|either|between)\b|\b(?:sure|know|tell|say|unclear|unsure) if\b|是否|是不是|还是\Z")
 _ASKS = pattern(r"[^.!\n,;:]{0,30}\?|还是")
@@ -50,10 +51,10 @@ _SAID_NOT_TO = pattern(
 _LEAD_IN = r"(?:(?:an?|the|option|maybe|perhaps|possibly|probably|also|it is|it's|(?:it )?(?:could|might|may) be) )"
 _OR = r"(?:\bor\b|或者是?|或许是?|或是?|还是|也可能是)"
 _JOINED = pattern(rf"(?! \()%?{_WRAP}(?:[,;/|、\n•-]|\b(?:and|nor)\b|{_OR}|[和与及]| ){{1,8}}{_LEAD_IN}{{0,2}}{_WRAP}")
-_OR_AFTER = pattern(rf"%?{_WRAP},? ?{_OR}")
-_OR_BEFORE = pattern(rf"{_OR} ?{_LEAD_IN}{{0,2}}{_WRAP}\Z")
+_OR_AFTER = pattern(rf"%?{_WRAP}(?:,? ?{_OR}| ?/ ?[a-z])")
+_OR_BEFORE = pattern(rf"(?:{_OR}|[a-z] ?/) ?{_LEAD_IN}{{0,2}}{_WRAP}\Z")
 _GUESS = pattern(r"\b(?:maybe|perhaps|possibly|(?:could|might|may) (?:also )?be)\b|可能|也许|或许")
-_BULLET = pattern(r"(?:•|(?<![^\n])[-*] )")
+_BULLET = pattern(r"(?:•|(?<![^\n])[-*] |(?<!\S)\(?[a-h][.)] )")
 _ITEM_START = pattern(rf"{_BULLET.pattern} {{0,4}}{_WRAP}\Z")
 _STATED = pattern(
     r"(?:\b(?:answer|choice|option|category|label|class|classification|intent|sentiment|verdict)"
@@ -119,15 +120,16 @@ def _stance(text: str, mention: Mention, asked: set[str]) -> Stance:
 
 
 def has_alternative(text: str, group: Sequence[Mention]) -> bool:
-    """Whether an `or` joins a run of mentions to something else, known or not."""
+    """Whether an `or` or a slash joins a run of mentions to something else, known or not."""
     return bool(_OR_AFTER.match(after(text, group[-1])) or _OR_BEFORE.search(before(text, group[0])))
 
 
 def items(text: str, mentions: Sequence[Mention]) -> list[Mention]:
-    """The mentions that begin an item of a bulleted or numbered list which has other items too."""
+    """The mentions that begin an item of a list which has other items too: after a bullet, or before a colon."""
     heads = [mention for mention in mentions if _ITEM_START.search(before(text, mention))]
     alike = len({mention.value for mention in heads}) == 1 and len(heads) == len(_BULLET.findall(text))
-    return [] if alike else heads
+    titles = [mention for mention in mentions if after(text, mention).startswith(":")]
+    return ([] if alike else heads) + (titles if len({mention.value for mention in titles}) > 1 else [])
 
 
 def is_stated(text: str, mention: Mention) -> bool:
