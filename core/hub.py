@@ -19,7 +19,7 @@ from tqdm import tqdm
 from mobilize.config import suggestion
 from mobilize.errors import BadInputError, PlatformError
 from mobilize.files import require_space
-from mobilize.progress import SILENT, Progress
+from mobilize.progress import SILENT, Advance, Progress
 
 LISTED_FILES = 20  # in an error
 
@@ -47,17 +47,41 @@ class Snapshot:
         total, cache = sum(hub.get_hf_file_metadata(url).size or 0 for url in urls), Path(hub.constants.HF_HUB_CACHE)
         require_space(cache, total, f"downloading {self.name}", "or set HF_HOME to a folder on another disk")
         with progress.task("download", total, "bytes") as advance:
-
-            class Bar(tqdm):  # type: ignore[misc]
-                def __init__(self, *_: Any, initial: int = 0, **__: Any) -> None:
-                    super().__init__(file=io.StringIO())
-                    advance(initial)
-
-                def update(self, n: int = 1) -> None:
-                    advance(n)
-
             for name in names:
-                hub.hf_hub_download(self.name, name, revision=self.commit, tqdm_class=Bar)
+                hub.hf_hub_download(self.name, name, revision=self.commit, tqdm_class=_file_bar(advance))
+
+
+def _file_bar(advance: Advance) -> type:
+    """A class for huggingface_hub's bar of one file, which passes each byte to `advance` once.
+
+    Xet counts the bytes that it has received and those that it has written, in two bars unless the class has
+    `update_transfer`. Either count can lag far behind the other, so the larger one is shown.
+    """
+
+    class Bar(tqdm):  # type: ignore[misc]
+        def __init__(self, *_: Any, total: int | None = None, initial: int = 0, **__: Any) -> None:
+            super().__init__(file=io.StringIO(), total=total)
+            self.written = self.received = initial
+            self.shown = 0
+            self._show()
+
+        def update(self, n: int = 1) -> None:
+            self.written += n
+            self._show()
+
+        def update_transfer(self, n: int = 1) -> None:
+            self.received += n
+            self._show()
+
+        def set_transfer_postfix_str(self, *_: Any, **__: Any) -> None:
+            pass
+
+        def _show(self) -> None:
+            done = max(self.written, min(self.received, self.total or 0))
+            advance(done - self.shown)
+            self.shown = done
+
+    return Bar
 
 
 def open_snapshot(name: str, revision: str | None, main_files: Sequence[str], progress: Progress) -> Snapshot:
