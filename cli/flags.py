@@ -1,5 +1,6 @@
-"""A verb's flags, made from the `Settings` that its Python function takes."""
+"""A verb's flags: made from the `Settings` that its Python function takes, and each given one value."""
 
+import copy
 import inspect
 import pkgutil
 from collections.abc import Callable, Iterator
@@ -8,6 +9,9 @@ from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
 import typer
+from typer.core import TyperCommand, TyperOption
+
+from mobilize.errors import BadInputError
 
 Verb = Callable[..., None]
 
@@ -16,6 +20,32 @@ BundleArgument = Annotated[str, typer.Argument(help="A .litertlm file, or ORG/RE
 ConfigOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A TOML file of these settings. Flags win over it.")
 ]
+
+
+class Command(TyperCommand):
+    """Refuses a flag that takes one value and is given several. The parser would keep the last without a word."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if not ctx.resilient_parsing:  # which a shell's completion asks for
+            self._refuse_repeats(ctx, args)
+        return super().parse_args(ctx, args)
+
+    def _refuse_repeats(self, ctx: Any, args: list[str]) -> None:
+        """Parses the arguments with a copy of the command in which every option collects all its values."""
+        collector = copy.copy(self)
+        collector.params = [copy.copy(param) for param in self.params]
+        single = [param for param in collector.params if isinstance(param, TyperOption) and not param.multiple]
+        for option in single:
+            option.multiple = True
+        given, _, _ = collector.make_parser(ctx).parse_args(list(args))
+        for option in single:
+            values = list(dict.fromkeys(given.get(str(option.name), ())))
+            if len(values) < 2:
+                continue
+            name = option.opts[0]
+            if option.secondary_opts:
+                raise BadInputError(f"{name} and {option.secondary_opts[0]} contradict each other. Leave one out.")
+            raise BadInputError(f"{name} takes one value, and was given {' and '.join(values)}. Leave all but one out.")
 
 
 def with_flags(verb: Verb, described: bool) -> Verb:

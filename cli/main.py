@@ -13,7 +13,7 @@ import typer
 
 from mobilize.cli import streams
 from mobilize.cli.console import err
-from mobilize.cli.flags import with_flags
+from mobilize.cli.flags import Command, with_flags
 from mobilize.errors import MobilizeError, PlatformError
 
 # Each is a function in the module of its name.
@@ -40,7 +40,7 @@ def program(only: str | None = None) -> typer.Typer:
     cli = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     cli.callback()(options)
     for verb in VERBS:
-        cli.command()(with_flags(pkgutil.resolve_name(f"mobilize.cli.{verb}:{verb}"), only in (None, verb)))
+        cli.command(cls=Command)(with_flags(pkgutil.resolve_name(f"mobilize.cli.{verb}:{verb}"), only in (None, verb)))
     return cli
 
 
