@@ -21,7 +21,7 @@ INT8_CACHE_KLD = 0.0002
 
 @dataclass(frozen=True)
 class WeightsCheck:
-    verdict: Literal["good", "degraded", "wrecked", "skipped"]
+    verdict: Literal["good", "uncalibrated", "degraded", "wrecked", "skipped"]
     detail: str  # the verdict in words, with a remedy if one is needed
     usual_kld: float
     kld: float | None = None
@@ -38,12 +38,22 @@ def usual_kld(shape: Shape, formats: Mapping[str, Format], calibrated: bool, kv:
 
 
 def judge(fidelity: Fidelity, usual: float, recipe: Recipe, remedy: str) -> WeightsCheck:
-    kld, usually = fidelity.kld_mean.value, f"{recipe.name} usually gives {usual:g}"
+    """Give the verdict on a measured KLD.
+
+    int4 that skipped calibration is never `good`: it loses about three times what the same bytes could.
+    """
+    uncalibrated = not recipe.calibrate and recipe.formats & INT4_FORMATS
+    kld = fidelity.kld_mean.value
+    usually = f"{recipe.name} usually gives {usual:g}{' without calibration' if uncalibrated else ''}"
     figures = usual, kld, fidelity.top1_agreement.value, fidelity.tokens
     if kld > WRECKED_KLD:
         return WeightsCheck("wrecked", f"The model is wrecked: {usually}. {remedy}", *figures)
     if kld > max(TOLERATED_RATIO * usual, LEAST_WARNED_KLD):
         return WeightsCheck("degraded", f"This model loses more than most: {usually}. {remedy}", *figures)
+    if uncalibrated:
+        without, calibrated = USUAL_KLD[min(uncalibrated)]
+        gain = f"Calibration removes about {1 - calibrated / without:.0%} of that, at the same size"
+        return WeightsCheck("uncalibrated", f"{usually}. {gain}. {remedy}", *figures)
     return WeightsCheck("good", f"That is normal: {usually}.", *figures)
 
 

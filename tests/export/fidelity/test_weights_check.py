@@ -57,6 +57,13 @@ def test_it_needs_no_torch_and_changes_no_byte(tiny_model, tmp_path):
     assert (unchecked.sha256, unchecked.weights_check) == (document["sha256"], None)
 
 
+def test_int4_without_calibration_is_called_so_and_told_what_it_would_gain(tiny_model, tmp_path):
+    check = export(tiny_model, output=tmp_path, ctx=64, quant="int4", calibrate=False).weights_check
+    assert check.verdict == "uncalibrated"
+    assert "0.13 without calibration. Calibration removes about 65% of that" in check.detail
+    assert "Export with --calibrate" in check.detail
+
+
 def fragile(folder, outlier, confidence=1):
     """One channel of each norm's output is so large that the others vanish when it is rounded to int8."""
     with edited_weights(tiny_checkpoint(folder, dtype="F32")) as weights:
