@@ -9,6 +9,7 @@ from typing import Any
 from mobilize.child import ChildError, in_child
 from mobilize.errors import BadInputError, CheckFailedError
 from mobilize.export import planning, torch_engine
+from mobilize.export.bundle.delivery import require_replaceable
 from mobilize.export.checkpoint.source import Checkpoint, open_checkpoint
 from mobilize.export.fidelity.compare import SAMPLE_TEXT, cut_chunks
 from mobilize.export.fidelity.weights_check import Sample
@@ -128,6 +129,7 @@ def _output_path(settings: ExportSettings, source: Checkpoint, recipe: Recipe, c
     output = output / name if output.is_dir() else output
     if output.suffix != ".litertlm":
         raise BadInputError(f"{output} is no folder, and doesn't end in .litertlm, as the runtime needs. Change -o.")
+    require_replaceable(output)
     return output
 
 

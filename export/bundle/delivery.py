@@ -1,15 +1,40 @@
 """Where a bundle is made, and how it gets its name: whole, or not at all."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from litert_lm_builder.litertlm_core import HEADER_MAGIC_BYTES
 
 from mobilize.errors import BadInputError, PlatformError
 from mobilize.files import replacing, require_space
+
+_BUNDLE = re.compile(re.escape(HEADER_MAGIC_BYTES) + rb".*", re.DOTALL)
+_CHECKSUM = re.compile(rb"\\?[0-9a-fA-F]{64}([ \t].*)?\s*")  # one line, as sha256sum writes it
+_START_BYTES = 1 << 13  # more than such a line
+
+
+def require_replaceable(output: Path) -> None:
+    """Refuse to write over anything but an older bundle and its checksum, or an empty file."""
+    for path, pattern, kind in ((output, _BUNDLE, "a bundle"), (_checksum_file(output), _CHECKSUM, "one checksum")):
+        if os.path.exists(path) and not _holds(path, pattern):  # noqa: PTH110  (Path.exists raises for a long name)
+            raise BadInputError(f"{path} exists and isn't {kind}, so export won't replace it. Move it, or change -o.")
+
+
+def _holds(path: Path, pattern: re.Pattern[bytes]) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(_START_BYTES)
+    return not start or pattern.fullmatch(start) is not None
+
+
+def _checksum_file(output: Path) -> Path:
+    return output.with_name(f"{output.name}.sha256")
 
 
 @contextmanager
@@ -46,6 +71,7 @@ def require_room(work: Path, weight_bytes: int, fp16_bytes: int = 0) -> None:
 
 
 def deliver(partial: Path, output: Path, digest: str) -> None:
-    with replacing(output.with_name(f"{output.name}.sha256")) as checksum:
+    require_replaceable(output)  # a file may have appeared during the export
+    with replacing(_checksum_file(output)) as checksum:
         checksum.write_bytes(os.fsencode(f"{digest}  {output.name}\n"))
         partial.replace(output)

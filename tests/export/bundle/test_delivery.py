@@ -6,6 +6,7 @@ import resource
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from importlib.metadata import version
 
 import pytest
@@ -13,11 +14,14 @@ from safetensors.numpy import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mobilize.bundle import read_bundle
-from mobilize.errors import CheckFailedError
+from mobilize.errors import BadInputError, CheckFailedError
 from mobilize.export import export
+from mobilize.progress import Progress
 from tests.support import tokenizers
 from tests.support.checkpoints import TINY, edit_json, tiny_checkpoint, write_json
 from tests.support.cli import mobilize
+
+OLDER = "LITERTLM, the start of an older bundle"
 
 # Stops itself once it has written some weights, and waits there to be killed.
 HALFWAY = """
@@ -125,10 +129,10 @@ def test_a_bundle_that_fails_its_checks_is_not_delivered(tmp_path):
     # This template changes the first turn once there is a second, and the runtime can't go back.
     folder = tiny_checkpoint(tmp_path / "model", "{{ messages | length }} messages\n" + tokenizers.CHATML)
     output = tmp_path / "out.litertlm"
-    output.write_text("older")
+    output.write_text(OLDER)
     with pytest.raises(CheckFailedError, match="two turns: For the first turn, as the second sees it, token 0 differs"):
         export(folder, output=output)
-    assert output.read_text() == "older"
+    assert output.read_text() == OLDER
     assert set(tmp_path.iterdir()) == {folder, output}
 
     assert export(folder, output=output, verify=False).checks == ()
@@ -142,7 +146,7 @@ def test_a_bundle_that_fails_its_checks_is_not_delivered(tmp_path):
 
 def test_a_killed_export_leaves_the_older_bundle_and_the_next_one_clears_up(tiny_model, tmp_path):
     output = tmp_path / "out.litertlm"
-    output.write_text("older")
+    output.write_text(OLDER)
     command = [sys.executable, "-c", HALFWAY, tiny_model, output]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as first:
         assert first.stdout.readline() == "writing\n"
@@ -150,7 +154,7 @@ def test_a_killed_export_leaves_the_older_bundle_and_the_next_one_clears_up(tiny
         first.kill()
     assert (second.returncode, first.returncode) == (3, -signal.SIGKILL)
     assert "Another export is writing" in second.stderr
-    assert output.read_text() == "older"
+    assert output.read_text() == OLDER
     assert list(tmp_path.rglob("*.litertlm")) == [output]
 
     export(tiny_model, output=output, verify=False)
@@ -160,10 +164,42 @@ def test_a_killed_export_leaves_the_older_bundle_and_the_next_one_clears_up(tiny
 def test_a_write_that_fails_halfway_leaves_the_older_bundle(tmp_path):
     folder = tiny_checkpoint(tmp_path / "model", intermediate_size=TINY["intermediate_size"] * 64)
     output = tmp_path / "out.litertlm"
-    output.write_text("older")
+    output.write_text(OLDER)
     limit = (resource.RLIMIT_FSIZE, (1_000_000, 1_000_000))
     result = mobilize("export", folder, "-o", output, preexec_fn=lambda: resource.setrlimit(*limit))
     assert result.returncode == 3
     assert "out.litertlm was not written" in result.stderr
-    assert output.read_text() == "older"
+    assert output.read_text() == OLDER
     assert set(tmp_path.iterdir()) == {folder, output}
+
+
+@pytest.mark.parametrize("during", [False, True], ids=["before", "during the export"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("out.litertlm", "My notes"),
+        ("out.litertlm.sha256", "My notes"),
+        ("out.litertlm.sha256", f"{'0' * 64}  out.litertlm\n{'1' * 64}  other.litertlm\n"),
+    ],
+)
+def test_a_file_of_the_users_own_is_never_replaced(tiny_model, tmp_path, name, text, during):
+    tasks, own = [], tmp_path / name
+
+    class Writes(Progress):
+        @contextmanager
+        def task(self, label, total=None, unit="steps"):
+            tasks.append(own.write_text(text))
+            yield lambda amount: None
+
+    if not during:
+        own.write_text(text)
+    with pytest.raises(BadInputError, match=f"{name} exists and isn't"):
+        export(tiny_model, output=tmp_path / "out.litertlm", ctx=64, verify=False, progress=Writes())
+    assert (own.read_text(), list(tmp_path.iterdir()), bool(tasks)) == (text, [own], during)
+
+
+def test_an_empty_file_and_an_older_bundle_with_its_checksum_are_replaced(tiny_model, tmp_path):
+    (output := tmp_path / "out.litertlm").touch()
+    for cap in (64, 128):
+        done = export(tiny_model, output=output, ctx=cap, verify=False)
+    assert (read_bundle(output).context, (tmp_path / "out.litertlm.sha256").read_text()[:64]) == (128, done.sha256)
