@@ -22,8 +22,9 @@ from mobilize.files import require_space
 from mobilize.progress import SILENT, Advance, Progress
 
 LISTED_FILES = 20  # in an error
+EMBEDDING_MODULES = "modules.json"  # where sentence-transformers lists the pooling that follows a model
 
-_CONFIGS = frozenset({"config.json", "adapter_config.json"})
+_CONFIGS = frozenset({"config.json", "adapter_config.json", EMBEDDING_MODULES})
 _FAILURES = (httpx.HTTPError, hub_errors.OfflineModeIsEnabled, hub_errors.LocalEntryNotFoundError)
 
 

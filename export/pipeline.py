@@ -53,6 +53,8 @@ class Exported:
 
 def run(settings: ExportSettings, progress: Progress = SILENT) -> Exported:
     plan = prepare(settings, progress)
+    if plan.source.fetched(progress) != plan.source:  # the weights show a larger model than the config did
+        plan = prepare(settings, progress)
     source, output = plan.source, plan.output
     tensors = source.tensors(progress)
     if plan.shape:
@@ -151,7 +153,7 @@ def _convert(
             advance(1)
     with progress.task("litert-torch"):
         form = FORMS[plan.settings.backend](plan.context, "f32", [tensor.shape for tensor in floats])
-        return torch_engine.write_graphs(source.name, folder, work, plan.recipe, form)
+        return torch_engine.write_graphs(source.name, plan.config, folder, work, plan.recipe, form)
 
 
 def _manifest(

@@ -11,6 +11,7 @@ from mobilize.errors import BadInputError, CheckFailedError
 from mobilize.export import planning, torch_engine
 from mobilize.export.bundle.delivery import require_replaceable
 from mobilize.export.checkpoint.source import Checkpoint, open_checkpoint
+from mobilize.export.checkpoint.text_half import decoder_config
 from mobilize.export.fidelity.compare import SAMPLE_TEXT, cut_chunks
 from mobilize.export.fidelity.weights_check import Sample
 from mobilize.export.model import drafter
@@ -68,7 +69,7 @@ def prepare(settings: ExportSettings, progress: Progress) -> ExportPlan:
             progress.note(f"--{key.replace('_', '-')} has no effect without --ram.")
     if shape and settings.rewind and not any(mixer.window for mixer in shape.stateful):
         progress.note("--rewind has no effect, since every layer of this model keeps all its tokens.")
-    vocabulary = shape.vocabulary if shape else torch_engine.decoder_config(config).get("vocab_size")
+    vocabulary = shape.vocabulary if shape else decoder_config(config).get("vocab_size")
     chat = _read_chat_format(source, vocabulary, template, settings.think, context, progress)
     if shape and chat.has_thoughts and settings.rewind is None:  # the runtime goes back over a thought to drop it
         settings = settings.model_copy(update={"rewind": "all"})
@@ -159,7 +160,7 @@ def _direct_shape(
             return shape
     torch_engine.require(source.name, config, recipe, settings.backend, why)
     progress.note(f"{why} Exporting with litert-torch, which takes minutes and about 14 bytes of RAM a parameter.")
-    if config.get("vision_config"):
+    if source.model.config().get("vision_config"):
         progress.note(text_only)
     return None
 
@@ -177,7 +178,7 @@ def _context(
     if (context := settings.ctx) == "auto":
         assert shape is not None
         context = planning.largest_context(shape, recipe, settings)
-    decoder = torch_engine.decoder_config(config)
+    decoder = decoder_config(config)
     limit = shape.max_context if shape else decoder.get("max_position_embeddings", decoder.get("n_positions"))
     if isinstance(limit, int) and context > limit:
         raise BadInputError(

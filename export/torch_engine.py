@@ -11,13 +11,13 @@ from mobilize.bundle import DECODER, has_running_state, read_bundle
 from mobilize.child import ChildError, in_child
 from mobilize.errors import BadInputError, PlatformError
 from mobilize.export.bundle.pack import EXECUTOR_METADATA
+from mobilize.export.checkpoint.text_half import TEXT_CLASSES, decoder_config
 from mobilize.export.model.forms import Form
 from mobilize.export.weights.recipe import Recipe
 from mobilize.families import architecture_of
 
 PACKAGES = ("litert-torch", "ai-edge-quantizer", "torch")
 _RECIPES = {"int8": "dynamic_wi8_afp32", "fp32": "none"}
-_TEXT_HALVES = {"Qwen3_5ForConditionalGeneration": "Qwen3_5ForCausalLM"}  # the class that loads the decoder alone
 _COPY_BYTES = 1 << 24
 _INSTALL = 'run `pip install ".[litert-torch]"` in mobilize\'s clone'
 
@@ -25,9 +25,10 @@ _INSTALL = 'run `pip install ".[litert-torch]"` in mobilize\'s clone'
 def require(name: str, config: dict[str, Any], recipe: Recipe, backend: str, why: str) -> None:
     """Refuse now what litert-torch would fail on later. `why` says why the direct writer isn't used."""
     if not next(in_child("Reading the config", _is_causal, config.get("model_type"), architecture_of(config))):
+        own_code = ", and mobilize never runs a checkpoint's own code" * bool(config.get("auto_map"))
         raise BadInputError(
             f"{name} is a {architecture_of(config)}, which isn't a text-generating decoder that transformers "
-            "implements, and mobilize never runs a checkpoint's own code. Export a model such as a Llama or a Qwen."
+            f"{version('transformers')} implements{own_code}. Export a model such as a Llama or a Qwen."
         )
     decoder = decoder_config(config)
     rope = decoder.get("rope_scaling") or decoder.get("rope_parameters")
@@ -51,31 +52,24 @@ def require(name: str, config: dict[str, Any], recipe: Recipe, backend: str, why
         raise PlatformError(f"{why} It needs litert-torch: {_INSTALL}.")
 
 
-def decoder_config(config: dict[str, Any]) -> dict[str, Any]:
-    """A model that also takes images has its decoder's options in a part of their own."""
-    return text if isinstance(text := config.get("text_config"), dict) else config
-
-
 def _is_causal(model_type: object, architecture: str) -> Iterator[bool]:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    yield MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(str(model_type)) == _TEXT_HALVES.get(architecture, architecture)
+    yield MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(str(model_type)) == TEXT_CLASSES.get(architecture, architecture)
 
 
-def write_graphs(name: str, checkpoint: Path, work: Path, recipe: Recipe, form: Form) -> dict[str, Path]:
+def write_graphs(
+    name: str, config: dict[str, Any], checkpoint: Path, work: Path, recipe: Recipe, form: Form
+) -> dict[str, Path]:
     """Run litert-torch, and keep the graphs of its bundle, by model type."""
+    settings = {
+        "cache_length": form.slots,
+        "prefill_lengths": form.prefill_lengths,
+        "quantization_recipe": _RECIPES[recipe.format],
+        **_model_settings(config),
+    }
     try:
-        (path,) = in_child(
-            "litert-torch",
-            _export,
-            checkpoint,
-            work,
-            _RECIPES[recipe.format],
-            form.slots,
-            form.prefill_lengths,
-            "gpu" in form.runs_on,
-            torch=True,
-        )
+        (path,) = in_child("litert-torch", _export, checkpoint, work, settings, "gpu" in form.runs_on, torch=True)
     except ChildError as error:
         raise ChildError(f"{name} wasn't exported: {error}{_other_versions()}") from error
     bundle, parts = read_bundle(path), {}
@@ -111,12 +105,23 @@ def _version(package: str) -> str:
         return "not installed"
 
 
-def _export(checkpoint: Path, work: Path, recipe: str, slots: int, lengths: list[int], on_gpu: bool) -> Iterator[Path]:
+def _model_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """The settings of litert-torch without which this model can't be exported."""
+    kind, settings = config.get("model_type"), dict[str, Any]()
+    if kind == "gemma4_text":  # its patched class refuses transformers' default, even in a model without experts
+        settings["moe_exports_implementation"] = "litert_moe_sequential"
+    if kind in ("gemma3n_text", "gemma4_text") and config.get("hidden_size_per_layer_input") != 0:
+        settings |= {"externalize_embedder": True, "single_token_embedder": True}
+    return settings
+
+
+def _export(checkpoint: Path, work: Path, settings: dict[str, Any], on_gpu: bool) -> Iterator[Path]:
     from litert_torch.generative.export_hf.export import export
 
-    from mobilize.export import torch_patches
+    from mobilize.export import torch_gemma, torch_patches
 
     torch_patches.apply(on_gpu)
-    settings = {"cache_length": slots, "prefill_lengths": lengths, "quantization_recipe": recipe}
+    if settings.get("externalize_embedder"):
+        torch_gemma.apply()
     export(model=str(checkpoint), output_dir=str(work / "litert-torch"), trust_remote_code=False, **settings)
     yield work / "litert-torch" / "model.litertlm"

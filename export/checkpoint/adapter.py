@@ -2,10 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from mobilize.errors import BadInputError
 from mobilize.export.checkpoint.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MERGE_IT, AdapterConfig
@@ -13,7 +12,6 @@ from mobilize.export.checkpoint.edits import Edit, LowRank, TrainedRows
 from mobilize.export.checkpoint.names import EMBEDDING, HEAD, place, unwrapped
 from mobilize.export.checkpoint.tensors import WeightTensor, read_file
 from mobilize.files import sha256_file
-from mobilize.progress import Progress
 
 # A module, and what peft saved of it. Scripts that save the state themselves leave the adapter's name, `default`, in.
 _NAME = re.compile(
@@ -21,6 +19,8 @@ _NAME = re.compile(
     r"lora_[AB]\.(weight|bias)|lora_embedding_[AB]|lora_magnitude_vector(\.weight)?|token_adapter\.trainable_tokens_delta"
     r"|((token_adapter\.)?base_layer\.|original_module\.|modules_to_save\.)?(weight|bias))"
 )
+# Parts of a checkpoint that the class which was trained may lack, or hold under other names.
+_OPTIONAL = re.compile(r"vision|visual|audio|multi_modal|mtp\.|experts\.")
 _WRONG_BASE = "Give the model that it was trained on as --base."
 
 
@@ -47,9 +47,7 @@ class Adapter:
         saved = [tensor.shape[0] for edit in tables if (tensor := edit.own or edit.base)]
         return max([*(saved or [original]), *(max(edit.tokens.ids) + 1 for edit in tables if edit.tokens)])
 
-    def merge(
-        self, tensors: Mapping[str, WeightTensor], tied: bool, base: str, progress: Progress
-    ) -> dict[str, WeightTensor]:
+    def merge(self, tensors: Mapping[str, WeightTensor], tied: bool, base: str) -> dict[str, WeightTensor]:
         """The base's tensors, under their own names, with the adapter applied. Nothing is read until it is needed."""
         merged, edits = dict(tensors), self._edits(tied)
         names = {place(name): name for name in tensors}
@@ -67,7 +65,6 @@ class Adapter:
             merged[names[where]] = edit.applied_to(merged[names[where]])
         if len({merged[names[table]].shape for table in (EMBEDDING, HEAD) if table in names}) > 1:
             raise self._lacks_rows()
-        self._note_gaps([name for name in tensors if place(name) not in edits], base, progress)
         return merged
 
     def _edits(self, tied: bool) -> dict[str, Edit]:
@@ -107,18 +104,25 @@ class Adapter:
             "and the head. Save it with save_embedding_layers=True, or give a base of that size as --base."
         )
 
-    def _note_gaps(self, untouched: list[str], base: str, progress: Progress) -> None:
-        """Both kinds of faulty save would otherwise give a bundle that lacks the training."""
+    def require_whole(self, tensors: Iterable[str], base: str) -> None:
+        """Refuse an adapter that lacks weights for some of these tensors of the base, though its config names them."""
+        untouched = (name for name in tensors if place(name) not in self.edits and not _OPTIONAL.search(name))
         modules = (name.removesuffix(".weight") for name in untouched if name.endswith(".weight"))
         config = self.config
         if missing := [m for m in modules if (config.targets(m) and ".layers." in m) or config.has_own_copy(m)]:
-            progress.note(
-                f"{self.name} has no weights for {len(missing)} of its target modules, such as {missing[0]}, so they "
-                f"stay as in {base}. Check that it was trained on that model, and saved whole."
+            raise BadInputError(
+                f"{self.name} has no weights for {len(missing)} of its target modules in {base}, such as {missing[0]}. "
+                f"{_WRONG_BASE} If that is the one, save the adapter again whole, or remove the modules that weren't "
+                f"trained from {ADAPTER_CONFIG}."
             )
+
+    def require_trained(self) -> None:
         updates = [edit.low_rank for edit in self.edits.values()]
         if all(u and not u.magnitude and not (u.a if u.is_embedding else u.b).read().any() for u in updates):
-            progress.note(f"The updates in {self.name} are all zero, as before training, so it changes nothing.")
+            raise BadInputError(
+                f"The updates in {self.name} are all zero, as before training, so the bundle would be its base. Save "
+                "the adapter again after training, or export the base."
+            )
 
 
 def read_adapter(name: str, folder: Path, revision: str | None, config: AdapterConfig) -> Adapter:
@@ -180,17 +184,3 @@ def _mismatch(name: str, what: str) -> BadInputError:
     return BadInputError(
         f"The weights of {name} don't match its {ADAPTER_CONFIG}: {what}. Use the one that was saved with them."
     )
-
-
-def adapted_config(config: dict[str, Any], adapter: Adapter, vocabulary: int) -> dict[str, Any]:
-    """The base's config.json, with the merged model's vocabulary and head.
-
-    `vocabulary` is the base's, for a config that leaves it out, or 0 if it isn't known.
-    """
-    ties = ["tie_word_embeddings", *config.keys() & {"tie_embedding"}]  # LFM2 has an older name for it
-    changes: dict[str, Any] = dict.fromkeys(ties, False) if adapter.unties() else {}
-    if isinstance(config.get("text_config"), dict):
-        return config | changes | {"text_config": adapted_config(config["text_config"], adapter, vocabulary)}
-    if size := adapter.vocabulary(config.get("vocab_size", vocabulary)):
-        changes["vocab_size"] = size
-    return config | changes

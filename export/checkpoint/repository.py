@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from mobilize.errors import BadInputError
 from mobilize.export.checkpoint import chat_files
 from mobilize.export.checkpoint.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from mobilize.export.checkpoint.tensors import INDEX
-from mobilize.progress import Progress
+from mobilize.progress import SILENT, Progress
 
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _WHOLE = ("model.safetensors", INDEX)
@@ -62,6 +62,9 @@ class Repository:
             if suffixes & {".bin", ".pt", ".pth", ".ckpt"}:
                 raise _pickled(self.name, "the model in transformers")
             raise BadInputError(f"{self.name} has neither model.safetensors nor {INDEX}. Give a whole checkpoint.")
+        self.require_config()
+
+    def require_config(self) -> None:
         if "config.json" not in self.files:
             raise BadInputError(f"{self.name} has no config.json. Give a checkpoint as save_pretrained writes it.")
 
@@ -94,6 +97,15 @@ def open_repository(
     if not small:
         Repository(place, Path(), snapshot.files, snapshot).require_whole_model()
     return Repository(place, snapshot.fetch(small, progress), snapshot.files, snapshot)
+
+
+def open_configs(model: str | Path, revision: str | None) -> Repository:
+    """Like `open_repository`, with only the files that are here once config.json is. The hub is asked only once."""
+    place, revision = resolve(model, revision)
+    if isinstance(place, Path):
+        return open_repository(place, None, SILENT)
+    config = ADAPTER_CONFIG if hub.has_file(place, ADAPTER_CONFIG, revision) else "config.json"
+    return replace(open_repository(hub.small_file(place, config, revision).parent, None, SILENT), name=place)
 
 
 def resolve(model: str | Path, revision: str | None) -> tuple[Path | str, str | None]:

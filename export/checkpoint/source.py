@@ -3,16 +3,17 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mobilize import hub
 from mobilize.config import read_json
 from mobilize.errors import BadInputError
-from mobilize.export.checkpoint.adapter import Adapter, adapted_config, read_adapter
+from mobilize.export.checkpoint import configs
+from mobilize.export.checkpoint.adapter import Adapter, read_adapter
 from mobilize.export.checkpoint.adapter_config import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -21,15 +22,13 @@ from mobilize.export.checkpoint.adapter_config import (
     read_adapter_config,
 )
 from mobilize.export.checkpoint.chat_files import VOCABULARY, ChatFiles
+from mobilize.export.checkpoint.kinds import require_text_generator
 from mobilize.export.checkpoint.names import standard_names
-from mobilize.export.checkpoint.repository import HUB_ID, Repository, open_repository, resolve
+from mobilize.export.checkpoint.repository import HUB_ID, Repository, open_configs, open_repository
 from mobilize.export.checkpoint.tensors import WeightTensor, read_tensors, weight_files, write_tensors
-from mobilize.families import families, read_shape
+from mobilize.export.checkpoint.text_half import decoder_config, text_config, text_tensors
 from mobilize.files import require_space
 from mobilize.progress import SILENT, Progress
-
-# Keys that a trainer may change and then save beside an adapter. peft builds the model from the base's config.
-_TRAINING_KEYS = ("max_position_embeddings", "rope_parameters", "rope_scaling", "rope_theta", "sliding_window")
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,7 @@ class Checkpoint:
     model: Repository  # the whole one, which is the base of any adapter
     adapter: Adapter | None
     chat_files: ChatFiles
+    own_head: bool  # its config says tied, and its weights say otherwise. On the hub, only `fetched` finds that out.
 
     @property
     def name(self) -> str:
@@ -56,14 +56,26 @@ class Checkpoint:
                 f"{self.name} is already quantized ({method}). Export the original bf16, f16 or f32 model, and "
                 "choose its quantization with --quant."
             )
-        return _merged_config(config, self.adapter)
+        return _exported_config(self.model, self.own_head, self.adapter)
+
+    def fetched(self, progress: Progress) -> "Checkpoint":
+        """Downloads the weights, and returns the checkpoint with what they show."""
+        names = weight_files(self.folder)
+        if all((self.folder / name).exists() for name in names):
+            return self
+        self.model.fetch(names, progress)
+        return replace(self, own_head=_find_own_head(self.model, progress))
 
     def tensors(self, progress: Progress) -> dict[str, WeightTensor]:
         """Fetches the weights. The names are those of transformers' class, and the values are the merged model's."""
-        self.model.fetch(weight_files(self.folder), progress)
-        tied = _is_tied(self.model.config())
-        tensors = standard_names(read_tensors(self.folder), tied, self.model.name, progress)
-        return self.adapter.merge(tensors, tied, self.model.name, progress) if self.adapter else tensors
+        config, name = self.model.config(), self.model.name
+        tied = not self.fetched(progress).own_head and configs.is_tied(config)
+        tensors = standard_names(read_tensors(self.folder), tied, name, progress)
+        if not self.adapter:
+            return text_tensors(config, tensors)
+        merged = self.adapter.merge(tensors, tied, name)
+        self.adapter.require_whole(text_tensors(config, tensors), name)
+        return text_tensors(config, merged)
 
     @contextmanager
     def for_transformers(self, tensors: Mapping[str, WeightTensor], parent: Path | None = None) -> Iterator[Path]:
@@ -94,10 +106,10 @@ def open_checkpoint(
 ) -> Checkpoint:
     """Resolve a folder, a preset or a hub id, and fetch everything but the whole model's weights."""
     own = open_repository(model, revision, progress)
+    other: Repository | None
     if own.has_adapter:
         adapter = _open_adapter(own, progress)
-        other = _open_base(own, adapter, base, base_revision, progress)
-        whole = other or own
+        whole = other = _open_base(own, adapter, base, base_revision, partial(_open_whole_model, progress=progress))
         _note_adapter(own, adapter, whole, progress)
     else:
         own.require_whole_model()
@@ -105,8 +117,9 @@ def open_checkpoint(
             raise BadInputError(f"--base-revision applies to a base, and {own.name} is no adapter. Add --base.")
         adapter, whole = None, own
         other = open_repository(base, base_revision, progress, needs_weights=False) if base else None
+    require_text_generator(whole, configs.with_usual_class(whole.config()))
     folders = (own.folder, other.folder) if other else (own.folder,)
-    checkpoint = Checkpoint(whole, adapter, ChatFiles(own.name, folders, completion))
+    checkpoint = Checkpoint(whole, adapter, ChatFiles(own.name, folders, completion), _find_own_head(whole, progress))
     if other:
         _check_borrowed_files(checkpoint, other, progress)
     return checkpoint
@@ -116,21 +129,33 @@ def read_config(
     model: str | Path, revision: str | None, base: str | Path | None = None, base_revision: str | None = None
 ) -> tuple[str, dict[str, Any]]:
     """A model's name and its config.json. Once that file is cached, the hub isn't asked again."""
-    place, pinned = resolve(model, revision)
-    if isinstance(place, Path):
-        name, adapted, file = place.resolve().name, (place / ADAPTER_CONFIG).exists(), place / "config.json"
-    else:
-        name, adapted = place, hub.has_file(place, ADAPTER_CONFIG, pinned)
-    if adapted:
+    own = whole = open_configs(model, revision)
+    adapter = None
+    if own.has_adapter:
         own = open_repository(model, revision, SILENT)
         adapter = _open_adapter(own, SILENT)
-        chosen = _choose_base(own, adapter, base, base_revision)
-        return name, _merged_config(read_config(*chosen)[1] if chosen else own.config(), adapter)
-    if not isinstance(place, Path):
-        file = hub.small_file(place, "config.json", pinned)
-    if not file.is_file():
-        raise BadInputError(f"{place} has no config.json. Give a checkpoint as save_pretrained writes it.")
-    return name, _merged_config(read_json(file), None)
+        whole = _open_base(own, adapter, base, base_revision, open_configs)
+    whole.require_config()
+    require_text_generator(whole, configs.with_usual_class(whole.config()))
+    return own.name, _exported_config(whole, _find_own_head(whole, SILENT), adapter)
+
+
+def _exported_config(whole: Repository, own_head: bool, adapter: Adapter | None) -> dict[str, Any]:
+    config = configs.with_usual_class(whole.config())
+    if own_head:
+        config = configs.untied(config)
+    if adapter:
+        config = configs.adapted(config, adapter, read_json(adapter.folder / "config.json"))
+    return text_config(config)
+
+
+def _find_own_head(whole: Repository, progress: Progress) -> bool:
+    if found := configs.has_own_head(whole.folder, whole.config()):
+        progress.note(
+            f"config.json of {whole.name} ties the head to the embedding, and its weights hold a head with other "
+            "values. As in transformers, both are used."
+        )
+    return found
 
 
 def _open_adapter(own: Repository, progress: Progress) -> Adapter:
@@ -138,19 +163,18 @@ def _open_adapter(own: Repository, progress: Progress) -> Adapter:
     config = read_adapter_config(own.folder, own.name)
     own.require_adapter_weights()
     own.fetch([ADAPTER_WEIGHTS], progress)
-    return read_adapter(own.name, own.folder, own.revision, config)
+    adapter = read_adapter(own.name, own.folder, own.revision, config)
+    adapter.require_trained()
+    return adapter
 
 
 def _choose_base(
     own: Repository, adapter: Adapter, base: str | Path | None, revision: str | None
-) -> tuple[str | Path, str | None] | None:
-    """None if the base's files lie beside the adapter's."""
+) -> tuple[str | Path, str | None]:
     if base:
         return base, revision
     if own.has_whole_model:
-        if revision:
-            raise BadInputError(f"{own.name} holds its own base, so --base-revision has no use. Leave it out.")
-        return None
+        raise _ambiguous(own, adapter)
     name, named_revision = named_base(adapter.config, adapter.name)
     # A path in an adapter from the hub is one on the computer that trained it.
     if not HUB_ID.fullmatch(name) and (own.snapshot or not Path(name).is_dir()):
@@ -160,17 +184,40 @@ def _choose_base(
     return name, revision or named_revision
 
 
+def _ambiguous(own: Repository, adapter: Adapter) -> BadInputError:
+    """A model beside an adapter is either its base or the result of merging it, and no file says which."""
+    itself = f"{own.name} --base-revision {own.revision}" if own.snapshot else str(own.folder)
+    named = f" (it names {name})" if (name := adapter.config.base_model_name_or_path) else ""
+    return BadInputError(
+        f"{own.name} holds both an adapter and a whole model, which may have the adapter merged in already.\n"
+        f"  If it has, export {'a download of it' if own.snapshot else 'it'} without {ADAPTER_CONFIG} and "
+        f"{ADAPTER_WEIGHTS}, or give the model from before training as --base{named}.\n"
+        f"  If it hasn't, apply the adapter to it with --base {itself}"
+    )
+
+
+def _open_whole_model(model: str | Path, revision: str | None, progress: Progress) -> Repository:
+    found = open_repository(model, revision, progress)
+    if not found.has_adapter:  # the caller names that as the fault
+        found.require_whole_model()
+    return found
+
+
 def _open_base(
-    own: Repository, adapter: Adapter, base: str | Path | None, revision: str | None, progress: Progress
-) -> Repository | None:
-    if (chosen := _choose_base(own, adapter, base, revision)) is None:
-        own.require_whole_model()
-        return None
+    own: Repository,
+    adapter: Adapter,
+    base: str | Path | None,
+    revision: str | None,
+    open_model: Callable[[str | Path, str | None], Repository],
+) -> Repository:
+    chosen = _choose_base(own, adapter, base, revision)
     try:
-        found = open_repository(*chosen, progress)
+        found = open_model(*chosen)
+        if found.folder.samefile(own.folder) and own.has_whole_model:
+            own.require_whole_model()
+            return own
         if found.has_adapter:
             raise BadInputError(f"{found.name} holds an adapter too, and mobilize merges only one.")
-        found.require_whole_model()
     except BadInputError as error:
         raise BadInputError(f"The base of {adapter.name} can't be used. {error} --base gives another.") from error
     return found
@@ -178,63 +225,33 @@ def _open_base(
 
 def _note_adapter(own: Repository, adapter: Adapter, whole: Repository, progress: Progress) -> None:
     config = whole.config()
-    if whole is own:
-        progress.note(
-            f"{own.name} holds both a model and an adapter, and the adapter is applied, as in transformers. If the "
-            f"model has it merged in already, move {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS} away."
-        )
-    saved = own.config()
-    if changed := [key for key in _TRAINING_KEYS if key in saved and key in config and saved[key] != config[key]]:
-        progress.note(
-            f"The config.json beside {own.name} differs from the base's in {', '.join(changed)}. As in peft, the "
-            "base's applies. To use the other, put it in a copy of the base, and give that as --base."
-        )
-    if adapter.unties() and _is_tied(config):
+    if own.has_whole_model and whole is not own:
+        progress.note(f"The adapter of {own.name} is merged into {whole.name}, and the model beside it isn't used.")
+    if changed := configs.changed_in_training(config, own.config()):
+        progress.note(f"The bundle takes {', '.join(changed)} from the config.json beside {own.name}, not the base's.")
+    if adapter.unties() and configs.is_tied(config):
         progress.note(f"{own.name} makes the head differ from the embedding, so the bundle holds both, and is larger.")
 
 
 def _check_borrowed_files(checkpoint: Checkpoint, base: Repository, progress: Progress) -> None:
     """No later check could tell that a tokenizer is another model's."""
-    files, config, original = checkpoint.chat_files, checkpoint.config(), base.config()
-    if files.holder(*VOCABULARY) == base.folder:
+    files, config, original = checkpoint.chat_files, checkpoint.config(), text_config(base.config())
+    if files.holder(*VOCABULARY) == base.folder != files.folders[0]:
         if original.get("model_type", config.get("model_type")) != config.get("model_type"):
             raise BadInputError(
                 f"{checkpoint.name} is a {config.get('model_type')} model and {base.name} a {original['model_type']} "
                 "one, so that tokenizer isn't its own. Give the model that it was trained from as --base."
             )
-        if (size := config.get("vocab_size")) != original.get("vocab_size", size):
-            progress.note(
-                f"{checkpoint.name} has {size} tokens and no tokenizer, so it gets that of {base.name}, which has "
-                f"{original['vocab_size']}. If training added tokens, save its tokenizer beside it."
+        size, before = (decoder_config(each).get("vocab_size") for each in (config, original))
+        if isinstance(size, int) and isinstance(before, int) and size > before:
+            raise BadInputError(
+                f"{checkpoint.name} has {size} tokens and no tokenizer, and {base.name} has {before}, so the bundle "
+                "couldn't read or write the added ones. Save the tokenizer that it was trained with beside it."
             )
     used = {*files.for_transformers().values(), files.generation}
     if not checkpoint.adapter and base.folder not in {files.template_holder, *(path.parent for path in used)}:
         progress.note(f"{checkpoint.name} is a whole model with all its own files, so --base has no effect.")
 
 
-def _merged_config(config: dict[str, Any], adapter: Adapter | None) -> dict[str, Any]:
-    """FSDP puts its name before the class's. A class with no head is whole if the head is tied."""
-    match config.get("architectures"):
-        case [str(saved), *_]:
-            name = saved.removeprefix("FSDP")
-            if name.endswith("Model") and config.get("tie_word_embeddings"):
-                name = f"{name.removesuffix('Model')}ForCausalLM"
-            if name != saved and name in families():
-                config = config | {"architectures": [name]}
-    return adapted_config(config, adapter, _vocabulary(config)) if adapter else config
-
-
-def _vocabulary(config: dict[str, Any]) -> int:
-    with suppress(BadInputError):
-        return read_shape(config, "").vocabulary
-    return 0
-
-
 def _is_quantized(config: dict[str, Any]) -> bool:
     return bool(config.get("quantization_config") or config.get("quantization"))
-
-
-def _is_tied(config: dict[str, Any]) -> bool:
-    with suppress(BadInputError):
-        return read_shape(_merged_config(config, None), "").tied
-    return bool(config.get("tie_word_embeddings", True))  # transformers 4 leaves out a key that has this default

@@ -169,8 +169,6 @@ def check_tensors(tensors: Mapping[str, WeightTensor], shape: Shape, source: str
     for name in sorted(tensors.keys() - expected.keys()):
         if name == shape.lm_head.weight and same_values(tensors[name], tensors[shape.embedding.weight]):
             continue
-        if name == shape.lm_head.weight:
-            raise BadInputError(f'{mismatch}: the head differs from the embedding. Set "tie_word_embeddings": false.')
         if not name.endswith("rotary_emb.inv_freq"):
             raise BadInputError(f"{mismatch}: it has no place for {name}. {fix}")
 

@@ -143,6 +143,7 @@ def _measure(bundles: list[Bundle], settings: EvalSettings, progress: Progress) 
     digest = sha256_file(text) if text.is_file() else hashlib.sha256(content.encode()).hexdigest()
     if len(chunks) < settings.chunks:
         progress.note(f"{text.name} fills {len(chunks)} of the {settings.chunks} chunks.")
+    source = source.fetched(progress)
     tensors, adapter = source.tensors(progress), source.adapter
     hashes = {name: sha256_file(source.folder / name) for name in weight_files(source.folder)}
     adapter_hashes = adapter.hashes() if adapter else None
@@ -170,6 +171,6 @@ def _open_reference(bundles: list[Bundle], settings: EvalSettings, progress: Pro
             "The bundles don't name one model on the hub that they were made from. Give the original as --reference."
         )
     base, base_revision, whole = settings.base, settings.base_revision, sources[0]
-    if not base and whole.revision and whole.model != origin.model:
+    if not base and whole.revision and whole.adapter:
         base, base_revision = whole.model, base_revision or whole.revision
     return open_checkpoint(origin.model, settings.revision or origin.revision, progress, base, base_revision)

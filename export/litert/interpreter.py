@@ -1,6 +1,7 @@
 """Logits from a bundle's own graph, run in LiteRT on the CPU."""
 
 import atexit
+import math
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +20,9 @@ from mobilize.errors import BadInputError
 from mobilize.runtime import native_logs_hidden
 
 MASKED = -0.7  # times the largest number of its type is what LiteRT-LM puts in a mask
-_FED = {"tokens", "embeddings", "input_pos", "mask", "param_tensor"}
+# The inputs that another graph looks up for each token, and that graph's model type.
+_EMBEDDERS = {"embeddings": EMBEDDER, "per_layer_embeddings": "tf_lite_per_layer_embedder"}
+_FED = {"tokens", "input_pos", "mask", "param_tensor", *_EMBEDDERS}
 
 
 class UnsupportedGraphError(BadInputError):
@@ -72,12 +75,13 @@ class GraphRunner:
             outputs, buffer = self._model.get_output_tensor_details("decode"), self._model.create_output_buffer_by_name
             self._results = {name: buffer("decode", name) for name in outputs if name not in self._cache}
             self._vocabulary = outputs["logits"]["shape"][-1]
-            if "embeddings" in decode:
-                self._embedder = self._load(EMBEDDER, CpuOptions(1))
+            self._embedders = {
+                key: self._load(kind, CpuOptions(1)) for key, kind in _EMBEDDERS.items() if key in decode
+            }
 
     def __del__(self) -> None:
         with native_logs_hidden():  # LiteRT reports each thing that it frees
-            for name in ("_cache", "_results", "_embedder", "_model"):
+            for name in ("_cache", "_results", "_embedders", "_model"):
                 vars(self).pop(name, None)
 
     def prefill(self, tokens: Sequence[int]) -> None:
@@ -109,8 +113,8 @@ class GraphRunner:
         with self._native():
             if self._unguarded and self.position == 0:
                 self._cache = {name: self._filled("decode", name, 0) for name in self._cache}
-            if "embeddings" in details:
-                values["embeddings"] = [self._embed(token) for token in ids]
+            for key in self._embedders.keys() & details.keys():
+                values[key] = [self._embed(key, token) for token in ids]
             if "param_tensor" in details:  # tells fused GPU operators which slots are written and read
                 values["param_tensor"] = np.pad(
                     [self.position, end, end], (0, details["param_tensor"]["shape"][-1] - 3)
@@ -119,15 +123,15 @@ class GraphRunner:
             self._model.run_by_name(signature, self._cache | inputs, self._cache | outputs)
         self.position = end
 
-    def _embed(self, token: int) -> Any:
-        model = self._embedder
+    def _embed(self, key: str, token: int) -> Any:
+        model, shape = self._embedders[key], self._inputs["decode"][key]["shape"][2:]
         signatures = model.get_signature_list()
-        name = "decode_embedder" if "decode_embedder" in signatures else next(iter(signatures))
+        name = next((name for name in signatures if name.startswith("decode")), next(iter(signatures)))
         (source,), (result,) = signatures[name]["inputs"], signatures[name]["outputs"]
         given, taken = model.create_input_buffer_by_name(name, source), model.create_output_buffer_by_name(name, result)
         given.write(np.array([token], np.int32))
         model.run_by_name(name, {source: given}, {result: taken})
-        return taken.read(self._inputs["decode"]["embeddings"]["shape"][-1], np.float32)
+        return taken.read(math.prod(shape), np.float32).reshape(shape)
 
     def _filled(self, signature: str, name: str, value: Any) -> Any:
         details, buffer = self._inputs[signature][name], self._model.create_input_buffer_by_name(signature, name)

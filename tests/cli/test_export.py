@@ -34,7 +34,7 @@ def test_json_and_a_config_file(tiny_model, tmp_path):
     ("config", "arguments", "cause"),
     [
         (None, [], "There is no folder"),
-        ({"architectures": ["T5ForConditionalGeneration"], "model_type": "t5"}, [], "T5ForConditionalGeneration"),
+        ({"architectures": ["T5ForConditionalGeneration"], "is_encoder_decoder": True}, [], "has an encoder"),
         ({}, ["--ctx", "16k"], "at most 8192 tokens"),
     ],
 )

@@ -91,8 +91,8 @@ def logits(shape, tensors, tokens):
 def test_the_logits_are_pefts(bases, tmp_path, tied, options, stays_tied):
     base, size = bases[tied], options.get("vocabulary")
     tokens = [5, 9, 11, 370, (size or 384) - 1, (size or 384) - 2, 40]
-    shape, tensors = merged(random_adapter(tmp_path, base, **options), notes := Notes())
-    assert not [note for note in notes if "no weights for" in note]
+    shutil.copy(base / "tokenizer.json", tmp_path)  # an adapter that adds tokens needs its own
+    shape, tensors = merged(random_adapter(tmp_path, base, **options))
     found = logits(shape, tensors, tokens)
     assert np.abs(found - peft_logits(tmp_path, base, tokens, size)).max() < 1e-4
     assert np.abs(found[:3, :380] - logits(*merged(base), tokens[:3])[:, :380]).max() > 1e-2
@@ -216,6 +216,12 @@ REFUSED = {
     "no config": (lambda folder: (folder / CONFIG).unlink(), f"no {CONFIG}"),
     "pickle": (lambda folder: (folder / WEIGHTS).rename(folder / "adapter_model.bin"), "pickle"),
     "Git LFS pointer": (lambda folder: (folder / WEIGHTS).write_text("version https://git-lfs"), "git lfs pull"),
+    "a layer left out": (
+        change_tensors(lambda t: {k: t[k] for k in t if "layers.1" not in k}),
+        f"no weights for {len(ALL_LAYERS)} of",
+    ),
+    "a saved module left out": (config(modules_to_save=["lm_head"]), "no weights for 1 of .* such as lm_head"),
+    "never trained": (change_tensors(lambda t: {k: t[k] * ("lora_A" in k) for k in t}), "all zero"),
     "no tensors": (change_tensors(lambda tensors: {}), "holds no tensors"),
     "one shard": (change_tensors(lambda t: t | {f"{Q}.lora_A.weight": np.zeros(0, np.float32)}), "is empty"),
     "half a pair": (change_tensors(lambda t: {k: t[k] for k in t if k != f"{Q}.lora_A.weight"}), "lacks one of"),
@@ -255,6 +261,7 @@ def test_nan_in_an_adapter_is_named(adapter):
     ],
 )
 def test_new_rows_that_were_not_saved_are_not_made_up(bases, tmp_path, options):
+    shutil.copy(bases[False] / "tokenizer.json", tmp_path)
     with pytest.raises(BadInputError, match="resized vocabulary.*save_embedding_layers=True"):
         merged(random_adapter(tmp_path, bases[False], vocabulary=386, **options))
 
@@ -271,18 +278,13 @@ def test_a_quantized_base_is_known_by_its_config_too_and_another_can_be_given(ad
 
 
 @pytest.mark.parametrize(
-    ("change", "note"),
-    [
-        (change_tensors(lambda t: {k: t[k] for k in t if "layers.1" not in k}), f"no weights for {len(ALL_LAYERS)} of"),
-        (config(modules_to_save=["lm_head"]), "no weights for 1 of its target modules, such as lm_head"),
-        (change_tensors(lambda t: {k: t[k] * ("lora_A" in k) for k in t}), "all zero"),
-        (
-            lambda folder: (folder / "config.json").write_text(json.dumps({"max_position_embeddings": 32768})),
-            "differs from the base's in max_position_embeddings",
-        ),
-    ],
+    "rope", [{"rope_theta": 50.0}, {"rope_parameters": {"rope_type": "linear", "rope_theta": 50.0, "factor": 2.0}}]
 )
-def test_an_adapter_that_is_probably_not_what_was_meant_gets_a_note(adapter, change, note):
-    change(adapter)
-    merged(adapter, notes := Notes())
-    assert [note in found for found in notes] == [True]
+def test_a_config_that_was_saved_beside_an_adapter_gives_the_rope_that_it_was_trained_with(adapter, tmp_path, rope):
+    changes = rope | {"max_position_embeddings": 32768}
+    expected = logits(*merged(adapter, base=tiny_checkpoint(tmp_path / "trained", **changes)), [5, 9, 11])
+    base = tiny_checkpoint(tmp_path / "base", rope_parameters={"rope_type": "default", "rope_theta": 1e4})
+    (adapter / "config.json").write_text(json.dumps(TINY | changes))
+    shape, tensors = merged(adapter, notes := Notes(), base=base)
+    assert (np.array_equal(logits(shape, tensors, [5, 9, 11]), expected), shape.max_context) == (True, 32768)
+    assert ["takes max_position_embeddings, rope_" in note for note in notes] == [True]

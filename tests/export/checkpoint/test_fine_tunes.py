@@ -79,18 +79,31 @@ def test_an_adapter_with_its_own_tokens_and_template_is_exported_planned_and_eva
     assert not [note for note in notes if str(bundle.path) in note]
 
 
-def test_an_adapter_beside_its_base_is_applied_as_in_transformers(base, tmp_path):
+def test_a_merged_model_beside_its_adapter_never_gets_the_adapter_twice(base, tiny_bundle, tmp_path):
+    both = random_adapter(tmp_path / "both", base)
+    peft.PeftModel.from_pretrained(load_base(base), both).merge_and_unload().save_pretrained(both)
+    for call in (export, plan, lambda model: evaluate(tiny_bundle, reference=model)):
+        with pytest.raises(BadInputError, match=f"(?s)merged in already.*it names {base}.*--base {both}$"):
+            call(both)
+    done = export(both, base=base, output=tmp_path, quant="fp32", progress=(notes := Notes()), **FAST)
+    assert np.abs(last_logits(done.path, TOKENS) - peft_logits(both, base, TOKENS)[-1]).max() < 1e-3
+    assert notes == ["The adapter of both is merged into base, and the model beside it isn't used."]
+    other = random_adapter(tmp_path / "other", base)
+    for call in (export, plan):
+        with pytest.raises(BadInputError, match="both holds an adapter too"):
+            call(other, base=both)
+
+
+def test_an_adapter_is_applied_to_the_model_beside_it_if_that_is_given_as_its_base(base, tmp_path):
     both = random_adapter(shutil.copytree(base, tmp_path / "both"), base)
     edit_json(both / "adapter_config.json", base_model_name_or_path="/gone/base")
-    done = export(both, output=tmp_path, quant="fp32", progress=(notes := Notes()), **FAST)
+    done = export(both, base=both, output=tmp_path, quant="fp32", progress=(notes := Notes()), **FAST)
     with torch.no_grad():
         expected = AutoModelForCausalLM.from_pretrained(both)(torch.tensor([TOKENS])).logits[0, -1].numpy()
     assert np.abs(last_logits(done.path, TOKENS) - expected).max() < 1e-3
-    assert "the adapter is applied" in notes[0]
+    assert (notes, plan(both, base=both).parameters) == ([], plan(base).parameters)
     (result,) = evaluate(done.path, reference=base, chunks=1, chunk_size=64, progress=notes).results
     assert (result.fidelity.kld_mean.value > 1e-3, "has the adapter both merged in" in notes[-1]) == (True, True)
-    with pytest.raises(BadInputError, match="holds its own base, so --base-revision"):
-        export(both, output=tmp_path, base_revision="v2")
     (both / "adapter_model.safetensors").unlink()
     with pytest.raises(BadInputError, match="move the adapter's files away"):
         export(both, output=tmp_path)
@@ -157,6 +170,21 @@ def test_each_file_is_the_fine_tunes_where_it_has_one_and_otherwise_the_bases(ba
     assert template_of(adapter) == own * 3
     write_json(adapter / "generation_config.json", {"repetition_penalty": 2})
     assert "repetition_penalty" in chat_format(adapter).notes[0]
+
+
+@pytest.mark.parametrize("engine", ["direct", pytest.param("litert-torch", marks=pytest.mark.slow)])
+def test_a_trained_head_is_used_though_the_config_says_tied(base, tmp_path, engine):
+    model = tiny_checkpoint(tmp_path / "model", dtype="F32")
+    edit_json(model / "config.json", tie_word_embeddings=True)
+    done = export(model, output=tmp_path, quant="fp32", engine=engine, ctx=256, progress=(notes := Notes()))
+    with torch.no_grad():
+        expected = load_base(model)(torch.tensor([TOKENS])).logits[0, -1].numpy()
+    assert np.abs(last_logits(done.path, TOKENS) - expected).max() < 1e-3
+    assert sum("As in transformers, both are used" in note for note in notes) == 1
+    assert plan(model).embedding_parameters == 2 * plan(base).embedding_parameters
+    adapter = random_adapter(tmp_path / "tuned", model, target_modules=["lm_head"])
+    done = export(adapter, output=tmp_path, quant="fp32", **FAST)
+    assert np.abs(last_logits(done.path, TOKENS) - peft_logits(adapter, model, TOKENS)[-1]).max() < 1e-3
 
 
 def renaming(rename, **config):
@@ -259,8 +287,8 @@ def test_a_base_that_is_of_no_use_is_not_passed_over(base, tmp_path):
     assert "--base has no effect" in notes.pop()
     (model / "tokenizer.json").unlink()
     edit_json(model / "config.json", vocab_size=390)
-    open_checkpoint(model, None, notes, base=base)
-    assert "If training added tokens" in notes.pop()
+    with pytest.raises(BadInputError, match="has 390 tokens and no tokenizer.*Save the tokenizer"):
+        open_checkpoint(model, None, notes, base=base)
     edit_json(model / "config.json", model_type="qwen2")
     with pytest.raises(BadInputError, match="that tokenizer isn't its own"):
         open_checkpoint(model, None, notes, base=base)

@@ -1,9 +1,14 @@
 """Finding a model."""
 
+import os
+import shutil
+import sys
+
 import pytest
 
 from mobilize.bundle import read_bundle
 from mobilize.errors import BadInputError
+from mobilize.export import export
 from mobilize.export.checkpoint.source import open_checkpoint
 from mobilize.progress import SILENT
 from tests.support.adapters import random_adapter
@@ -59,13 +64,45 @@ def test_an_adapter_on_the_hub_finds_its_base_and_needs_no_torch(hub, closed_por
 
     (tmp_path / "hidden").mkdir()
     (tmp_path / "hidden/sitecustomize.py").write_text("import sys; sys.modules['torch'] = sys.modules['peft'] = None")
-    command, no_torch = ("export", "me/lora", "--ctx", 64, "--no-verify"), {"PYTHONPATH": str(tmp_path / "hidden")}
+    command = ("export", "me/lora", "--ctx", 64, "--no-verify")
+    no_torch = {"PYTHONPATH": os.pathsep.join([str(tmp_path / "hidden"), *sys.path])}
     for more in ({}, {"HF_ENDPOINT": closed_port}):
         assert (done := mobilize(*command, env=hub.env | no_torch | more, cwd=tmp_path)).returncode == 0, done.stderr
     source = read_bundle(bundle := tmp_path / "lora-int8-64-cpu.litertlm").manifest.source
     assert {source.model: source.revision, source.adapter.model: source.adapter.revision}.items() < COMMITS.items()
     done = mobilize("eval", bundle, "--chunks", 1, "--chunk-size", 64, "--max-kld", 0.005, env=hub.env)
     assert (done.returncode, "me/lora has a perplexity" in done.stdout) == (0, True), done.stderr
+
+
+def test_a_repository_with_an_adapter_and_a_model_is_refused_until_it_is_told_which_is_the_base(hub, tmp_path):
+    random_adapter(shutil.copytree(tmp_path / "served", tmp_path / "adapter"), tmp_path / "served")
+    for verb in ("plan", "export"):
+        refused = mobilize(verb, "me/lora", env=hub.env, cwd=tmp_path)
+        assert (refused.returncode, "merged in already" in refused.stderr) == (2, True)
+    assert not [name for name in hub.sent if name.startswith("model-")]
+    advice = refused.stderr.partition("apply the adapter to it with ")[2].split()
+    assert mobilize("plan", "me/lora", *advice, env=hub.env).returncode == 0
+    command = ("export", "me/lora", *advice, "--ctx", 64, "--no-verify", "-o", "a.litertlm")
+    assert mobilize(*command, env=hub.env, cwd=tmp_path).returncode == 0
+    done = mobilize("eval", tmp_path / "a.litertlm", "--chunks", 1, "--chunk-size", 64, "--max-kld", 0.005, env=hub.env)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_head_that_only_the_download_shows_is_exported_and_counted(hub, tmp_path):
+    untied = export(tmp_path / "served", output=tmp_path / "untied.litertlm", ctx=64, verify=False)
+    edit_json(tmp_path / "served/config.json", tie_word_embeddings=True)
+    done = mobilize("export", "me/tiny", "--ctx", 64, "--no-verify", "-o", "a.litertlm", env=hub.env, cwd=tmp_path)
+    assert "both are used" in done.stderr
+    ours, theirs = read_bundle(tmp_path / "a.litertlm"), read_bundle(untied.path)
+    assert ours.read(ours.decoder) == theirs.read(theirs.decoder)
+    assert ours.manifest.predicted_peak_bytes == untied.manifest.predicted_peak_bytes
+
+
+def test_an_embedding_model_with_a_generators_class_is_refused_before_its_weights_are_fetched(hub, tmp_path):
+    (tmp_path / "served/modules.json").write_text("[]")
+    for verb in ("plan", "export"):
+        assert "embeddings aren't supported" in mobilize(verb, "me/tiny", env=hub.env, cwd=tmp_path).stderr
+    assert not [name for name in hub.sent if name.endswith(".safetensors")]
 
 
 def test_no_model_means_the_2b_preset_at_its_pinned_revision(hub, tmp_path):
