@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from mobilize.cli.console import JsonFlag, err, out, print_json, print_table, quoted
+from mobilize.cli.console import JsonFlag, TerminalProgress, err, out, print_json, print_table, quoted
 from mobilize.errors import BadInputError, CheckFailedError, PlatformError
 from mobilize.units import format_bytes, format_tokens
 
@@ -30,22 +30,17 @@ def plan(
     as_json: JsonFlag = False,
     **settings: Annotated[Any, "mobilize.export.settings:PlanSettings"],
 ) -> None:
-    """Predict size, memory and speed for each recipe and cap, from config.json alone."""
+    """Predict size, memory and speed for each recipe and cap, without the weights."""
     from mobilize import export
 
     if device and settings["ram"]:
         raise BadInputError("--ram and --device both give the phone's RAM. Leave one out.")
     if device:
         settings["ram"] = _ram_of(device)
-    found = export.plan(**settings)
+    found = export.plan(progress=TerminalProgress(), **settings)
     for key in ("ram_share", "app_ram"):
         if settings[key] is not None and found.ram_bytes is None:
             err.print(f"note: --{key.replace('_', '-')} has no effect without --ram or --device.")
-    if settings["rewind"] is None and any(row.rewind for row in found.rows):
-        err.print(
-            "note: If this model's chat template has thoughts, export uses --rewind all, which takes more memory than "
-            "is shown. plan doesn't read the template, so add --rewind all for such a model."
-        )
     if as_json:
         print_json({"schema": 1, **found.model_dump(mode="json")})
     else:

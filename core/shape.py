@@ -129,6 +129,11 @@ class Shape:
         return min(spec.rope.original_max_position_embeddings for spec in self.attentions if spec.rope)
 
     @property
+    def exact_context(self) -> int:
+        """The largest cap at which a bundle computes every chat as the original model does."""
+        return self.max_context if self.capped(self.max_context) == self else self.short_context
+
+    @property
     def vocabulary(self) -> int:
         return self.embedding.rows
 

@@ -51,13 +51,13 @@ def evaluate(
     return run(bundles, EvalSettings.read(settings), progress, load)
 
 
-def plan(model: str | Path | None = None, **settings: Any) -> Plan:
+def plan(model: str | Path | None = None, *, progress: Progress = SILENT, **settings: Any) -> Plan:
     """Predict size, memory and speed from a model's config.json, as `mobilize plan` does."""
     _require_litert("Plan on {}.")
     from mobilize.export.planning import run
     from mobilize.export.settings import PlanSettings
 
-    return run(PlanSettings.read({"model": model, **settings}))
+    return run(PlanSettings.read({"model": model, **settings}), progress)
 
 
 def _require_litert(advice: str) -> None:

@@ -1,29 +1,35 @@
-"""Which recipe and cap suit a phone, from a model's config.json alone."""
+"""Which recipe and cap suit a phone, without the model's weights."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from typing import TypeVar
 
 from pydantic import BaseModel
 
+from mobilize.child import in_child
 from mobilize.config import presets
-from mobilize.errors import BadInputError, CheckFailedError
-from mobilize.export.checkpoint.source import read_config
+from mobilize.errors import BadInputError, CheckFailedError, MobilizeError
+from mobilize.export.checkpoint.source import open_checkpoint, read_config
 from mobilize.export.fidelity.verdict import usual_kld
 from mobilize.export.litert.matrix import INTEGER_FORMATS
 from mobilize.export.model.footprint import Footprint, bundle_bytes, footprint
 from mobilize.export.model.forms import FORMS, Form
-from mobilize.export.settings import ExportSettings, PlanSettings, Target
+from mobilize.export.settings import DEFAULT_REWIND, TEMPLATE_SECONDS, ExportSettings, PlanSettings, Target
+from mobilize.export.template.chat_format import ChatFormat, read_chat_format
 from mobilize.export.weights.recipe import Recipe, load_recipe
 from mobilize.families import read_shape
 from mobilize.memory import Precision
-from mobilize.progress import Progress
+from mobilize.progress import SILENT, Progress
 from mobilize.shape import Shape
 from mobilize.units import format_bytes, format_tokens
 
 CONTEXTS = (2048, 8192, 32768)  # and the model's limit
 USEFUL_CONTEXT = 8192  # int4 is recommended if only that reaches this cap
 LEAST_CONTEXT = 512
+SHORTEST_AUTO_CONTEXT = 1024  # a system message and a few turns fill a shorter cap, so only --ctx can ask for one
 RECOMMENDED = ("int8", "int4")  # the more faithful first
+
+AnyTarget = TypeVar("AnyTarget", bound=Target)
 
 
 @dataclass(frozen=True)
@@ -68,11 +74,50 @@ def largest_context(shape: Shape, recipe: Recipe, target: Target) -> int:
 
 
 def _caps(shape: Shape) -> list[int]:
-    """The model's limit, and the powers of two below it."""
-    return [
-        shape.max_context,
-        *(1 << bits for bits in range(20, 0, -1) if LEAST_CONTEXT <= 1 << bits < shape.max_context),
-    ]
+    """The largest cap that changes no reply, and the powers of two below it."""
+    limit = shape.exact_context
+    return [limit, *(1 << bits for bits in range(20, 0, -1) if LEAST_CONTEXT <= 1 << bits < limit)]
+
+
+def recommend(
+    shape: Shape, recipes: Sequence[Recipe], target: Target, contexts: Sequence[int] = ()
+) -> tuple[Recipe, int] | None:
+    """The recipe and cap that suit the phone best, or None if nothing fits. Without `contexts`, any cap may do."""
+
+    def spare(choice: tuple[Recipe, int]) -> float:
+        return target.allowed_bytes - _peak(shape, *choice, target)
+
+    def rank(choice: tuple[Recipe, int]) -> tuple[float, ...]:
+        recipe, context = choice
+        if spare(choice) < target.app_ram:
+            return 0, spare(choice)
+        size = bundle_bytes(shape, recipe.likely_formats(shape), choose_form(shape, recipe, context, target))
+        return 1, min(context, USEFUL_CONTEXT), size, context
+
+    choices = [(recipe, cap) for recipe in recipes for cap in contexts or [largest_context(shape, recipe, target)]]
+    return max((choice for choice in choices if spare(choice) >= 0), key=rank, default=None)
+
+
+def choose_for_phone(shape: Shape, recipe: Recipe, settings: ExportSettings, progress: Progress) -> tuple[Recipe, int]:
+    """The recipe and the cap for --ctx auto: those that `plan` recommends, unless --quant fixes the recipe."""
+    best = recommend(shape, _usual_recipes(shape), settings)
+    if best and "quant" not in settings.model_fields_set and best[0].name != recipe.name:
+        progress.note(f"{best[0].name} suits this phone better than {recipe.name}, as `mobilize plan --ram` shows.")
+        recipe = best[0].choose_calibration(settings.wants_calibration)
+    context = largest_context(shape, recipe, settings)
+    better = f" `mobilize plan` recommends --quant {best[0].name} --ctx {format_tokens(best[1])}." if best else ""
+    short = f"As {recipe.name}, the model leaves this phone room for a cap of only {format_tokens(context)} tokens."
+    if best and context < min(SHORTEST_AUTO_CONTEXT, shape.exact_context):
+        otherwise = better if best[1] > context else " A smaller model leaves more."
+        raise CheckFailedError(f"{short}{otherwise} If chats that short are enough, give --ctx {context}.")
+    if best and context < min(best[1], USEFUL_CONTEXT):
+        progress.note(short + better)
+    return recipe, context
+
+
+def with_rewind_for(chat: ChatFormat, settings: AnyTarget) -> AnyTarget:
+    """Decides the default of --rewind. The runtime goes back over a thought to drop it, however long that is."""
+    return settings.model_copy(update={"rewind": "all"}) if chat.has_thoughts and settings.rewind is None else settings
 
 
 def require_fit(shape: Shape, recipe: Recipe, context: int, target: ExportSettings, progress: Progress) -> None:
@@ -94,17 +139,20 @@ def _peak(shape: Shape, recipe: Recipe, context: int, target: Target) -> int:
     return footprint(shape, recipe.likely_formats(shape, spare), form).peak_bytes
 
 
-def run(settings: PlanSettings) -> Plan:
+def run(settings: PlanSettings, progress: Progress = SILENT) -> Plan:
     name, config = read_config(settings.model, settings.revision, settings.base, settings.base_revision)
     shape = read_shape(config, name)
     if too_long := [context for context in settings.ctx if context > shape.max_context]:
         raise BadInputError(f"{name} handles at most {shape.max_context} tokens, and --ctx is {too_long[0]}. Lower it.")
+    settings = _with_exports_rewind(settings, shape, progress)
     contexts = sorted(
         set(settings.ctx) or {*(context for context in CONTEXTS if context < shape.max_context), shape.max_context}
     )
     shipped = [recipe for recipe in map(load_recipe, presets("recipes")) if _suits(recipe, shape)]
     recipes = _given_recipes(settings) or shipped
     rows = [_row(shape, recipe, context, settings) for recipe in recipes for context in contexts]
+    candidates = recipes if settings.quant else _usual_recipes(shape)
+    best = recommend(shape, candidates, settings, settings.ctx) if settings.ram else None
     table, parameters = shape.vocabulary * shape.hidden, shape.parameters
     return Plan(
         model=name,
@@ -118,7 +166,7 @@ def run(settings: PlanSettings) -> Plan:
         ram_share=settings.ram_share,
         app_ram_bytes=settings.app_ram,
         rows=sorted(rows, key=lambda row: (row.bundle_bytes, row.context)),
-        recommended=_recommend(shape, recipes, settings) if settings.ram else None,
+        recommended=_row(shape, *best, settings) if best else None,
     )
 
 
@@ -156,16 +204,23 @@ def _row(shape: Shape, recipe: Recipe, context: int, settings: PlanSettings) -> 
     )
 
 
-def _recommend(shape: Shape, recipes: Sequence[Recipe], settings: PlanSettings) -> Row | None:
-    candidates = recipes if settings.quant else [r for name in RECOMMENDED for r in recipes if r.name == name]
-    rows = []
-    for recipe in candidates:
-        contexts = settings.ctx or [largest_context(shape, recipe, settings)]
-        rows += [row for context in contexts if (row := _row(shape, recipe, context, settings)).fits]
+def _usual_recipes(shape: Shape) -> list[Recipe]:
+    """Those that a recommendation chooses from, where none is given."""
+    return [recipe for recipe in map(load_recipe, RECOMMENDED) if _suits(recipe, shape)]
 
-    def rank(row: Row) -> tuple[int, ...]:
-        if (spare := settings.allowed_bytes - row.peak_bytes) < settings.app_ram:
-            return 0, int(spare)
-        return 1, min(row.context, USEFUL_CONTEXT), row.bundle_bytes, row.context
 
-    return max(rows, key=rank, default=None)
+def _with_exports_rewind(settings: PlanSettings, shape: Shape, progress: Progress) -> PlanSettings:
+    """Reads the chat template, but only where it changes the figures: it needs the tokenizer, and seconds."""
+    if settings.rewind or not any(mixer.window for mixer in shape.stateful):
+        return settings
+    try:
+        source = open_checkpoint(settings.model, settings.revision, SILENT, settings.base, settings.base_revision)
+        arguments = source.chat_files, None, False, shape.max_context, shape.vocabulary
+        (chat,) = in_child("Reading the chat template", read_chat_format, *arguments, seconds=TEMPLATE_SECONDS)
+    except MobilizeError as error:
+        progress.note(
+            f"The chat template can't be read, so the figures are for a model that thinks, which needs the most "
+            f"memory. If this one doesn't, add --rewind {DEFAULT_REWIND}. {error}"
+        )
+        return settings.model_copy(update={"rewind": "all"})
+    return with_rewind_for(chat, settings)

@@ -17,7 +17,7 @@ from mobilize.export.fidelity.weights_check import Sample
 from mobilize.export.model import drafter
 from mobilize.export.model.footprint import most_bundle_bytes
 from mobilize.export.model.forms import Form
-from mobilize.export.settings import CHUNK_TOKENS, CHUNKS, ExportSettings
+from mobilize.export.settings import CHUNK_TOKENS, CHUNKS, TEMPLATE_SECONDS, ExportSettings
 from mobilize.export.template.chat_format import ChatFormat, read_chat_format
 from mobilize.export.template.reference import Reference
 from mobilize.export.weights.budget import weight_bytes
@@ -32,7 +32,6 @@ from mobilize.units import format_bytes, format_tokens
 
 GPU_DEFAULT_CONTEXT = 4096
 MAX_TEMPLATE_BYTES = 1_000_000
-TEMPLATE_SECONDS = 120  # for reading the tokenizer and rendering a few chats, which takes two or three
 
 
 @dataclass(frozen=True)
@@ -55,15 +54,14 @@ class ExportPlan:
 
 
 def prepare(settings: ExportSettings, progress: Progress) -> ExportPlan:
-    recipe = load_recipe(settings.quant).choose_calibration(settings.wants_calibration)
+    asked = load_recipe(settings.quant).choose_calibration(settings.wants_calibration)
     template = read_text(settings.chat_template, MAX_TEMPLATE_BYTES, "a template") if settings.chat_template else None
     source = open_checkpoint(
         settings.model, settings.revision, progress, settings.base, settings.base_revision, settings.completion
     )
     config = source.config()
-    shape = _direct_shape(source, config, settings, recipe, progress)
-    context = _context(source, config, shape, recipe, settings)
-    output = _output_path(settings, source, recipe, context)
+    shape = _direct_shape(source, config, settings, asked, progress)
+    recipe, context = _recipe_and_cap(source, config, shape, asked, settings, SILENT)
     for key in ("ram_share", "app_ram"):
         if key in settings.model_fields_set and settings.ram is None:
             progress.note(f"--{key.replace('_', '-')} has no effect without --ram.")
@@ -71,11 +69,12 @@ def prepare(settings: ExportSettings, progress: Progress) -> ExportPlan:
         progress.note("--rewind has no effect, since every layer of this model keeps all its tokens.")
     vocabulary = shape.vocabulary if shape else decoder_config(config).get("vocab_size")
     chat = _read_chat_format(source, vocabulary, template, settings.think, context, progress)
-    if shape and chat.has_thoughts and settings.rewind is None:  # the runtime goes back over a thought to drop it
-        settings = settings.model_copy(update={"rewind": "all"})
-        if (smaller := _context(source, config, shape, recipe, settings)) != context:  # only with --ctx auto
-            context, output = smaller, _output_path(settings, source, recipe, smaller)
+    if shape:  # the template may call for more memory, and so for another choice under --ctx auto
+        settings, first = planning.with_rewind_for(chat, settings), context
+        recipe, context = _recipe_and_cap(source, config, shape, asked, settings, progress)
+        if context != first:
             chat = _read_chat_format(source, vocabulary, template, settings.think, context, SILENT)
+    output = _output_path(settings, source, recipe, context)
     if settings.backend == "gpu" and context > GPU_DEFAULT_CONTEXT:
         progress.note(f"On a GPU, the runtime uses {GPU_DEFAULT_CONTEXT} tokens unless the app sets maxNumTokens.")
     no_guess = drafter.choose_no_guess(chat) if settings.draft else None
@@ -165,10 +164,15 @@ def _direct_shape(
     return None
 
 
-def _context(
-    source: Checkpoint, config: dict[str, Any], shape: Shape | None, recipe: Recipe, settings: ExportSettings
-) -> int:
-    """The cap, once it is known to suit the model."""
+def _recipe_and_cap(
+    source: Checkpoint,
+    config: dict[str, Any],
+    shape: Shape | None,
+    recipe: Recipe,
+    settings: ExportSettings,
+    progress: Progress,
+) -> tuple[Recipe, int]:
+    """Decides the cap and, under --ctx auto, the recipe. Refuses a cap that doesn't suit the model."""
     direct_only = settings.ram, settings.rewind, settings.draft, settings.kv not in (None, "f32")
     if shape is None and (any(direct_only) or settings.activations == "fp16"):
         raise BadInputError(
@@ -177,14 +181,19 @@ def _context(
         )
     if (context := settings.ctx) == "auto":
         assert shape is not None
-        context = planning.largest_context(shape, recipe, settings)
+        recipe, context = planning.choose_for_phone(shape, recipe, settings, progress)
+    elif shape and "ctx" not in settings.model_fields_set and shape.exact_context < min(context, shape.max_context):
+        context = shape.exact_context
+        progress.note(
+            f"The cap is {format_tokens(context)}, since a higher --ctx changes how this model reads short chats."
+        )
     decoder = decoder_config(config)
     limit = shape.max_context if shape else decoder.get("max_position_embeddings", decoder.get("n_positions"))
     if isinstance(limit, int) and context > limit:
         raise BadInputError(
             f"{source.name} handles at most {limit} tokens, and --ctx is {context}. Use --ctx {format_tokens(limit)}."
         )
-    return context
+    return recipe, context
 
 
 def _capped(shape: Shape, context: int, progress: Progress) -> Shape:

@@ -19,6 +19,7 @@ from mobilize.units import parse_tokens
 MIN_CONTEXT = 32  # the shortest prefill
 MAX_CONTEXT = 1 << 20
 DEFAULT_REWIND = 128
+TEMPLATE_SECONDS = 120  # for reading the tokenizer and rendering a few chats, which takes two or three
 CHUNKS, CHUNK_TOKENS = 4, 512  # of the text that fidelity is measured on
 
 

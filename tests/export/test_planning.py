@@ -14,10 +14,11 @@ from mobilize.export.preparation import prepare
 from mobilize.export.settings import ExportSettings
 from mobilize.progress import SILENT
 from tests.conftest import SMOL
-from tests.export.model.test_logits import MODELS
+from tests.export.model.test_logits import MODELS, PHI, long_rope
 from tests.support.checkpoints import TINY, edit_json, tiny_checkpoint, write_json
 from tests.support.cli import mobilize
 from tests.support.needs import shared_file
+from tests.support.notes import Notes
 from tests.support.tokenizers import CHATML
 
 
@@ -119,12 +120,55 @@ def test_a_model_with_thoughts_is_planned_with_every_token_kept(tmp_path):
     config = MODELS["LFM2"] | {"max_position_embeddings": 131072}
     folder = tiny_checkpoint(tmp_path, template="{# </think> #}" + CHATML, **config)
     options = {"ram": "115MB", "ram_share": "100%", "app_ram": "1MB"}
-    plain, best = (plan(folder, quant=["int8"], rewind=rewind, **options).recommended for rewind in (None, "all"))
+    plain, best = (plan(folder, rewind=rewind, **options).recommended for rewind in (128, None))
     assert (plain.rewind, best.rewind, best.context < plain.context) == (128, None, True)
     done = export(folder, output=tmp_path, ctx="auto", verify=False, **options)
     assert done.manifest.context == read_bundle(done.path).metadata.max_num_tokens == best.context
     assert f"-{best.context // 1024}k-" in done.path.name
-    assert "add --rewind all" in mobilize("plan", folder).stderr
+    (folder / "chat_template.jinja").write_text(CHATML)
+    assert plan(folder, **options).recommended == plain
+    (folder / "tokenizer.json").unlink()
+    assert plan(folder, progress=(notes := Notes()), **options).recommended == best
+    assert "add --rewind 128" in notes.pop()
+
+
+@pytest.fixture
+def smollm2_1_7b(tmp_path):
+    """Its config, beside weights that `prepare` doesn't read."""
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24, "vocab_size": 49152}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 32}
+    edit_json(tiny_checkpoint(tmp_path) / "config.json", tie_word_embeddings=True, **sizes, **heads)
+    return tmp_path
+
+
+def auto(model, progress=SILENT, **options):
+    prepared = prepare(ExportSettings.read({"model": model, "ctx": "auto", **options}), progress)
+    assert f"-{prepared.recipe.name}-" in prepared.output.name
+    return prepared.recipe.name, prepared.context, prepared.recipe.calibrate
+
+
+@pytest.mark.parametrize(("ram", "recipe"), [("4GB", "int4"), ("5GB", "int4"), ("8GB", "int8")])
+def test_ctx_auto_takes_the_recipe_that_plan_recommends(smollm2_1_7b, ram, recipe):
+    best = plan(smollm2_1_7b, ram=ram).recommended
+    assert auto(smollm2_1_7b, notes := Notes(), ram=ram) == (best.recipe, best.context, recipe == "int4")
+    assert (best.recipe, "int4 suits this phone" in "".join(notes)) == (recipe, recipe == "int4")
+
+
+def test_ctx_auto_keeps_a_recipe_that_was_given_but_never_takes_a_useless_cap(smollm2_1_7b):
+    with pytest.raises(CheckFailedError, match="only 512 tokens.*recommends --quant int4 --ctx 4k.*give --ctx 512"):
+        auto(smollm2_1_7b, ram="4GB", quant="int8")
+    with pytest.raises(CheckFailedError, match="As int4.*only 512 tokens. A smaller model"):
+        auto(smollm2_1_7b, ram="2.7GB")
+    assert auto(smollm2_1_7b, notes := Notes(), ram="5GB", quant="int8")[0] == "int8"
+    assert "recommends --quant int4" in notes.pop()
+    assert auto(smollm2_1_7b, ram="4GB", calibrate=False) == ("int4", 4096, False)
+
+
+def test_no_cap_that_mobilize_chooses_changes_a_longrope_models_short_chats(tmp_path):
+    folder = tiny_checkpoint(tmp_path, **PHI | long_rope(8, 4096) | {"max_position_embeddings": 131072})
+    assert prepare(ExportSettings.read({"model": folder}), SILENT).context == 4096
+    assert auto(folder, ram="8GB")[1] == plan(folder, ram="8GB").recommended.context == 4096
+    assert prepare(ExportSettings.read({"model": folder, "ctx": "8k"}), SILENT).context == 8192
 
 
 @pytest.mark.parametrize(
