@@ -126,6 +126,7 @@ def _write_values(app: App, assets: Sequence[str], work: Path) -> None:
     texts |= {
         "bundle_bytes": str(app.bundle.stat().st_size if assets else 0),
         "weight_cache_bytes": str(app.cache_bytes),
+        "repetition_penalty": str(app.bot.repetition_penalty or 0),
     }
     values = ElementTree.Element("resources")
     for name, text in texts.items():

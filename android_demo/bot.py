@@ -1,4 +1,4 @@
-"""What makes the sample a product's own bot: its system message, its tools, and whether it samples."""
+"""What makes the sample a product's own bot: its system message, its tools, and how it samples."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -20,9 +20,10 @@ class Bot:
     system: str | None = None
     tools: str = TOOLS[0]
     greedy: bool = False
+    repetition_penalty: float | None = None  # None for the bundle's own
 
     @classmethod
-    def read(cls, system: str | None, tools: str | None, greedy: bool = False) -> Self:
+    def read(cls, system: str | None, tools: str | None, greedy: bool = False, penalty: float | None = None) -> Self:
         """The system message may have come from a file, with its byte order mark and its line endings."""
         if (chosen := TOOLS[0] if tools is None else tools.strip().lower()) not in TOOLS:
             raise BadInputError(f"The app has no tool {tools!r:.80}. Give --tools {' or '.join(TOOLS)}.")
@@ -31,7 +32,7 @@ class Bot:
             if not system or len(system) > MAX_SYSTEM_LENGTH or "\0" in system:
                 raise BadInputError(f"--system takes a text of 1 to {MAX_SYSTEM_LENGTH:,} characters, with no NUL.")
             read_history([{"role": "system", "content": system}])  # refuses a wrong encoding
-        return cls(system, chosen, greedy)
+        return cls(system, chosen, greedy, penalty)
 
 
 def require_system_is_seen(system: str, bundle: Bundle, progress: Progress) -> None:

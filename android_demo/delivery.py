@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from mobilize.android_demo.instructions import instructions, play_obstacles
 from mobilize.android_demo.toolchain import Toolchain, find_toolchain
 from mobilize.bundle import BACKENDS, Bundle, read_bundle
 from mobilize.cache_size import cache_bytes
+from mobilize.chat import penalties_for
 from mobilize.device.runner.library import android_library
 from mobilize.device.targets.base import Device
 from mobilize.device.targets.discovery import using
@@ -25,6 +26,7 @@ from mobilize.device.targets.phone import MIN_API_LEVEL, Phone
 from mobilize.errors import BadInputError
 from mobilize.files import require_space, sha256_file
 from mobilize.integrity import verified_sha256
+from mobilize.manifest import Penalties
 from mobilize.memory import APP_RAM_SHARE
 from mobilize.native import RUNTIME_VERSION
 from mobilize.progress import SILENT, Progress
@@ -56,6 +58,7 @@ def build_app(
     system: str | None = None,
     tools: str | None = None,
     greedy: bool = False,
+    repetition_penalty: float | None = None,
     keystore: str | os.PathLike[str] | None = None,
     key_alias: str | None = None,
     password: str | None = None,
@@ -68,13 +71,15 @@ def build_app(
     With `aab`, it writes an Android App Bundle for Google Play instead, with the bundle in its packs.
     `system` is the system message of every chat, and `tools` is "calculator", the default, or "none".
     With `greedy`, replies ignore the bundle's sampling settings, and so can use its drafter.
+    `repetition_penalty` takes the place of the bundle's own; 1 is none.
     `abis` is arm64-v8a by default, and with `install` it includes the phone's own. The keystore's
     `password` is MOBILIZE_KEYSTORE_PASSWORD by default. Without a keystore, the user's debug key signs.
     """
     read, out = read_bundle(bundle, progress), Path(out)
-    bot, abis = Bot.read(system, tools, greedy), tuple(dict.fromkeys(abis or ["arm64-v8a"]))
+    bot, abis = Bot.read(system, tools, greedy, repetition_penalty), tuple(dict.fromkeys(abis or ["arm64-v8a"]))
     app = App(name, package, abis, read.path, embed, aab, version_code, bot)
     _require_usable(app, read)
+    penalties = penalties_for(read, repetition_penalty)
     if device is not None and not install:
         raise BadInputError("--device says where to install the app. Add --install.")
     if aab and install:
@@ -91,6 +96,8 @@ def build_app(
         progress.note(f"The runtime can't read the tool calls of {read.path}, so the app will offer no tool.")
     if read.guesses and read.sampler().top_k > 1 and not greedy:
         progress.note(f"{read.path} samples its replies, so the app won't use its drafter. Add --greedy to use it.")
+    if read.guesses and penalties != Penalties():
+        progress.note("A drafter can't apply a penalty, so the app won't use it. --repetition-penalty 1 is none.")
     if read.has_unguarded_state:
         progress.note(
             f"{read.path} has layers with a running state, which LiteRT-LM never clears, so the app's replies may "
@@ -179,7 +186,7 @@ def _build(app: App, bundle: Bundle, key: signing.Key | None, out: Path, progres
                 "debug_key": key is None,
                 "tools": tools.origin,
             },
-            "bot": {"system": app.bot.system, "tools": app.bot.tools, "greedy": app.bot.greedy},
+            "bot": asdict(app.bot),
             "bundle": {
                 "file": bundle.path.name,
                 "size_bytes": bundle.size,

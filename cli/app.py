@@ -9,7 +9,7 @@ import typer
 
 from mobilize.cli.console import JsonFlag, TerminalProgress, out, print_json
 from mobilize.cli.device_console import DeviceOption
-from mobilize.cli.flags import BundleArgument
+from mobilize.cli.flags import BundleArgument, RepetitionPenaltyOption
 from mobilize.units import format_bytes
 
 
@@ -27,6 +27,7 @@ def app(
     greedy: Annotated[
         bool, typer.Option("--greedy", help="Always take the likeliest token. Only greedy replies use a drafter.")
     ] = False,
+    repetition_penalty: RepetitionPenaltyOption = None,
     name: Annotated[str, typer.Option(help="The name under the app's icon.")] = "Mobilize Chat",
     package: Annotated[str, typer.Option(help="The application id.")] = "mobilize.chat",
     version_code: Annotated[int, typer.Option(metavar="N", help="Google Play needs a higher one each time.")] = 1,
@@ -59,6 +60,7 @@ def app(
         system=system,
         tools=tools,
         greedy=greedy,
+        repetition_penalty=repetition_penalty,
         keystore=keystore,
         key_alias=key_alias,
         password=typer.prompt(f"Password of {keystore}", hide_input=True, err=True) if ask else None,

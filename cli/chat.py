@@ -18,7 +18,7 @@ import typer
 from mobilize.cli import streams
 from mobilize.cli.console import TerminalProgress, err, out
 from mobilize.cli.device_console import stop_cleanly_on_termination
-from mobilize.cli.flags import BundleArgument
+from mobilize.cli.flags import BundleArgument, RepetitionPenaltyOption
 from mobilize.errors import BadInputError, CheckFailedError, PlatformError
 from mobilize.text import printable
 from mobilize.units import parse_tokens
@@ -44,9 +44,7 @@ def chat(
     think_budget: Annotated[int | None, typer.Option(min=1, help="The most tokens that a thought may take.")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="The most tokens that a reply may take.")] = None,
     temperature: Annotated[float | None, typer.Option(min=0, help="0 is greedy. Default: the bundle's.")] = None,
-    repetition_penalty: Annotated[
-        float | None, typer.Option(help="Makes a reply less likely to loop; 1 is none. Default: the bundle's.")
-    ] = None,
+    repetition_penalty: RepetitionPenaltyOption = None,
     seed: Annotated[int | None, typer.Option(min=0, max=2**31 - 1, help="Makes sampling repeatable.")] = None,
     tools: Annotated[Path | None, typer.Option(metavar="FILE", help="Tools to offer, in OpenAI's JSON.")] = None,
     json_schema: Annotated[Path | None, typer.Option(metavar="FILE", help="Hold replies to a JSON Schema.")] = None,

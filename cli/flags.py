@@ -16,7 +16,10 @@ from mobilize.errors import BadInputError
 Verb = Callable[..., None]
 
 # Text and not a Path, which would drop the `./` that tells a file from a name on the hub.
-BundleArgument = Annotated[str, typer.Argument(help="A .litertlm file, or ORG/REPO or ORG/REPO/FILE on the hub.")]
+BundleArgument = Annotated[str, typer.Argument(help="A .litertlm file, or hf://ORG/REPO[/FILE] on the hub.")]
+RepetitionPenaltyOption = Annotated[
+    float | None, typer.Option(help="Makes a reply less likely to loop; 1 is none. Default: the bundle's.")
+]
 ConfigOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A TOML file of these settings. Flags win over it.")
 ]

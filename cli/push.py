@@ -11,7 +11,7 @@ from mobilize.units import format_bytes
 
 
 def push(
-    bundle: Annotated[str, typer.Argument(help="A .litertlm file or a GGUF, or ORG/REPO or ORG/REPO/FILE on the hub.")],
+    bundle: Annotated[str, typer.Argument(help="A .litertlm file or a GGUF, or hf://ORG/REPO[/FILE] on the hub.")],
     device: DeviceOption = None,
     as_json: JsonFlag = False,
 ) -> None:

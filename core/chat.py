@@ -21,7 +21,7 @@ from mobilize.constraints import Constraint
 from mobilize.conversation import ChatSetup, Decoding, Model, RefusedError
 from mobilize.errors import BadInputError, CheckFailedError
 from mobilize.generation import Generation
-from mobilize.manifest import Penalties
+from mobilize.manifest import MAX_REPETITION_PENALTY, Penalties
 from mobilize.messages import Message, for_runtime, read_history, read_tools
 from mobilize.prefix_cache import PrefixCache, Seat
 from mobilize.prompts import VERBATIM_TEMPLATE, Prompt, Template, shared_length
@@ -33,7 +33,6 @@ __all__ = ["Chat", "ChatEngine", "Chunk", "ContextFullError", "RefusedError", "U
 MAX_TEMPERATURE = 1e9
 MAX_THREADS = 256
 MAX_PENALTY = 2
-MAX_REPETITION_PENALTY = 10
 SEED_FOR_1 = 0x5EED5EED  # the runtime's generator starts in the same state for the seeds 0 and 1
 
 # The ways in which LiteRT-LM says that the context is full.

@@ -153,7 +153,7 @@ class Generation:
     def _parsed(self, chunks: Iterator[Chunk], tools: Sequence[Message]) -> Iterator[Chunk]:
         """The reply as transformers would decode it, with each tool call as a chunk of its own."""
         bundle = self.model.bundle
-        if bundle.manifest and bundle.manifest.leading_space:
+        if bundle.manifest and bundle.manifest.leading_space and not self.decoding.constraint:
             chunks = without_leading_space(chunks)
         if not (tools and (calls := bundle.call_format)) or self.decoding.constraint:
             return chunks

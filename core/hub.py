@@ -156,7 +156,7 @@ def _choose(name: str, revision: str | None, file: str | None, files: Collection
     if file in models or (not file and len(models) == 1):
         return file or models[0]
     place = f"{name}@{revision}" if revision else name
-    listed = "".join(f"\n  {place}/{each}" for each in models[:LISTED_FILES])
+    listed = "".join(f"\n  hf://{place}/{each}" for each in models[:LISTED_FILES])
     listed += f"\n  and {len(models) - LISTED_FILES} more" * (len(models) > LISTED_FILES)
     if not models:
         checkpoint = f" It is a checkpoint, and `mobilize export {name}` makes one." * (not _CONFIGS.isdisjoint(files))

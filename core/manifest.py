@@ -8,6 +8,7 @@ from mobilize.call_format import CallFormat
 from mobilize.memory import Precision
 from mobilize.text import printable
 
+MAX_REPETITION_PENALTY = 10
 SCHEMA = 1
 SECTION_NAME = "mobilize.manifest"
 

@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
@@ -24,7 +25,7 @@ MAX_KNOWN_SHAPES = 256
 _HIDES_THOUGHTS = "mobilize.drops_thoughts"
 _MARKER = "mobilizemarker{}x"  # stands in for a text. Templates leave it alone.
 _NUL = _MARKER.format("nul")  # the runtime gives the prompt as a C string
-# The runtime would round an integer beyond 64 bits, so it renders one from here on in its place.
+# The runtime would round a number of many digits, so it renders one from here on in its place.
 _LONG_NUMBERS = 7_350_193_846_201_000_000
 _FROM_THE_APP = ("system", "developer", "assistant")
 
@@ -81,11 +82,11 @@ class Template:
         self._shown: set[tuple[str, ...]] = set()  # the kinds of chat that it is known to show whole
 
     def render(self, setup: ChatSetup, messages: Sequence[Message]) -> str:
-        long_numbers: dict[int, int] = {}
+        long_numbers: dict[str, int] = {}
 
         def passable(value: Any) -> Any:
-            if isinstance(value, int) and abs(value) >= 2**63:
-                return long_numbers.setdefault(value, _LONG_NUMBERS + len(long_numbers))
+            if (isinstance(value, int) and abs(value) >= 2**63) or (isinstance(value, float) and _is_long(value)):
+                return long_numbers.setdefault(repr(value), _LONG_NUMBERS + len(long_numbers))
             return value.replace("\0", _NUL) if isinstance(value, str) else value
 
         tools, (*history, last) = mapped((setup.tools, self._joined(messages)), passable)
@@ -95,7 +96,7 @@ class Template:
             except RefusedError as error:
                 path = self.model.bundle.path
                 raise TemplateError(f"The chat template of {path} can't render this chat", error.reason) from error
-        return broken(text, [(str(stand_in), str(number)) for number, stand_in in long_numbers.items()])
+        return broken(text, [(str(stand_in), number) for number, stand_in in long_numbers.items()])
 
     def prompt(self, setup: ChatSetup, messages: Sequence[Message]) -> Prompt:
         if not self.model.text_mark and _may_have_control_tokens([setup.tools, messages]):
@@ -194,6 +195,12 @@ class Template:
         target = tokens - math.ceil((tokens - limit) / step) * step
         enough = bisect_left(starts, True, key=lambda start: len(self.prompt(setup, since(start)).tokens) <= target)
         return since(starts[min(enough, len(starts) - 1)] if starts else 0)
+
+
+def _is_long(number: float) -> bool:
+    """Whether reading its digits takes more than one exact multiplication or division."""
+    _, digits, exponent = Decimal(repr(number)).as_tuple()
+    return isinstance(exponent, int) and (len(digits) > 15 or abs(exponent) > 22)
 
 
 def _may_have_control_tokens(value: Any) -> bool:

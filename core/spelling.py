@@ -20,7 +20,7 @@ DECOY = "\U0010fffd"
 # In a byte-level vocabulary a printable byte stands for itself, and the others take the characters from U+0100 on.
 _PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
 _STAND_INS = {byte: chr(0x100 + index) for index, byte in enumerate(sorted({*range(256)} - _PRINTABLE))}
-_BYTES = [_STAND_INS.get(byte, chr(byte)) for byte in range(256)]
+BYTE_LETTERS = [_STAND_INS.get(byte, chr(byte)) for byte in range(256)]
 
 
 class InexpressibleError(Exception):
@@ -32,7 +32,7 @@ def needless_tokens(tokenizer: bytes) -> list[int]:
     document = json.loads(tokenizer)
     vocabulary, byte_level = _vocabulary(document), _is_byte_level(document)
     unused = [*range(0xFF, 0xF4, -1), 0xC0, 0xC1, *range(0x0E, 0x1B)]
-    spellings = (_BYTES[byte] if byte_level else f"<0x{byte:02X}>" for byte in unused)
+    spellings = (BYTE_LETTERS[byte] if byte_level else f"<0x{byte:02X}>" for byte in unused)
     return [vocabulary[text] for text in spellings if text in vocabulary]
 
 
@@ -46,8 +46,8 @@ def suppressed_tokens(bundle: Bundle) -> list[int] | None:
     if not (listed and bundle.manifest and bundle.metadata.min_runtime_version == "0.18.0"):
         return None
     document = json.loads(bundle.tokenizer() or "{}")
-    seconds = ("", *_BYTES[0x80:0xC0]) if _is_byte_level(document) else ()
-    endings = ("<0xEF>", *(_BYTES[0xEF] + second for second in seconds))
+    seconds = ("", *BYTE_LETTERS[0x80:0xC0]) if _is_byte_level(document) else ()
+    endings = ("<0xEF>", *(BYTE_LETTERS[0xEF] + second for second in seconds))
     return sorted({*listed} - {token for text, token in _vocabulary(document).items() if text.endswith(endings)})
 
 
@@ -57,7 +57,8 @@ def _vocabulary(tokenizer: dict[str, Any]) -> dict[str, int]:
 
 
 def _is_byte_level(tokenizer: dict[str, Any]) -> bool:
-    return '"ByteLevel"' in json.dumps(tokenizer.get("decoder"))
+    decoders = json.dumps(tokenizer.get("decoder"))
+    return '"ByteLevel"' in decoders and '"ByteFallback"' not in decoders
 
 
 class Spelling:
@@ -77,7 +78,7 @@ class Spelling:
         """The content of a JSON string."""
         if not self.byte_level:
             return text
-        return "".join(chr(byte) if _is_control(byte) else _BYTES[byte] for byte in text.encode())
+        return "".join(chr(byte) if _is_control(byte) else BYTE_LETTERS[byte] for byte in text.encode())
 
     def pattern(self, pieces: Iterable[Piece], in_json: bool) -> str:
         """The pattern in LLGuidance's syntax."""
@@ -108,7 +109,7 @@ class Spelling:
 
         def one_of(spans: Iterable[tuple[int, int]]) -> str:
             every = (byte for low, high in spans for byte in range(low, high + 1))
-            codes = {byte if in_json and _is_control(byte) else ord(_BYTES[byte]) for byte in every}
+            codes = {byte if in_json and _is_control(byte) else ord(BYTE_LETTERS[byte]) for byte in every}
             codes |= {ord(DECOY)} if max(codes) >= 0x80 else set()
             lows = sorted(code for code in codes if code - 1 not in codes)
             return _class(zip(lows, sorted(code for code in codes if code + 1 not in codes), strict=True))

@@ -12,6 +12,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from mobilize.config import AnyCase, parse_size
 from mobilize.errors import BadInputError
+from mobilize.manifest import MAX_REPETITION_PENALTY
 from mobilize.memory import APP_RAM_SHARE, Precision
 from mobilize.settings import ARGUMENT, Settings, setting
 from mobilize.units import parse_tokens
@@ -195,5 +196,8 @@ class EvalSettings(_Based, frozen=True):
     max_tokens: Annotated[Tokens, Field(le=1 << 20)] = setting("2k", "TOKENS", "The cap on a reply, with its thought.")
     temperature: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = setting(
         None, "T", "For tasks; 0 is greedy. Default: the bundle's."
+    )
+    repetition_penalty: Annotated[float, Field(ge=1, le=MAX_REPETITION_PENALTY)] | None = setting(
+        None, "P", "For tasks; 1 is none. Default: the bundle's."
     )
     backend: Annotated[Literal["cpu", "gpu"], AnyCase] = setting("cpu", "cpu|gpu", "For tasks.")

@@ -1,6 +1,6 @@
 """Questions with known answers, put to a model on this computer or on a device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,6 +14,17 @@ from mobilize.tasks.answers import SCORING, Labels, verdict
 from mobilize.tasks.task_file import Task
 
 ATTEMPTS = 3  # at one task, on a device that loses its link or the model's process
+Cut = Literal["context full", "max_tokens"] | None  # what ended a reply before the model did
+
+
+@dataclass(frozen=True)
+class Manner:
+    """How the tasks are asked. None is the bundle's own."""
+
+    think: bool | None
+    max_tokens: int
+    temperature: float | None
+    repetition_penalty: float | None = None
 
 
 @dataclass(frozen=True)
@@ -42,20 +53,18 @@ class Accuracy:
 def run_tasks(
     engine: ChatEngine,
     tasks: dict[int, Task],
-    think: bool | None,
-    max_tokens: int,
-    temperature: float | None,
+    manner: Manner,
     advance: Advance,
     progress: Progress,
 ) -> Accuracy:
     """Each task gets a chat of its own, an empty cache and the same seed, so no result depends on another task."""
-    bundle, replies, full = engine.bundle, [], []
+    bundle, replies = engine.bundle, []
     labels = Labels(task.answer for task in tasks.values())
     engine.prefix_cache.rewind = 0  # a reused start can change a close choice of token
     for line, task in tasks.items():
         for attempt in range(1, ATTEMPTS + 1):
             try:
-                reply, filled = run_task(engine, line, task, labels, think, max_tokens, temperature)
+                replies.append(run_task(engine, line, task, labels, manner))
                 break
             except RefusedError:
                 raise
@@ -63,59 +72,50 @@ def run_tasks(
                 if attempt == ATTEMPTS:
                     raise PlatformError(f"The task on line {line} failed {ATTEMPTS} times. {error}") from error
                 progress.note(f"The task on line {line} was cut off on {engine.device}, and is asked again.")
-        replies.append(reply)
-        full += [line] * filled
         advance(1)
-    if full:
-        progress.note(f"{bundle.path}: {filled_context(full, len(tasks))}")
-    if think is False and any(reply.thought != "none" for reply in replies):
+    for note in cut_off_notes(replies, "--max-tokens"):
+        progress.note(f"{bundle.path}: {note}")
+    if manner.think is False and any(reply.thought != "none" for reply, _ in replies):
         progress.note(f"{bundle.path} thought in spite of --think off.")
-    return _summarize(replies, engine)
+    return _summarize([reply for reply, _ in replies], engine)
 
 
-def filled_context(lines: Sequence[int], tasks: int) -> str:
-    """What to tell the user about the tasks on these lines, whose replies the end of the context cut off."""
-    return (
-        f"{len(lines)} of {tasks} tasks, the first on line {lines[0]}, filled the context, so none of those is "
-        "correct. Export with a larger --ctx."
-    )
+def cut_off_notes(replies: Sequence[tuple[Reply, Cut]], flag: str) -> Iterator[str]:
+    """What to tell the user about replies that didn't reach their end. `flag` sets the cap on a reply."""
+    for cause, what, fix in (
+        ("context full", "filled the context", "Export with a larger --ctx"),
+        ("max_tokens", f"reached {flag}", "Raise it"),
+    ):
+        if lines := [reply.line for reply, cut in replies if cut == cause]:
+            tasks = f"{len(lines)} of {len(replies)} tasks, the first on line {lines[0]}"
+            yield f"{tasks}, {what}, so none of those is correct. {fix}."
 
 
-def run_task(
-    engine: ChatEngine,
-    line: int,
-    task: Task,
-    labels: Labels,
-    think: bool | None,
-    max_tokens: int,
-    temperature: float | None,
-) -> tuple[Reply, bool]:
-    """The reply, and whether it filled the context."""
+def run_task(engine: ChatEngine, line: int, task: Task, labels: Labels, manner: Manner) -> tuple[Reply, Cut]:
     try:
-        thought, text, filled = _ask(engine, task, think, max_tokens, temperature)
+        thought, text, cut = _ask(engine, task, manner)
     except BadInputError as error:
         raise BadInputError(f"The task on line {line} can't be asked. {error}") from error
     except RefusedError as error:
         raise RefusedError(f"LiteRT-LM can't answer the task on line {line}", error.reason) from error
-    return judge(line, thought, text, task.answer, task.shown, labels, filled), filled
+    return judge(line, thought, text, task.answer, task.shown, labels, cut is not None), cut
 
 
-def _ask(
-    engine: ChatEngine, task: Task, think: bool | None, max_tokens: int, temperature: float | None
-) -> tuple[str, str, bool]:
-    """The thought, the text, and whether the context filled."""
+def _ask(engine: ChatEngine, task: Task, manner: Manner) -> tuple[str, str, Cut]:
+    """The thought and the text."""
     parts, (*history, question) = {"thought": "", "text": "", "tool_call": ""}, task.chat
     engine.prefix_cache.forget()
     try:
-        with engine.chat(history, think=think, temperature=temperature, seed=0) as chat:
+        with engine.chat(history, think=manner.think, temperature=manner.temperature, seed=0) as chat:
             # A bundle that declares no channel for thoughts leaves them in the text.
             if not engine.bundle.metadata.channels and chat.render(question).rstrip().endswith("<think>"):
                 parts["text"] = "<think>"
-            for chunk in chat.send(question, max_tokens=max_tokens):
+            reply = chat.send(question, max_tokens=manner.max_tokens, repetition_penalty=manner.repetition_penalty)
+            for chunk in reply:
                 parts[chunk.kind] += chunk.text
     except ContextFullError:
-        return parts["thought"], parts["text"], True
-    return parts["thought"], parts["text"], False
+        return parts["thought"], parts["text"], "context full"
+    return parts["thought"], parts["text"], "max_tokens" if chat.usage and chat.usage.ending == "max_tokens" else None
 
 
 def judge(

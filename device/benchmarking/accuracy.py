@@ -11,7 +11,7 @@ from mobilize.errors import BadInputError, PlatformError
 from mobilize.progress import Progress
 from mobilize.runtime import Engine
 from mobilize.tasks.answers import SCORING
-from mobilize.tasks.scoring import Reply, filled_context
+from mobilize.tasks.scoring import Cut, Reply, cut_off_notes
 from mobilize.tasks.task_file import Task, read_tasks
 
 KEPT_CHARACTERS = 300  # of a reply's end, where its answer is
@@ -51,11 +51,9 @@ def require_shown(bundle: Bundle, tasks: Tasks, progress: Progress) -> None:
         progress.note(f"Nothing has checked that the model sees every message of the tasks. {error}")
 
 
-def record(result: Result, replies: Sequence[tuple[Reply, bool]]) -> None:
-    """`replies` has every task's, and whether it filled the context."""
+def record(result: Result, replies: Sequence[tuple[Reply, Cut]]) -> None:
     kept = [TaskReply(line=r.line, outcome=r.outcome, text=r.text[-KEPT_CHARACTERS:]) for r, _ in replies]
     result.accuracy = Accuracy(replies=kept, scoring=SCORING)
-    if full := [reply.line for reply, filled in replies if filled]:
-        result.warnings.append(filled_context(full, len(kept)))
+    result.warnings += cut_off_notes(replies, "--tasks-max-tokens")
     if result.setup.tasks and result.setup.tasks.think is False and any(r.thought != "none" for r, _ in replies):
         result.warnings.append("The model thought during the tasks, though its thinking was switched off.")

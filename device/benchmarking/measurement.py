@@ -17,7 +17,7 @@ from mobilize.device.runner.job import IDLE_S, Event, RunnerJob, clean_reason
 from mobilize.device.targets.readings import find_fallbacks
 from mobilize.errors import BadInputError, PlatformError
 from mobilize.tasks.answers import Labels
-from mobilize.tasks.scoring import Reply, run_task
+from mobilize.tasks.scoring import Cut, Manner, Reply, run_task
 
 WARM_UP_TOKENS = 16
 
@@ -89,7 +89,7 @@ class Measurement:
         self.result, self.progress, self.device = recorder.result, recorder.progress, recorder.device
         self._added_tokens = 0  # what the runtime puts in front of a prompt: a start token, or nothing
         self._timed_since_s = 0.0
-        self.tasks, self._replies = tasks, list[tuple[Reply, bool]]()
+        self.tasks, self._replies = tasks, list[tuple[Reply, Cut]]()
 
     def run(self) -> None:
         settings, repeating = self.settings, self.recorder.repeating
@@ -281,14 +281,14 @@ class Measurement:
 
     def _score(self) -> None:
         settings, recorder, self.engine.limit_s = self.settings, self.recorder, 0
-        manner = settings.tasks_think, settings.tasks_max_tokens, settings.tasks_temperature
+        manner = Manner(settings.tasks_think, settings.tasks_max_tokens, settings.tasks_temperature)
         labels = Labels(task.answer for task in self.tasks.values())
         with self.progress.task("tasks", len(self.tasks)) as advance, self._loaded():
             advance(len(self._replies))
             start_s = recorder.now_s
             for line, task in list(self.tasks.items())[len(self._replies) :]:
                 try:
-                    self._replies.append(run_task(self.engine, line, task, labels, *manner))
+                    self._replies.append(run_task(self.engine, line, task, labels, manner))
                 except BadInputError as error:  # it ends this result, which keeps its speeds
                     raise PlatformError(str(error)) from error
                 recorder.tasks_done += 1

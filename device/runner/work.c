@@ -75,7 +75,8 @@ static bool library(char **field) {
 }
 
 /* load MODEL CACHE BACKEND THREADS CONTEXT DECODE_TOKENS DRAFTER. Zero leaves a number to the runtime.
-   With DECODE_TOKENS, every decode runs that long, whatever stop tokens the model gives. */
+   With DECODE_TOKENS, every decode runs that long, whatever stop tokens the model gives. With -1, the tokens of each
+   reply are only counted. */
 static bool load(char **field) {
     int threads = number(field[3]), context = number(field[4]), decode_tokens = number(field[5]);
     Handle settings = NULL;
@@ -88,8 +89,8 @@ static bool load(char **field) {
         (context && litert_lm_engine_settings_set_max_num_tokens(settings, context)) ||
         /* Otherwise the upload would count as part of the first prefill. */
         (equal(field[2], "gpu") && litert_lm_engine_settings_set_gpu_wait_for_weight_uploads(settings, true)) ||
-        (decode_tokens && (litert_lm_engine_settings_enable_benchmark(settings) ||
-                           litert_lm_engine_settings_set_num_decode_tokens(settings, decode_tokens))) ||
+        (decode_tokens && litert_lm_engine_settings_enable_benchmark(settings)) ||
+        (decode_tokens > 0 && litert_lm_engine_settings_set_num_decode_tokens(settings, decode_tokens)) ||
         litert_lm_engine_create(settings, &engine);
     litert_lm_engine_settings_delete(settings);
     return succeeded(failed);
@@ -278,10 +279,16 @@ static bool send(char **field) {
         litert_lm_conversation_cancel_process(conversation);
         sleep_ms(REPLY_POLL_MS);
     }
-    size_t tokens = 0; /* a conversation that failed may have no count, and its `decoded` event says why */
+    size_t tokens = 0, turns = 0, decoded = 0; /* each stays 0 where the runtime has no such count */
+    Handle info = NULL;
     litert_lm_conversation_get_token_count(conversation, &tokens);
+    litert_lm_conversation_get_benchmark_info(conversation, &info);
+    litert_lm_benchmark_info_get_num_decode_turns(info, &turns);
+    litert_lm_benchmark_info_get_decode_token_count_at(info, turns - 1, &decoded);
+    litert_lm_benchmark_info_delete(info);
     Event counts = event("counts");
     put_number(&counts, "context", (int64_t)tokens);
+    put_number(&counts, "decoded", (int64_t)decoded);
     report(&counts);
     return true;
 }

@@ -15,6 +15,7 @@ from mobilize.errors import BadInputError
 from mobilize.export.checkpoint import chat_files
 from mobilize.export.checkpoint.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from mobilize.export.checkpoint.tensors import INDEX
+from mobilize.locate import HUB_PREFIX
 from mobilize.progress import SILENT, Progress
 
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -122,6 +123,13 @@ def resolve(model: str | Path, revision: str | None) -> tuple[Path | str, str | 
     if name.lower() in shipped:
         preset = read_toml(shipped[name.lower()], _Preset)
         return preset.model, revision or preset.revision
+    if name.startswith(HUB_PREFIX) and HUB_ID.fullmatch(named := name.removeprefix(HUB_PREFIX)):
+        return named, revision
+    if HUB_ID.fullmatch(name) and "/" in name and path.parent.is_dir():  # anyone may own that name on the hub
+        raise BadInputError(
+            f"There is no folder {name} in {path.parent}. Check the path. For a model on the hub, write "
+            f"{HUB_PREFIX}{name}."
+        )
     if isinstance(model, str) and HUB_ID.fullmatch(name) and not ("/" not in name and suggestion(name, shipped)):
         return name, revision
     raise BadInputError(

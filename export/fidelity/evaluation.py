@@ -22,7 +22,7 @@ from mobilize.files import sha256_file
 from mobilize.integrity import require_whole
 from mobilize.progress import Progress
 from mobilize.runtime import Engine
-from mobilize.tasks.scoring import Accuracy, run_tasks
+from mobilize.tasks.scoring import Accuracy, Manner, run_tasks
 from mobilize.tasks.task_file import read_tasks
 from mobilize.text_files import read_text
 
@@ -83,8 +83,8 @@ def run(paths: Sequence[str | Path], settings: EvalSettings, progress: Progress,
             (load or Engine)(bundle, backend=settings.backend) as engine,
             progress.task("tasks", len(tasks)) as advance,
         ):
-            sampling = settings.think, settings.max_tokens, settings.temperature
-            accuracies[index] = run_tasks(engine, tasks, *sampling, advance, progress)
+            manner = Manner(settings.think, settings.max_tokens, settings.temperature, settings.repetition_penalty)
+            accuracies[index] = run_tasks(engine, tasks, manner, advance, progress)
     results = (
         BundleResult(
             path=bundle.path,
@@ -121,8 +121,10 @@ def _note_unused(settings: EvalSettings, measures: bool, progress: Progress) -> 
 
 
 def _check_thinking(bundles: list[Bundle], settings: EvalSettings) -> None:
-    if settings.tasks is None and (settings.think, settings.temperature) != (None, None):
-        raise BadInputError("--think and --temperature apply to tasks. Add --tasks, or leave them out.")
+    if settings.tasks is None and (settings.think, settings.temperature, settings.repetition_penalty) != (None,) * 3:
+        raise BadInputError(
+            "--think, --temperature and --repetition-penalty apply to tasks. Add --tasks, or leave them out."
+        )
     for bundle in bundles:
         if settings.think and bundle.manifest and not bundle.metadata.supports_thinking:
             raise BadInputError(f"{bundle.path} has no thinking switch. Leave out --think.")

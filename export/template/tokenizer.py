@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from mobilize.control_tokens import MARK
+from mobilize.spelling import BYTE_LETTERS
 
 
 def _steps(component: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
@@ -41,21 +42,33 @@ def for_runtime(text: str, controls: Collection[str] | None, vocabulary: int | N
     if controls is not None:
         for token in document["added_tokens"]:  # otherwise it would be looked for after the mark has been deleted
             token["normalized"] &= token["content"] not in controls
-        unmark = {"type": "Replace", "pattern": {"String": MARK}, "content": ""}
-        document["normalizer"] = {
-            "type": "Sequence",
-            "normalizers": [unmark, *_steps(document["normalizer"], "normalizers")],
-        }
+        normalizers = [_replace(MARK, ""), *_steps(document["normalizer"], "normalizers")]
+        document["normalizer"] = {"type": "Sequence", "normalizers": normalizers}
     decoders = []
     for step in _steps(document["decoder"], "decoders"):
         if step["type"] == "ByteFallback":
-            # This step blanks a whole run of bytes while its last character is incomplete, and the runtime fails if
-            # text that it has streamed changes. So keep the bytes that are characters by themselves out of the runs.
-            decoders += [
-                {"type": "Replace", "pattern": {"String": f"<0x{b:02X}>"}, "content": chr(b)} for b in range(1, 128)
-            ]
-        if step["type"] != "Strip":
+            decoders += _steady_byte_fallback()
+        elif step["type"] != "Strip":
             decoders.append(step | {"prepend_scheme": "never"} if "prepend_scheme" in step else step)
     if decoders:
         document["decoder"] = decoders[0] if len(decoders) == 1 else {"type": "Sequence", "decoders": decoders}
     return json.dumps(document, ensure_ascii=False, separators=(",", ":")).encode()
+
+
+def _steady_byte_fallback() -> list[dict[str, Any]]:
+    """Decoders that read tokens such as `<0xE4>` as bytes, and blank only the bytes that are no character.
+
+    `ByteFallback` alone blanks the whole run around them. The runtime decodes the last few tokens again and again, so
+    its runs begin and end inside characters.
+    """
+    return [
+        _replace(r"\A(?!<0x)", MARK, "Regex"),  # `ByteLevel` takes a token with this character as it is
+        *(_replace(f"<0x{byte:02X}>", BYTE_LETTERS[byte]) for byte in range(0x80, 0x100)),
+        {"type": "ByteFallback"},
+        {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False},
+        _replace(MARK, ""),
+    ]
+
+
+def _replace(old: str, new: str, kind: str = "String") -> dict[str, Any]:
+    return {"type": "Replace", "pattern": {kind: old}, "content": new}

@@ -10,10 +10,13 @@ from mobilize.bundle import BACKENDS, read_bundle
 from mobilize.cache_size import cache_bytes
 from mobilize.export import export
 from mobilize.export.template.chat_format import read_chat_format
+from mobilize.runtime import Engine
 from tests.export.model.test_logits import MODELS
+from tests.release.surface import GREET, GREETING, RELEASES
 from tests.support import tokenizers
 from tests.support.checkpoints import tiny_checkpoint, tiny_minicpm5, write_json
 from tests.support.puppet import SLOTS, puppet_bundle
+from tests.support.replies import collect
 
 HARD_TEXT = 'é ñ 😊 你好 1234567 "a/b" \\'
 
@@ -157,6 +160,14 @@ def write_bundles(folder, declaration):
     suppressed = sorted({*range(260)} - {tokenizers.chatml().token_to_id("ÿ")})
     write_json(talker / "generation_config.json", {"suppress_tokens": suppressed})
     export(talker, output=folder / "drafting.litertlm", ctx=256, draft="lookup", verify=False)
+    write_json(talker / "generation_config.json", {"suppress_tokens": suppressed, "repetition_penalty": 5})
+    with Engine(export(talker, output=folder / "penalized.litertlm", ctx=256, draft="lookup", verify=False).path) as e:
+        penalized = {
+            name: collect(e.chat(temperature=0).send("Hi", max_tokens=20, repetition_penalty=penalty))[1]
+            for name, penalty in (("0", None), ("1", 1))
+        }
+    assert penalized["0"] != penalized["1"]
+    shutil.copy(RELEASES[1] / "bundles/cpu-int8.litertlm", folder / "released.litertlm")
     _foreign(folder / "gpu.litertlm", folder / "foreign.litertlm")
 
     peak = read_bundle(folder / "short.litertlm").manifest.predicted_peak_bytes
@@ -164,4 +175,5 @@ def write_bundles(folder, declaration):
         path.stem: {backend: cache_bytes(read_bundle(path), backend) for backend in BACKENDS}
         for path in folder.glob("*.litertlm")
     }
-    (folder / "known.json").write_text(json.dumps({"chats": CHATS, "short_peak_bytes": peak, "cache_bytes": sizes}))
+    known = {"chats": CHATS, "short_peak_bytes": peak, "cache_bytes": sizes, "penalized": penalized}
+    (folder / "known.json").write_text(json.dumps(known | {"released": {"message": GREET, "answer": GREETING}}))

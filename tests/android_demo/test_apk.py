@@ -104,13 +104,15 @@ def from_sdk(debian, tools, tiny_bundle, keystore, tmp_path_factory):
     env = {"ANDROID_HOME": str(lay_out_sdk(folder / "Android Sdk", tools)), **PASSWORDS}
     env["PATH"] = only(folder, *toolchain.JDK_PROGRAMS, "dirname", "readlink")
     options = ["--embed", "--name", NAME, "--package", "com.example.My_chat", "--abi", "x86_64", "--abi", "arm64-v8a"]
-    options += ["--keystore", keystore, "--key-alias", "release", "--greedy", "--json", "--verbose"]
+    options += ["--keystore", keystore, "--key-alias", "release", "--json", "--verbose"]
+    options += ["--greedy", "--repetition-penalty", "1.1"]
     arguments = ["app", shutil.copy(tiny_bundle, folder / FILE_NAME), "--out", folder / "out", *options]
     with typing_password(env.pop(signing.STORE_PASSWORD)) as terminal:
         done = mobilize(*arguments, env=env, stdin=terminal, start_new_session=True)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["app"] == manifest_of(folder / "out")["app"]
-    assert manifest_of(folder / "out")["bot"] == {"system": None, "tools": "calculator", "greedy": True}
+    bot = {"system": None, "tools": "calculator", "greedy": True, "repetition_penalty": 1.1}
+    assert manifest_of(folder / "out")["bot"] == bot
     assert "--ks-pass" in done.stderr  # --verbose shows every command line
     assert not any(password in done.stderr + done.stdout for password in PASSWORDS.values())
     assert keystore.read_bytes() == before

@@ -31,7 +31,7 @@ from tests.support.checkpoints import tiny_checkpoint
 from tests.support.puppet import SLOTS, puppet_bundle
 from tests.support.replies import collect
 
-PATTERNS = [r"(New York|San José), \d{3}\n[a-f ]{2,4}", r"(?i)yes or no", r"[^\x00-\x60]{3}", "你好！❤️"]
+PATTERNS = [r"(New York|San José), \d{3}\n[a-f ]{2,4}", r"(?i)yes or no", r"[^\x00-\x60]{3}", "你好！❤️", " a b"]
 PLACE = {"type": "object", "properties": {"größe in m": {"type": "boolean"}}, "required": ["größe in m"]}
 SCHEMAS = [
     {

@@ -56,11 +56,11 @@ def test_with_no_hub_the_cache_serves_and_says_so(hub, closed_port):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("me/two", "has 2 models. Give one of these:\n  me/two/a.litertlm\n  me/two/gpu/b.litertlm$"),
-        ("me/two@v2/b.litertlm", "Did you mean `a.litertlm`.*\n  me/two@v2/a.litertlm"),
+        ("me/two", "has 2 models. Give one of these:\n  hf://me/two/a.litertlm\n  hf://me/two/gpu/b.litertlm$"),
+        ("me/two@v2/b.litertlm", "Did you mean `a.litertlm`.*\n  hf://me/two@v2/a.litertlm"),
         ("me/two/README.md", "has no bundle README.md"),
         ("me/two@v9", "no revision v9"),
-        ("me/many", "has 30 models.*(\n  me/many/\\d+.litertlm){20}\n  and 10 more$"),
+        ("me/many", "has 30 models.*(\n  hf://me/many/\\d+.litertlm){20}\n  and 10 more$"),
         ("me/checkpoint", "`mobilize export me/checkpoint` makes one"),
         ("me/absent/a.litertlm", "no model me/absent on the hub, and no such file"),
         ("me/gated", "is gated"),

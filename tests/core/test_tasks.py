@@ -140,6 +140,20 @@ def test_a_prompt_that_overflows_the_cap_is_no_answer_with_a_note_and_the_rest_g
     assert "1 of 2 tasks, the first on line 1, filled the context" in notes[1]
 
 
+def test_a_reply_that_reaches_max_tokens_is_unclear(trained_bundle, tmp_path):
+    tasks, notes = task_file(tmp_path, (known.QUESTION, known.ANSWER[0])), Notes()
+    (reply,) = evaluate(trained_bundle, tasks=tasks, think=False, max_tokens=2, progress=notes).results[0].tasks.replies
+    assert reply.outcome == "unclear"
+    assert "1 of 1 tasks, the first on line 1, reached --max-tokens" in notes[0]
+
+
+def test_tasks_are_asked_with_the_repetition_penalty(tiny_bundle, tmp_path):
+    settings = {"tasks": task_file(tmp_path, ("Hi", "x")), "temperature": 0, "max_tokens": 30}
+    evaluations = (evaluate(tiny_bundle, **settings, repetition_penalty=penalty) for penalty in (None, 1, 5))
+    default, none, strong = (each.results[0].tasks.replies[0].text for each in evaluations)
+    assert default == none != strong
+
+
 def rows_file(folder, *rows):
     (folder / "rows.jsonl").write_text("".join(f"{row if isinstance(row, str) else json.dumps(row)}\n" for row in rows))
     return folder / "rows.jsonl"
@@ -155,7 +169,7 @@ def test_a_real_model_gets_the_system_message_and_the_earlier_turns(smol_bundle,
         {"messages": [*earlier, {"role": "user", "content": question}], "system": None},
     ]
     tasks = rows_file(tmp_path, *({**row, "answer": 48271} for row in rows))
-    replies = evaluate(smol_bundle, tasks=tasks, temperature=0, max_tokens=14).results[0].tasks.replies
+    replies = evaluate(smol_bundle, tasks=tasks, temperature=0, max_tokens=200).results[0].tasks.replies
     assert [reply.outcome for reply in replies] == ["wrong", "correct", "correct", "correct"], replies
 
 

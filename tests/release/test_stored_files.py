@@ -10,8 +10,20 @@ from mobilize.describe import describe
 from mobilize.device import compare, farm, load, read_results, read_test_lab, write_report
 from mobilize.export import check, evaluate, export, plan
 from mobilize.runtime import Engine
-from tests.release.surface import ANSWER, FOLLOW_UP, QUESTION, RELEASES, SECOND_ANSWER
+from tests.release.surface import (
+    ANSWER,
+    FOLLOW_UP,
+    GREET,
+    GREETING,
+    NUMBER,
+    ORDER,
+    QUESTION,
+    RELEASES,
+    SECOND_ANSWER,
+    TOOLS,
+)
 from tests.support.cli import mobilize
+from tests.support.replies import collect
 
 V0_2 = RELEASES[1]
 
@@ -51,6 +63,14 @@ def test_a_bundle_is_described_as_it_was_and_answers(path, monkeypatch):
     assert shaped_like(released, describe(path.name)) == released
     with Engine(path) as engine:
         assert two_turns(engine) == [ANSWER, SECOND_ANSWER]
+
+
+@pytest.mark.parametrize("path", bundles(V0_2), ids=lambda path: path.stem)
+def test_a_bundle_writes_the_characters_that_it_suppresses_and_its_calls_are_read(path):
+    with Engine(path) as engine:
+        assert engine.bundle.metadata.suppress_tokens.ids
+        assert collect(engine.chat(temperature=0).send(GREET, max_tokens=32))[1] == GREETING
+        assert collect(engine.chat(temperature=0, tools=TOOLS).send(ORDER))[2] == [("find", {"id": NUMBER})]
 
 
 def test_every_bundle_answers_on_a_phone(rig, release):

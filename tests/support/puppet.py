@@ -30,13 +30,15 @@ def puppet_bundle(path, chat, *scripts, draft=False):
         graphs[EMBEDDER] = drafter.embedder()
         graphs[DRAFTER] = drafter.drafter(1, vocabulary, SLOTS, SLOTS, chat.stops, no_guess)
         fields |= {"draft": "lookup", "guesses": drafter.GUESSES, "no_guess": no_guess}
-    parts = {kind: path.with_suffix(f".{kind}") for kind in graphs}
+    folder = path.with_suffix(".parts")  # packing leaves a tokenizer.json there
+    folder.mkdir(exist_ok=True)
+    parts = {kind: folder / kind for kind in graphs}
     for kind, graph in graphs.items():
         with parts[kind].open("wb") as file:
             graph.write(file, lambda amount: None)
     source = Source(model="puppet", revision=None, architecture="Puppet", weights={})
-    pack(path, parts, chat, Manifest(source=source, context=SLOTS, **chat.for_manifest, **fields))
-    return path
+    pack(folder / path.name, parts, chat, Manifest(source=source, context=SLOTS, **chat.for_manifest, **fields))
+    return (folder / path.name).replace(path)
 
 
 def _decoder(table, stop, vocabulary, draft):

@@ -31,6 +31,7 @@ from mobilize.progress import Progress
 
 SCHEMA = 1
 PLAN_PATH = f"{HOME}/jobs/plan.json"  # as in BenchmarkActivity.java. Every run begins by removing that folder.
+COUNT_TOKENS = -1  # in place of a number of tokens to decode
 CACHE = "../cache"  # from a job's folder
 
 JobName = Literal["cold load", "check of answers", "timed runs", "questions with thinking", "warm load", "tasks"]
@@ -134,7 +135,7 @@ def plan_case(
         script.engine.limit_s, case.expected = 0, {line: task.answer for line, task in tasks.items()}
         case.shown = {line: task.shown for line, task in tasks.items()}
         sent = (script.task(task.chat, manner.think, manner.temperature, manner.max_tokens) for task in tasks.values())
-        case.jobs.append(script.job("tasks", sent))
+        case.jobs.append(script.job("tasks", sent, COUNT_TOKENS))
     return case
 
 

@@ -19,7 +19,7 @@ from mobilize.device.targets.readings import find_fallbacks
 from mobilize.errors import PlatformError
 from mobilize.reply import chunks_of
 from mobilize.tasks.answers import Labels
-from mobilize.tasks.scoring import judge
+from mobilize.tasks.scoring import Cut, judge
 from mobilize.units import format_bytes
 
 
@@ -136,6 +136,7 @@ class _CaseReader:
         self._since_s, self._pid, self._peak_rss = self.clock.now_s + 1e-6, 0, 0
         self._ending: Event | None = None
         self._on_mali = False
+        self._at_limit: list[bool] = []  # for each task, whether its reply took all the tokens that it may
 
     def take(self, event: Event) -> None:
         match kind := event["kind"]:
@@ -228,11 +229,12 @@ class _CaseReader:
 
     def _score(self, answers: list[Answer]) -> None:
         replies, labels = [], Labels(self.case.expected.values())
-        for (line, expected), answer in zip(self.case.expected.items(), answers, strict=True):
+        for (line, expected), answer, at_limit in zip(self.case.expected.items(), answers, self._at_limit, strict=True):
             if answer.ending == "error":
                 raise RefusedError(f"LiteRT-LM can't answer the task on line {line}", answer.error or "")
-            shown, filled = self.case.shown.get(line, ""), answer.ending == "context full"
-            replies.append((judge(line, answer.thought, answer.text, expected, shown, labels, filled), filled))
+            shown = self.case.shown.get(line, "")
+            cut: Cut = "context full" if answer.ending == "context full" else "max_tokens" if at_limit else None
+            replies.append((judge(line, answer.thought, answer.text, expected, shown, labels, cut is not None), cut))
         accuracy.record(self.result, replies)
 
     def _read_action(self, job: Job, action: Action, events: list[Event], answers: list[Answer]) -> bool:
@@ -260,6 +262,8 @@ class _CaseReader:
             think = job.name == "questions with thinking"
             clock.phase("think" if think else "tasks" if job.name == "tasks" else "check", *span)
             answers.append(answer := self._answer(action, steps[-1], think))
+            if job.name == "tasks" and (manner := self.case.setup.tasks):
+                self._at_limit.append(any((event.get("decoded") or 0) >= manner.max_tokens for event in steps[-1]))
             if any(event["kind"] == "text" and event["text"].rstrip().endswith("<think>") for event in events):
                 answer.text = f"<think>{answer.text}"  # the rendered prompt has opened a thought
         return True

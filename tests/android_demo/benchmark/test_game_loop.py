@@ -280,6 +280,16 @@ def test_the_app_scores_tasks_for_the_budget(phone, trained_bundle, tmp_path):
         read_test_lab(record, tmp_path / "suite.toml")
 
 
+def test_a_reply_that_reaches_its_cap_is_unclear_in_the_app_too(phone, trained_bundle, tmp_path):
+    (tmp_path / "tasks.jsonl").write_text(json.dumps({"prompt": QUESTION, "answer": ANSWER[0]}))
+    more = 'tasks = "tasks.jsonl"\ntasks_think = false\ntasks_temperature = 0\ntasks_max_tokens = 2\n'
+    with short_loop(phone, [trained_bundle], tmp_path, more) as record:
+        pass
+    (result,) = read_test_lab(record, tmp_path / "suite.toml")
+    assert [reply.outcome for reply in result.accuracy.replies] == ["unclear"]
+    assert "reached --tasks-max-tokens" in result.warnings[0]
+
+
 def test_a_thought_that_is_cut_off_is_no_answer_in_a_bundle_with_no_channel(
     phone, trained_model, trained_bundle, tmp_path
 ):

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass, field
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer
@@ -72,12 +72,15 @@ class Stage:
         (self.chat,) = read_chat_format(folder, None, think, SLOTS)
 
     def scripts(self, history, turns, tools, in_an_app=True):
-        """For each turn, transformers' prompt and the reply. An app's conversation has one exception.
+        """For each turn, transformers' prompt and the reply. An app's conversation has two exceptions.
 
         With thinking off, the prompt ends in an empty think block. The 1B's template leaves that block out of later
-        prompts, and the runtime has no cause to take it back.
+        prompts, and the runtime has no cause to take it back. That template also keeps a thought until the user's next
+        message, and the runtime drops it at the end of its reply.
         """
         messages, kept = list(history), {}
+        later = [*user("One"), Turn([], "First.", thought="Pondering.").reply(), *user("Two")]
+        drops = in_an_app and "Pondering." not in self.tokenizer.apply_chat_template(later, tokenize=False)
         for turn in turns:
             messages += turn.messages
             think = self.default if turn.think is None else turn.think
@@ -91,7 +94,7 @@ class Stage:
             if prompt.endswith(EMPTY_THOUGHT) and in_an_app:
                 kept[len(pieces) - 1] = pieces[-1]
             yield self.tokenizer(self.end.join([*pieces, ""]), add_special_tokens=False)["input_ids"]
-            messages.append(turn.reply())
+            messages.append(turn.reply() | ({"reasoning_content": ""} if drops else {}))
 
     def play(self, turns, history=(), tools=(), scripts=None, in_an_app=True):
         scripts = scripts or self.scripts(history, turns, list(tools), in_an_app)
@@ -187,9 +190,10 @@ def test_two_calls_in_one_reply_and_their_results_in_one_message(minicpm5, think
         Turn(user("Both?"), "Asking.", think, thought, calls),
         Turn(results, "Done.", think, thought, sent={"role": "tool", "content": parts}),
     ]
-    # After a thought the runtime feeds its own record of these turns again, and that holds one call of the two.
-    turns += [] if think else [Turn(user("Good"), "Yes.")]
-    minicpm5.check(turns, tools=TOOLS)
+    turns.append(Turn(user("Good"), "Yes."))
+    # After a thought the runtime feeds its own record of the reply again, and that holds one call of the two.
+    minicpm5.check(turns[:1] if think else turns, tools=TOOLS)
+    assert minicpm5.play(turns, tools=TOOLS, in_an_app=False)[-1] == ("", "Yes.", [])
 
 
 def test_earlier_calls_with_arguments_that_are_not_strings(minicpm5):
@@ -310,9 +314,10 @@ def speller(request, tmp_path_factory):
 
 
 @settings(max_examples=60)
-@given(st.text("ab \n\t7é你😊", max_size=12))
+@given(st.text("ab \n\t7é你😊！❤️", max_size=12))
+@example("你好！")  # longer than the run of tokens that the runtime decodes at a time
 def test_any_reply_is_streamed_whole(speller, text):
-    speller.check([SpacedTurn(user("a"), f"a{text}b")])
+    speller.check([SpacedTurn(user("a"), f"a{text}".strip())])
 
 
 def test_a_template_that_moves_the_system_message_gives_the_right_prompt_or_says_why_not(tmp_path):

@@ -94,9 +94,9 @@ def test_a_broken_call_is_text(model):
 
 
 def test_an_app_gets_a_call_from_the_runtime_where_that_has_a_parser(model):
-    with model.engine([QUESTION], text := model.family.write([("weather", {"city": "Oslo"})])) as engine:
-        with AppChat(engine, tools=TOOLS) as app:
-            reply = collect(app.send(QUESTION))[1:]
+    text = model.family.write([("weather", {"city": "Oslo"})])
+    with model.engine([QUESTION], text) as engine, AppChat(engine, tools=TOOLS) as app:
+        reply = collect(app.send(QUESTION))[1:]
     assert reply == (("", [("weather", {"city": "Oslo"})]) if model.family.found[1] == "runtime" else (text, []))
 
 

@@ -138,11 +138,12 @@ static void on_chunk(void *stream, Handle streamed) {
     if (foreign) (*vm)->DetachCurrentThread(vm);
 }
 
-NATIVE(jboolean, send, jlong conversation, jbyteArray message, jboolean think, jint max_tokens, jfloat penalty,
-       jboolean suppress_nothing, jlong stream) {
+NATIVE(jboolean, send, jlong conversation, jbyteArray message, jboolean think, jint max_tokens, jfloat repetition,
+       jfloat presence, jfloat frequency, jboolean suppress_nothing, jlong stream) {
     const char *json = borrow(env, message);
     Handle options = NULL;
-    int failed = configure_reply(think, 0, max_tokens, &options) || set_penalties(options, penalty, 0, 0) ||
+    int failed = configure_reply(think, 0, max_tokens, &options) ||
+                 set_penalties(options, repetition, presence, frequency) ||
                  (suppress_nothing && set_suppressed(options, NULL, 0)) ||
                  litert_lm_conversation_send_message_stream((Handle)conversation, json, "{}", options, on_chunk,
                                                             (void *)stream);

@@ -5,6 +5,8 @@
     <bool name="offers_tools">true</bool>
     <bool name="offers_picker">true</bool>
     <bool name="greedy">false</bool>
+    <!-- 1 for none, or 0 for the bundle's own. -->
+    <string name="repetition_penalty" translatable="false">0</string>
     <!-- The app's own bundle: its file name, and the folder on the phone where `mobilize push` puts it. -->
     <string name="bundle_name" translatable="false">model.litertlm</string>
     <string name="pushed_folder" translatable="false">/data/local/tmp/mobilize/models</string>

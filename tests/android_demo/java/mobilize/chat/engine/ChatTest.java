@@ -31,12 +31,16 @@ public final class ChatTest {
     }
 
     private void load(String name, boolean greedy) throws Exception {
+        load(name, greedy, 0);
+    }
+
+    private void load(String name, boolean greedy, float penalty) throws Exception {
         if (chat != null) {
             chat.close();
             turns.clear();
         }
-        Engine engine = new Engine(new Model(Known.bundle(name), name), Backend.CPU, greedy, folder.newFolder());
-        chat = new Chat(engine, new Bot("", List.of(new Calculator()), greedy));
+        Bot bot = new Bot("", List.of(new Calculator()), greedy, penalty);
+        chat = new Chat(new Engine(new Model(Known.bundle(name), name), Backend.CPU, bot, folder.newFolder()), bot);
     }
 
     @After
@@ -243,6 +247,24 @@ public final class ChatTest {
         assertTrue(progress.size() <= sampled.stats.decodedTokens / 2);
         assertEquals(sampled.stats.decodedTokens, drafted.stats.decodedTokens);
         assertEquals(sampled.stats.contextTokens, drafted.stats.contextTokens);
+    }
+
+    @Test
+    public void thePenaltyIsTheCheckpointsUnlessTheBotHasItsOwn() throws Exception {
+        JSONObject replies = Known.facts().getJSONObject("penalized");
+        for (String penalty : List.of("0", "1")) {
+            load("penalized", true, Float.parseFloat(penalty));
+            assertEquals(penalty.equals("1"), chat.engine.drafts);
+            String expected = replies.getString(penalty);
+            assertEquals(expected, send("Hi", false, soFar -> false).answer().substring(0, expected.length()));
+        }
+    }
+
+    @Test
+    public void aBundleOfAnEarlierReleaseWritesTheCharactersThatItSuppresses() throws Exception {
+        JSONObject known = Known.facts().getJSONObject("released");
+        load("released", true);
+        assertEquals(known.getString("answer"), send(known.getString("message"), false, soFar -> false).answer());
     }
 
     @Test

@@ -19,7 +19,7 @@ final class Running {
 
     Running(File folder, File pushed, PackedBundle packed, long installedAt, long ramBytes) {
         ModelStore store = new ModelStore(folder, new File(folder, "cache"), pushed, packed, installedAt);
-        controller = new ChatController(folder, store, new Bot("", List.of(new Calculator()), false), ramBytes);
+        controller = new ChatController(folder, store, new Bot("", List.of(new Calculator()), false, 0), ramBytes);
         controller.addListener(() -> {
             State state = controller.state();
             if (phases.isEmpty() || phases.get(phases.size() - 1) != state.phase) {

@@ -52,7 +52,8 @@ public final class ChatApplication extends Application {
         }
         try (Scanner text = new Scanner(getResources().openRawResource(R.raw.system_message), "UTF-8")) {
             String system = text.useDelimiter("\\A").hasNext() ? text.next() : "";
-            return new Bot(system, tools, getResources().getBoolean(R.bool.greedy));
+            float penalty = Float.parseFloat(getString(R.string.repetition_penalty));
+            return new Bot(system, tools, getResources().getBoolean(R.bool.greedy), penalty);
         }
     }
 

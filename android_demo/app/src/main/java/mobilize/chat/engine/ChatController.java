@@ -224,7 +224,7 @@ public final class ChatController {
         publish(Phase.LOADING);
         loadingMark.createNewFile();
         try {
-            chat = new Chat(store.load(model, backend, bot.greedy), bot);
+            chat = new Chat(store.load(model, backend, bot), bot);
         } catch (ChatException e) {
             if (e.damage || backend == Backend.CPU || !model.backends.contains(Backend.CPU)) {
                 throw e;
@@ -232,7 +232,7 @@ public final class ChatController {
             backend = Backend.CPU;
             note(Notice.GPU_FAILED, e.getMessage());
             publish(Phase.LOADING);
-            chat = new Chat(store.load(model, backend, bot.greedy), bot);
+            chat = new Chat(store.load(model, backend, bot), bot);
         } finally {
             loadingMark.delete();
         }

@@ -15,9 +15,11 @@ final class Conversation implements AutoCloseable {
     private static final long POLL_MS = 20;
     private static final AtomicLong NEXT_STREAM = new AtomicLong();
 
+    private final Engine engine;
     private final long handle;
 
     Conversation(Engine engine, JSONArray history, JSONArray tools) throws ChatException {
+        this.engine = engine;
         Model model = engine.model;
         handle = LiteRtLm.createConversation(
                 engine.handle,
@@ -44,7 +46,16 @@ final class Conversation implements AutoCloseable {
         LiteRtLm.Chunk chunk = null;
         boolean started = false;
         try {
-            started = LiteRtLm.send(handle, LiteRtLm.bytes(message.toString()), think, maxTokens, stream);
+            started = LiteRtLm.send(
+                    handle,
+                    LiteRtLm.bytes(message.toString()),
+                    think,
+                    maxTokens,
+                    engine.repetitionPenalty,
+                    engine.model.presencePenalty,
+                    engine.model.frequencyPenalty,
+                    engine.model.suppressesCharacters,
+                    stream);
             if (!started) {
                 throw LiteRtLm.failure();
             }

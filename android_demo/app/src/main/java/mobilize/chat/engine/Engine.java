@@ -13,17 +13,20 @@ final class Engine implements AutoCloseable {
     final long handle;
     /** The sampler's. With 1, replies are greedy. */
     final int topK;
-    /** Whether replies use the bundle's drafter. The runtime then decodes greedily, whatever the sampler. */
+    final float repetitionPenalty;
+    /** Whether replies use the bundle's drafter. The runtime then decodes greedily, and applies no penalty. */
     final boolean drafts;
     /** Whether the thinking switch also changes the start of the prompt, as SmolLM3's does. */
     final boolean switchChangesStart;
 
     /** Takes seconds. The first load also writes a {@link WeightCache} to the folder. */
-    Engine(Model model, Backend backend, boolean greedy, File cacheFolder) throws ChatException {
+    Engine(Model model, Backend backend, Bot bot, File cacheFolder) throws ChatException {
         this.model = model;
         this.backend = backend;
-        topK = greedy ? 1 : model.topK;
-        drafts = topK == 1 && model.guesses > 0;
+        topK = bot.greedy ? 1 : model.topK;
+        repetitionPenalty = bot.repetitionPenalty > 0 ? bot.repetitionPenalty : model.repetitionPenalty;
+        boolean penalizes = repetitionPenalty != 1 || model.presencePenalty != 0 || model.frequencyPenalty != 0;
+        drafts = topK == 1 && !penalizes && model.guesses > 0;
         handle = LiteRtLm.createEngine(
                 LiteRtLm.bytes(model.file.getPath()),
                 LiteRtLm.bytes(backend == Backend.GPU ? "gpu" : "cpu"),

@@ -49,7 +49,9 @@ final class LiteRtLm {
     static native void deleteConversation(long conversation);
 
     /** Starts a reply and returns at once. A {@code maxTokens} of 0 is no limit. */
-    static native boolean send(long conversation, byte[] message, boolean think, int maxTokens, long stream);
+    static native boolean send(
+            long conversation, byte[] message, boolean think, int maxTokens, float repetitionPenalty,
+            float presencePenalty, float frequencyPenalty, boolean suppressNothing, long stream);
 
     static native void cancel(long conversation);
 

@@ -32,6 +32,12 @@ public final class Model {
     final int topK;
     final float topP;
     final float temperature;
+    /** The checkpoint's own. With 1, 0 and 0 there are none. */
+    final float repetitionPenalty;
+    final float presencePenalty;
+    final float frequencyPenalty;
+    /** mobilize 0.2.0 and earlier wrote bundles that suppress such characters as Chinese punctuation. */
+    final boolean suppressesCharacters;
 
     Model(File file, String fileName) throws IOException {
         header = new BundleHeader(file);
@@ -54,6 +60,12 @@ public final class Model {
         topK = Math.max((int) facts[3], 1);
         topP = facts[4] > 0 ? (float) facts[4] : 1;
         temperature = facts[5] > 0 ? (float) facts[5] : 1;
+        JSONObject stated = manifest.optJSONObject("penalties");
+        JSONObject penalties = stated == null ? new JSONObject() : stated;
+        repetitionPenalty = (float) penalties.optDouble("repetition", 1);
+        presencePenalty = (float) penalties.optDouble("presence", 0);
+        frequencyPenalty = (float) penalties.optDouble("frequency", 0);
+        suppressesCharacters = source != null && stated == null;
 
         List<Backend> allowed = new ArrayList<>();
         for (int i = 6; i < facts.length; i++) {

@@ -129,9 +129,9 @@ public final class ModelStore {
     }
 
     /** Takes seconds. No other engine may be open. */
-    Engine load(Model model, Backend backend, boolean greedy) throws IOException {
+    Engine load(Model model, Backend backend, Bot bot) throws IOException {
         try {
-            return cache.load(model, backend, greedy);
+            return cache.load(model, backend, bot);
         } catch (ChatException e) {
             throw withoutDamagedCopy(e);
         }

@@ -32,7 +32,7 @@ final class WeightCache {
     }
 
     /** No other engine may be open. Only the caches of this bundle are kept, one for each backend. */
-    Engine load(Model model, Backend backend, boolean greedy) throws IOException {
+    Engine load(Model model, Backend backend, Bot bot) throws IOException {
         File own = new File(folder, identity(model));
         if (!own.exists()) {
             clear();
@@ -54,7 +54,7 @@ final class WeightCache {
         String[] before = names(files);
         Engine engine = null;
         try {
-            engine = new Engine(model, backend, greedy, files);
+            engine = new Engine(model, backend, bot, files);
             if (checkAfterLoad) {
                 requireUndamaged(model);
             }
