@@ -75,6 +75,10 @@ class Bundle:
                 f"LiteRT-LM loads a bundle only if its name ends in {SUFFIX}, and {self.path} doesn't. Rename it, or "
                 "make a link to it with such a name."
             )
+        if not set(self.path.name).isdisjoint('"\r\n'):
+            raise BadInputError(
+                f"LiteRT-LM can't load {self.path}, because its name has a double quote or a line break. Rename it."
+            )
 
     def require_backend(self, backend: str) -> None:
         """Refuses a bundle that the runtime can't run on this backend, or would run wrongly for being too old."""

@@ -41,7 +41,7 @@ __all__ = ["Chat", "Chunk", "ContextFullError", "Engine", "Usage", "native_logs_
 
 _NO_FILES = (":nocache", ":memory")  # the runtime's names for keeping the repacked weights in RAM
 _TOP_P, _LLGUIDANCE = 2, 1  # a type of sampler, and a provider of constraints
-_ALL_LOGS, _NO_LOGS = 0, 1000
+_ALL_LOGS, _WARNINGS, _NO_LOGS = 0, 3, 1000
 
 # The runtime looks at a path's size and date once in a process, and keeps them even if the file is replaced.
 _labels: dict[Path, str] = {}
@@ -71,19 +71,19 @@ def native_logs_hidden(kept_in: IO[bytes] | None = None) -> Iterator[None]:
 def _warning_of_fallbacks() -> Iterator[None]:
     """Around a load on the GPU. With --verbose there is no warning, since the log itself is shown."""
     with tempfile.TemporaryFile() as log:
-        _set_logging(True)
+        _set_logging(_WARNINGS)  # LiteRT keeps this level for as long as the model is loaded
         try:
             with native_logs_hidden(log):
                 yield
         finally:
-            _set_logging(_verbose())
+            _set_logging()
         log.seek(0)
         if lines := fallback_lines(log.read().decode(errors="replace")):
             warnings.warn(FALLBACK_WARNING.format(lines[0]), stacklevel=4)
 
 
-def _set_logging(on: bool) -> None:
-    native.call("set_min_log_level", _ALL_LOGS if on else _NO_LOGS)
+def _set_logging(level: int = _NO_LOGS) -> None:
+    native.call("set_min_log_level", _ALL_LOGS if _verbose() else level)
 
 
 @contextmanager
@@ -112,7 +112,7 @@ class Engine(ChatEngine):
         super().__init__(bundle, backend, bundle.capped(context))
         require_threads(threads, backend)
         library, path = library_path(), bundle.path.absolute()
-        _set_logging(_verbose())
+        _set_logging()
         logs = _warning_of_fallbacks() if backend == "gpu" else native_logs_hidden()
         with ExitStack() as stack:
             folder: AbstractContextManager[str] = nullcontext(str(cache))
@@ -229,6 +229,7 @@ class _HostConversation(Conversation):
 
     def token_count(self) -> int:
         with _calling("count tokens", self._bundle):
+            native.call("conversation_wait_until_done", self._handle)  # it may be dropping a thought from the cache
             return int(native.get(ctypes.c_size_t, "conversation_get_token_count", self._handle).value)
 
     def render(self, message: Message) -> str:

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from mobilize.bundle import Bundle
+from mobilize.conversation import MAX_VOCABULARY
 from mobilize.patterns import Piece, Ranges
 
 # Where only one text can follow, LLGuidance tokenizes that text, and so would spell it a second time. No token has
@@ -48,7 +49,8 @@ def suppressed_tokens(bundle: Bundle) -> list[int] | None:
     document = json.loads(bundle.tokenizer() or "{}")
     seconds = ("", *BYTE_LETTERS[0x80:0xC0]) if _is_byte_level(document) else ()
     endings = ("<0xEF>", *(BYTE_LETTERS[0xEF] + second for second in seconds))
-    return sorted({*listed} - {token for text, token in _vocabulary(document).items() if text.endswith(endings)})
+    kept = {*listed} - {token for text, token in _vocabulary(document).items() if text.endswith(endings)}
+    return sorted(kept) or [MAX_VOCABULARY]  # an empty list would leave the bundle's own in force
 
 
 def _vocabulary(tokenizer: dict[str, Any]) -> dict[str, int]:

@@ -16,6 +16,7 @@ from mobilize.server.bodies import ChatBody, CompletionBody
 from mobilize.server.documents import Completion, Document, Reply
 from mobilize.server.errors import ApiError
 from mobilize.server.questions import chat_questions, completion_questions
+from mobilize.server.recent_items import RecentItems
 from mobilize.server.response_events import ResponseReply
 from mobilize.server.response_input import ResponseBody
 from mobilize.server.worker import Ticket, Worker
@@ -35,6 +36,7 @@ class Service:
     drop_oldest: bool
     log: Callable[[str], None]
     created: int = field(default_factory=lambda: int(time.time()))
+    recent: RecentItems = field(default_factory=RecentItems)
 
     def app(self) -> Starlette:
         routes = [
@@ -59,8 +61,8 @@ class Service:
         worker, engine = self.worker, self.worker.engine
         if isinstance(body, ResponseBody):
             drop_oldest = self.drop_oldest or body.truncation == "auto"
-            ticket = worker.submit(chat_questions(body.as_chat(), engine, drop_oldest))
-            return ticket, ResponseReply(engine, self.name, ticket, body)
+            ticket = worker.submit(chat_questions(body.as_chat(self.recent), engine, drop_oldest))
+            return ticket, ResponseReply(engine, self.name, ticket, body, self.recent)
         if isinstance(body, ChatBody):
             ticket = worker.submit(chat_questions(body, engine, self.drop_oldest))
         else:

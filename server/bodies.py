@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from mobilize.chat import MAX_REPETITION_PENALTY
 from mobilize.config import suggestion
+from mobilize.manifest import MAX_REPETITION_PENALTY
 from mobilize.server.errors import ApiError
 from mobilize.text_files import parse_json
 

@@ -7,6 +7,7 @@ from mobilize.chat import ChatEngine, Chunk, Usage
 from mobilize.server.answers import Update
 from mobilize.server.documents import Document, Reply, arguments_of, new_id
 from mobilize.server.errors import ApiError
+from mobilize.server.recent_items import RecentItems
 from mobilize.server.response_input import ResponseBody
 from mobilize.server.worker import Ticket
 
@@ -22,9 +23,9 @@ _ECHOED = {
 
 
 class ResponseReply(Reply):
-    def __init__(self, engine: ChatEngine, model: str, ticket: Ticket, body: ResponseBody) -> None:
+    def __init__(self, engine: ChatEngine, model: str, ticket: Ticket, body: ResponseBody, recent: RecentItems) -> None:
         super().__init__(engine, model, ticket, per_prompt=1)
-        self._id = new_id("resp_")
+        self._id, self._recent = new_id("resp_"), recent if body.store else None
         self._settings = body.model_dump(include=_ECHOED)
         self._settings |= body.model_dump(include={"text", "tools", "tool_choice"}, by_alias=True, exclude_unset=True)
         self._items: list[Document] = []  # those that are finished
@@ -104,6 +105,8 @@ class ResponseReply(Reply):
         self._open, self._pieces = None, []
 
     def _finish(self, item: Document) -> Iterator[Document]:
+        if self._recent:
+            self._recent.keep(item)
         yield self._item_event("done", item)
         self._items.append(item)
 

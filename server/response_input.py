@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, field_validator
 
 from mobilize.server.bodies import (
     MAX_MESSAGES,
@@ -16,6 +16,7 @@ from mobilize.server.bodies import (
     Part,
     Texts,
 )
+from mobilize.server.recent_items import RecentItems
 
 
 class _Item(Part):
@@ -51,13 +52,20 @@ class CallResult(_Item):
     output: Texts
 
 
+class Reference(Part):
+    type: Literal["item_reference"]
+    id: str
+
+
+Item = Annotated[Spoken | Thought | Call | CallResult | Reference, Field(discriminator="type")]
+_ITEM: TypeAdapter[Item] = TypeAdapter(Item)
+
+
 def _items(value: Any) -> Any:
     """A text is one message of the user's, and a message needs no `type`."""
     items = [{"role": "user", "content": value}] if isinstance(value, str) else value
     if not isinstance(items, list):
         return items
-    if any(isinstance(item, dict) and item.get("type") == "item_reference" for item in items):
-        raise ValueError("this server keeps no items to refer to. Set `store` to false, so that they are sent whole")
     return [{"type": "message", **item} if isinstance(item, dict) else item for item in items]
 
 
@@ -102,13 +110,9 @@ class Reasoning(Part):
 
 class ResponseBody(Body):
     IDLE = {**Body.IDLE, "background": (False,), "include": ([], ["reasoning.encrypted_content"])}  # noqa: RUF012
-    INERT = (*Body.INERT, "max_tool_calls")  # which counts only OpenAI's own tools
+    INERT = (*(key for key in Body.INERT if key != "store"), "max_tool_calls")  # which counts only OpenAI's own tools
 
-    input: Annotated[
-        list[Annotated[Spoken | Thought | Call | CallResult, Field(discriminator="type")]],
-        Field(min_length=1, max_length=MAX_MESSAGES - 1),
-        BeforeValidator(_items),
-    ]
+    input: Annotated[list[Item], Field(min_length=1, max_length=MAX_MESSAGES - 1), BeforeValidator(_items)]
     instructions: str | None = None
     max_output_tokens: Count | None = None
     tools: Annotated[list[FunctionTool], Field(max_length=MAX_TOOLS)] = []  # noqa: RUF012
@@ -117,15 +121,16 @@ class ResponseBody(Body):
     text: TextOptions = TextOptions()
     reasoning: Reasoning = Reasoning()
     truncation: Literal["disabled", "auto"] = "disabled"
+    store: bool = True
 
-    def as_chat(self) -> ChatBody:
+    def as_chat(self, recent: RecentItems) -> ChatBody:
         choice, form = self.tool_choice, self.text.format
         chosen = choice if isinstance(choice, str) else {"type": "function", "function": {"name": choice.name}}
         schema = None if form.schema_ is None else {"schema": form.schema_}
         return ChatBody.model_validate(
             self.model_dump(include={*Body.model_fields, "parallel_tool_calls"})
             | {
-                "messages": self._messages(),
+                "messages": self._messages(recent),
                 "max_tokens": self.max_output_tokens,
                 "tools": [tool.as_tool() for tool in self.tools],
                 "tool_choice": chosen,
@@ -134,15 +139,16 @@ class ResponseBody(Body):
             }
         )
 
-    def _messages(self) -> list[dict[str, Any]]:
+    def _messages(self, recent: RecentItems) -> list[dict[str, Any]]:
         """One reply of the model's is several items: its thought, its text and its calls."""
         messages: list[dict[str, Any]] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for item in self.input:
+        for given in self.input:
+            item = _ITEM.validate_python(recent.find(given.id)) if isinstance(given, Reference) else given
             if isinstance(item, CallResult):
                 messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _parts(item.output)})
             elif isinstance(item, Spoken) and item.role != "assistant":
                 messages.append({"role": item.role, "content": _parts(item.content)})
-            else:
+            elif not isinstance(item, Reference):
                 if not messages or messages[-1]["role"] != "assistant":
                     messages.append({"role": "assistant", "content": [], "reasoning_content": "", "tool_calls": []})
                 _add_to_reply(messages[-1], item)

@@ -52,7 +52,6 @@ NOT_RUN = {
     r"gcloud ": "it needs an account",
     r"unzip .*\.apk ": "it needs the APK of `mobilize app`",
     r"mobilize .* --llama-bench ": "it needs llama.cpp, and tests/device/benchmarking/test_llama_bench.py runs it",
-    r"litert-lm ": "it starts a server, which tests/export/test_trained.py does",
     r"mobilize serve ": "it runs until it is stopped, and tests/server runs it",
     r"lm_eval ": "it needs that harness, and tests/server/test_harness.py runs it",
     r"python dev\.py ": "it is what runs these tests",
@@ -126,8 +125,6 @@ def check_without_running(command, whole=True):
         case ["pip", "install", *_]:
             extras = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["optional-dependencies"]
             assert {name for group in re.findall(r"\[(.*?)\]", command) for name in group.split(",")} <= set(extras)
-        case ["litert-lm", *arguments] if whole:
-            subprocess.run([Path(sys.executable).with_name("litert-lm"), *arguments, "--help"], check=True)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=page_id)

@@ -106,6 +106,7 @@ enum { API_MAJOR = 1, API_MINOR = 1 };
     F(int, conversation_send_message_stream, Handle, const char *json, const char *, Handle, StreamCallback, void *)   \
     F(int, conversation_render_message_to_string, Handle, const char *json, const char **)                             \
     F(int, conversation_cancel_process, Handle)                                                                        \
+    F(int, conversation_wait_until_done, Handle)                                                                       \
     F(int, conversation_get_token_count, Handle, size_t *)                                                             \
     F(int, conversation_get_benchmark_info, Handle, Handle *)                                                          \
     F(void, conversation_delete, Handle)                                                                               \
@@ -197,6 +198,15 @@ static int set_suppressed(Handle options, const int *ids, size_t count) {
                  litert_lm_conversation_optional_args_set_suppress_tokens_config(options, config);
     litert_lm_suppress_tokens_config_delete(config);
     return failed;
+}
+
+/* The tokens in a conversation's cache, or 0 if it has failed. After a reply with a thought has ended, the runtime is
+   still feeding that turn again, as the template renders it. */
+static size_t count_tokens(Handle conversation) {
+    size_t count = 0;
+    litert_lm_conversation_wait_until_done(conversation);
+    litert_lm_conversation_get_token_count(conversation, &count);
+    return count;
 }
 
 /* What a stream's callback got. The last chunk of a reply is final or carries an error. */

@@ -279,15 +279,15 @@ static bool send(char **field) {
         litert_lm_conversation_cancel_process(conversation);
         sleep_ms(REPLY_POLL_MS);
     }
-    size_t tokens = 0, turns = 0, decoded = 0; /* each stays 0 where the runtime has no such count */
+    size_t tokens = count_tokens(conversation), prompt = 0, decoded = 0; /* 0 where the runtime has no such count */
     Handle info = NULL;
-    litert_lm_conversation_get_token_count(conversation, &tokens);
     litert_lm_conversation_get_benchmark_info(conversation, &info);
-    litert_lm_benchmark_info_get_num_decode_turns(info, &turns);
-    litert_lm_benchmark_info_get_decode_token_count_at(info, turns - 1, &decoded);
+    litert_lm_benchmark_info_get_prefill_token_count_at(info, 0, &prompt); /* of its first message and reply */
+    litert_lm_benchmark_info_get_decode_token_count_at(info, 0, &decoded);
     litert_lm_benchmark_info_delete(info);
     Event counts = event("counts");
     put_number(&counts, "context", (int64_t)tokens);
+    put_number(&counts, "prompt", (int64_t)prompt);
     put_number(&counts, "decoded", (int64_t)decoded);
     report(&counts);
     return true;

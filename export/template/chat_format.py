@@ -10,7 +10,7 @@ from litert_lm_builder.runtime.proto import llm_metadata_pb2, sampler_params_pb2
 from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt
 
 from mobilize.call_format import CallFormat
-from mobilize.chat import MAX_PENALTY, MAX_REPETITION_PENALTY
+from mobilize.chat import MAX_PENALTY
 from mobilize.config import read_json, validate
 from mobilize.control_tokens import MARK
 from mobilize.errors import BadInputError
@@ -20,7 +20,7 @@ from mobilize.export.template.marks import find_marks
 from mobilize.export.template.passages import sample_passages
 from mobilize.export.template.reference import BORROW_FILES, Reference
 from mobilize.export.template.tokenizer import for_runtime, strips_a_space
-from mobilize.manifest import Penalties
+from mobilize.manifest import MAX_REPETITION_PENALTY, Penalties
 from mobilize.native import RUNTIME_VERSION
 
 DEFAULT_TOP_K = 50  # transformers' own. The runtime's is 1, which would make every reply greedy.

@@ -45,6 +45,7 @@ CHATS = {
     ],
     "mistake": [turn("Half?", "0.5", rounds=[("", [("1/0", "Error: division by zero")]), ("", [("1/2", "0.5")])])],
     "silence": [turn("Echo a, b, c and d", "a, b, c and d"), turn("Hush", ""), turn("Hush", ""), turn("Now?", "Yes.")],
+    "long thought": [turn("Hm?", "Ready.", "Soon."), turn("Ponder!", "Never reached.", "7" * SLOTS)],
     "endless": [turn("Loop!", "Never reached.", rounds=[("", [("1+1", "2")])] * 6)],
 }
 # A product's own bot has no tools.
@@ -143,6 +144,8 @@ def write_bundles(folder, declaration):
     scripts += _scripts(tokenizer, BOT_CHAT, None, SYSTEM)
     _puppet(folder / "minicpm5", folder / "puppet.litertlm", scripts)
     _puppet(folder / "minicpm5", folder / "drafting puppet.litertlm", scripts, draft=True)
+    dropping = AutoTokenizer.from_pretrained(tiny_minicpm5(folder / "dropping", "1B/chat_template.jinja"))
+    _puppet(folder / "dropping", folder / "dropping.litertlm", _scripts(dropping, CHATS["long thought"], [tool]))
     _moving_puppet(folder / "moving", folder / "moving.litertlm", tool)
     _header_puppet(folder / "header", folder / "header.litertlm")
     _windowed(folder / "windowed", folder / "windowed.litertlm")

@@ -111,7 +111,21 @@ def test_the_user_gives_the_results_of_tools(actor, tmp_path):
 def test_a_call_that_is_cut_short_gets_a_note(actor, tmp_path):
     (tmp_path / "tools.json").write_text(json.dumps(script.TOOLS))
     result = mobilize("chat", actor, "--tools", tmp_path / "tools.json", "-p", "Weather?", "--max-tokens", 30)
-    assert (result.stdout.strip(), "A tool call that it cut is left out" in result.stderr) == ("", True)
+    assert script.WRITTEN_CALLS.startswith(result.stdout.strip())
+    assert (len(result.stdout) > 20, "A tool call that it cut is shown as text" in result.stderr) == (True, True)
+
+
+def test_a_file_or_standard_input_is_one_message(actor, tmp_path):
+    note, command = "A note\n\nof three lines\n", ["chat", actor, "-p", "Sum up."]
+    (tmp_path / "note.txt").write_text(note, "utf-8-sig", newline="\r\n")
+    assert mobilize(*command, "--file", tmp_path / "note.txt").stdout == "Summed.\n"
+    assert mobilize(*command, "--file", "-", input=note).stdout == "Summed.\n"
+    assert (
+        mobilize("chat", actor, "-f", "-", input=f"\ufeffSum up.\n\n{note}".replace("\n", "\r\n")).stdout == "Summed.\n"
+    )
+    with (tmp_path / "note.txt").open() as waiting:
+        unread = mobilize(*command, stdin=waiting)
+    assert (unread.returncode, "Add `--file -`" in unread.stderr) == (2, True)
 
 
 def test_a_call_has_a_line_of_its_own(capsys):
@@ -148,11 +162,9 @@ def test_a_reply_that_is_held_to_a_schema_is_whole_or_the_command_fails(actor, t
     assert (both.returncode, "only one of" in both.stderr) == (2, True)
 
 
-def test_gpu_work_that_runs_on_the_cpu_gets_a_warning_and_no_other_log(talker, vulkan):
+def test_a_chat_on_the_gpu_shows_none_of_the_runtimes_log(talker, vulkan):
     result = mobilize("chat", talker(300, "gpu"), "--backend", "gpu", "-p", "Hi", "--max-tokens", 2, env=vulkan)
-    assert (result.returncode, len(result.stderr.splitlines())) == (0, 1), result.stderr
-    assert result.stderr.startswith("warning: Part of the GPU's work runs on the CPU.")
-    assert "adapterType=CPU" in result.stderr  # software Vulkan
+    assert (result.returncode, result.stderr) == (0, "")
 
 
 def test_dropping_turns_gets_a_note(talker):

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import shutil
 import subprocess
 import sys
 
@@ -27,7 +28,7 @@ TYPES = {
     **{"float": ctypes.c_float, "double": ctypes.c_double, "StreamCallback": _ffi.STREAM_CALLBACK_TYPE},
 }
 # The binding has no use for these two. Every load calls the first, and every chat with tools the second.
-NOT_IN_THE_BINDING = {"get_api_version", "conversation_config_set_stream_tool_calls"}
+NOT_IN_THE_BINDING = {"get_api_version", "conversation_config_set_stream_tool_calls", "conversation_wait_until_done"}
 
 
 def ctype(declaration):
@@ -98,6 +99,11 @@ def test_the_runner_refuses_a_library_of_another_release(tmp_path, source):
             pytest.raises(PlatformError, match=f"this is not LiteRT-LM {native.RUNTIME_VERSION}"),
         ):
             job.step("library", tmp_path / "other.so")
+
+
+def test_a_name_that_the_runtime_cannot_take_is_refused(tiny_bundle, tmp_path):
+    with pytest.raises(BadInputError, match="has a double quote"):
+        Engine(shutil.copy(tiny_bundle, tmp_path / 'a "tiny" one.litertlm'))
 
 
 def test_a_bundle_declares_its_runtime_and_one_that_needs_a_later_is_refused(tiny_bundle):

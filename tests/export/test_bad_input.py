@@ -162,10 +162,10 @@ def test_a_template_that_never_ends_is_stopped(model, tmp_path, monkeypatch):
 
 def test_options_that_a_bundle_cannot_follow_are_reported(model, tmp_path):
     edit_json(model / "config.json", rope_interleaved=True)
-    (model / "generation_config.json").write_text(json.dumps({"repetition_penalty": 1.1}))
+    (model / "generation_config.json").write_text(json.dumps({"typical_p": 0.9}))
     progress = Recorder()
     export(model, output=tmp_path / "out.litertlm", verify=False, progress=progress)
-    assert ["rope_interleaved" in progress.notes[0], "repetition_penalty = 1.1" in progress.notes[1]] == [True, True]
+    assert ["rope_interleaved" in progress.notes[0], "typical_p = 0.9" in progress.notes[1]] == [True, True]
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@
 import subprocess
 import sys
 import tomllib
-from pathlib import Path
 
+import litert_lm
 import numpy as np
 import pytest
 
@@ -33,9 +33,9 @@ def assert_decodes(path):
         assert len({chunk.text for chunk in engine.chat(seed=0).send(QUESTION, max_tokens=8)}) > 4
 
 
-def test_smollm2_answers_through_googles_own_program(smol_bundle, tmp_path):
-    command = [Path(sys.executable).with_name("litert-lm"), "run", smol_bundle, "--prompt", f"{QUESTION} One sentence."]
-    assert "Paris" in subprocess.run(command, capture_output=True, text=True, check=True, timeout=600).stdout
+def test_smollm2_answers_through_googles_own_binding(smol_bundle):
+    with litert_lm.Engine(str(smol_bundle), cache_dir=":nocache") as engine, engine.create_conversation() as chat:
+        assert "Paris" in str(chat.send_message(f"{QUESTION} One sentence."))
 
 
 @pytest.mark.slow

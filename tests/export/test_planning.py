@@ -118,7 +118,9 @@ def test_a_recipe_that_fills_max_size_must_fit_the_phone_at_that_size(tmp_path):
 
 def test_a_model_with_thoughts_is_planned_with_every_token_kept(tmp_path):
     config = MODELS["LFM2"] | {"max_position_embeddings": 131072}
-    folder = tiny_checkpoint(tmp_path, template="{# </think> #}" + CHATML, **config)
+    folder = tiny_checkpoint(
+        tmp_path, template=CHATML + "{{ '<think></think>' if enable_thinking is false }}", **config
+    )
     options = {"ram": "115MB", "ram_share": "100%", "app_ram": "1MB"}
     plain, best = (plan(folder, rewind=rewind, **options).recommended for rewind in (128, None))
     assert (plain.rewind, best.rewind, best.context < plain.context) == (128, None, True)

@@ -1,14 +1,9 @@
 """A model that really thinks, answers and calls a tool, from its checkpoint to an app's eyes."""
 
-import json
-import os
-import socket
-import subprocess
 import sys
-import time
 from pathlib import Path
 
-import openai
+import litert_lm
 import pytest
 
 from mobilize.export import export
@@ -63,43 +58,20 @@ def test_it_calls_the_tool_and_answers_from_the_result(engine, result, answer):
         assert collect(chat.send({"role": "tool", "content": result}, max_tokens=40)) == ("", answer, [])
 
 
-@pytest.fixture(scope="module")
-def client(trained_bundle, tmp_path_factory):
-    """The real OpenAI client, on Google's own server."""
-    env = os.environ | {"HOME": str(tmp_path_factory.mktemp("home"))}
-    subprocess.run([LITERT_LM, "import", trained_bundle, "trained"], env=env, check=True, capture_output=True)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [LITERT_LM, "serve", "--host", "127.0.0.1", "--port", str(port)]
-    with subprocess.Popen(command, env=env) as server:
-        try:
-            client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0, timeout=120)
-            for _ in range(600):
-                try:
-                    client.models.list()
-                    break
-                except openai.APIConnectionError:
-                    time.sleep(0.1)
-            yield client
-        finally:
-            server.kill()
+@pytest.mark.parametrize(("result", "answer"), known.TOOL_ANSWERS.items())
+def test_googles_own_binding_runs_the_tool(trained_bundle, result, answer):
+    class Weather(litert_lm.Tool):
+        def get_tool_description(self):
+            return known.TOOL
 
+        def execute(self, param):
+            calls.append(param)
+            return result
 
-def test_the_openai_client_gets_standard_tool_calls(client):
-    messages = [{"role": "user", "content": known.TOOL_QUESTION}]
-    options = {"model": "trained", "tools": [known.TOOL], "max_completion_tokens": 80}
-    choice = client.chat.completions.create(messages=messages, **options).choices[0]
-    (call,) = choice.message.tool_calls
-    assert (choice.finish_reason, call.type, call.function.name) == ("tool_calls", "function", "weather")
-    assert json.loads(call.function.arguments) == {"city": known.CITY}
-
-    streamed = client.chat.completions.create(messages=messages, stream=True, **options)
-    (piece,) = [piece for chunk in streamed for piece in chunk.choices[0].delta.tool_calls or ()]
-    assert json.loads(piece.function.arguments) == {"city": known.CITY}
-
-    for result, answer in known.TOOL_ANSWERS.items():
-        turns = [
-            choice.message.model_dump(exclude_none=True),
-            {"role": "tool", "tool_call_id": call.id, "content": result},
-        ]
-        assert client.chat.completions.create(messages=messages + turns, **options).choices[0].message.content == answer
+    calls = []
+    with (
+        litert_lm.Engine(str(trained_bundle), cache_dir=":nocache") as engine,
+        engine.create_conversation(tools=[Weather()]) as conversation,
+    ):
+        reply = conversation.send_message(known.TOOL_QUESTION, max_output_tokens=80)
+    assert (calls, reply["content"][0]["text"].strip()) == ([{"city": known.CITY}], answer)

@@ -4,6 +4,7 @@ import pytest
 from openai import OpenAI
 
 from mobilize.device import load
+from mobilize.runtime import Engine
 from mobilize.server import serve
 from tests.rig.fixtures import any_rig, rig, rig_image  # noqa: F401
 
@@ -18,6 +19,12 @@ def client_of(engine, **options):
 @pytest.fixture(scope="module")
 def client(actor):
     with client_of(load(actor, "local")) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="module")
+def engine(actor):
+    with Engine(actor) as opened:
         yield opened
 
 

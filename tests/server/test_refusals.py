@@ -10,13 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mobilize import BadInputError, PlatformError
-from mobilize.bundle import read_bundle
 from mobilize.device import load
 from mobilize.runtime import Engine
 from mobilize.server import serve
 from mobilize.server.bodies import ChatBody, CompletionBody
 from mobilize.server.errors import ApiError
 from mobilize.server.questions import chat_questions, completion_questions
+from mobilize.server.recent_items import RecentItems
+from mobilize.server.response_input import ResponseBody
 from tests.support.actor import FIRST, TOOLS, user
 
 ONE = {"model": "actor", "messages": [user("One?")]}
@@ -42,7 +43,7 @@ def schema(**keywords):
     [
         ({"logprobs": True}, "logprobs", "not their probabilities"),
         ({"logit_bias": {"5": 1}}, "logit_bias", "can't honour"),
-        ({"store": True}, "store", "can't honour"),
+        ({"repetition_penalty": 0.5}, "repetition_penalty", "greater than or equal to 1"),
         ({"temprature": 1}, "temprature", "Did you mean `temperature`"),
         ({"functions": [{"name": "f"}]}, "functions", "Use `tools`"),
         ({"temperature": 3}, "temperature", "less than or equal to 2"),
@@ -53,7 +54,6 @@ def schema(**keywords):
         ({"messages": None}, "messages", "required"),
         ({"messages": [{"role": "user"}]}, "messages[0].content", "required"),
         ({"messages": [{"role": "function", "content": ""}]}, "messages[0]", "'function'"),
-        ({"messages": [user("a") | {"name": "Ann"}]}, "messages[0].name", "Put it in the text"),
         ({"messages": [user([{"type": "image_url"}])]}, "messages[0].content", "takes only text"),
         ({"messages": [user("a")] * 2049}, "messages", "at most 2048"),
         ({"chat_template_kwargs": {"date": "x"}}, "chat_template_kwargs.date", "can't honour"),
@@ -61,10 +61,9 @@ def schema(**keywords):
         ({"tools": [{"type": "web_search"}]}, "tools[0].type", "'function'"),
         ({"tools": TOOLS * 2}, None, "Two tools are named"),
         ({"tool_choice": "required"}, "tool_choice", "doesn't have"),
-        ({"tools": TOOLS, "response_format": {"type": "json_object"}}, "response_format", "can't call tools"),
         ({"response_format": {"type": "json_schema"}}, "response_format", "needs a `json_schema`"),
         ({"response_format": schema(type="word")}, None, "is not valid"),
-        ({"response_format": schema(type="array", uniqueItems=True), "stream": True}, None, "uniqueItems"),
+        ({"response_format": schema(**{"$ref": "#/none"}), "stream": True}, None, "has no part at"),
     ],
 )
 def test_what_cannot_be_honoured_is_a_400(client, more, param, cause):
@@ -78,6 +77,28 @@ def test_what_cannot_be_honoured_is_a_400(client, more, param, cause):
 )
 def test_so_it_is_for_a_completion(client, more, param):
     assert refusal(request(client, "completions", json={"prompt": ["a", "b"]} | more))[:2] == (400, param)
+
+
+@pytest.mark.parametrize(
+    ("more", "param", "cause"),
+    [
+        ({"previous_response_id": "resp_1"}, "previous_response_id", "Send the whole history"),
+        ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input", "Set `store` to false"),
+        ({"input": [user([{"type": "input_image"}])]}, "input[0].content", "takes only text"),
+        ({"tools": [{"type": "web_search", "name": "web"}]}, "tools[0].type", "'function'"),
+        ({"text": {"format": {"type": "json_schema"}}}, "text.format", "needs a `schema`"),
+        ({"background": True}, "background", "can't honour"),
+    ],
+)
+def test_and_for_a_response(client, more, param, cause):
+    status, named, message = refusal(request(client, "responses", json={"input": "One?"} | more))
+    assert (status, named, cause in message) == (400, param, True), message
+
+
+def test_fields_that_cannot_change_a_reply_pass(client):
+    more = {"store": True, "prompt_cache_key": "a", "safety_identifier": "b", "metadata": {"c": "d"}}
+    message = user("One?") | {"name": "Ann", "provider_specific_fields": {"refusal": None}}
+    assert request(client, json=more | {"messages": [message]}).json()["choices"][0]["message"]["content"] == FIRST
 
 
 def test_values_that_ask_for_nothing_pass(client):
@@ -107,18 +128,22 @@ def test_a_bad_body(client, content, status, cause):
 
 @settings(max_examples=150)
 @given(data=st.data())
-def test_no_value_makes_a_request_fail_unexpectedly(actor, data):
+def test_no_value_makes_a_request_fail_unexpectedly(engine, data):
     keys = st.sampled_from(["role", "content", "type", "function", "name", "tool_calls", "arguments", "schema", "$ref"])
     words = st.sampled_from(["", "user", "assistant", "tool", "text", "function", "required", "json_schema", "low"])
     values = st.recursive(
         st.none() | st.booleans() | st.integers() | st.floats() | words,
         lambda inner: st.lists(inner, max_size=2) | st.dictionaries(keys, inner, max_size=3),
     )
-    kind, bundle = data.draw(st.sampled_from([ChatBody, CompletionBody])), read_bundle(actor)
+    kind, least = data.draw(
+        st.sampled_from([(ChatBody, ONE), (CompletionBody, {"prompt": "a"}), (ResponseBody, {"input": "a"})])
+    )
     more = data.draw(st.dictionaries(st.sampled_from([*kind.model_fields]), values, max_size=2))
     try:
-        body = kind.read(json.dumps((ONE if kind is ChatBody else {"prompt": "a"}) | more).encode())
-        status = 200 * bool(chat_questions(body, bundle, False) if kind is ChatBody else completion_questions(body))
+        body = kind.read(json.dumps(least | more).encode())
+        body = body.as_chat(RecentItems()) if kind is ResponseBody else body
+        questions = completion_questions(body) if kind is CompletionBody else chat_questions(body, engine, False)
+        status = 200 * bool(questions)
     except Exception as error:
         status = ApiError.of(error).status
     assert status in (200, 400)

@@ -21,6 +21,7 @@ from mobilize.server.questions import chat_questions
 from tests.support.actor import (
     CALLS,
     FIRST,
+    FORCED,
     PARAMETERS,
     RESULTS,
     RULES,
@@ -28,6 +29,7 @@ from tests.support.actor import (
     STRICT_TOOLS,
     THOUGHT,
     TOOLS,
+    WRITTEN_CALLS,
     assistant,
     user,
 )
@@ -120,12 +122,12 @@ def test_calls_have_typed_arguments_and_results_may_come_in_any_order(client):
 
 
 @pytest.mark.parametrize("ids", [({}, {}), ({"id": "a"}, {"id": "b"})])
-def test_results_without_ids_get_the_names_of_their_own_calls(actor, ids):
+def test_results_without_ids_get_the_names_of_their_own_calls(engine, ids):
     calls = [{"function": {"name": name, "arguments": "{}"}} | id_ for name, id_ in zip("fg", ids, strict=True)]
 
     def messages(results):
         body = ChatBody(messages=[user("Hi"), assistant("", tool_calls=calls), *results])
-        return chat_questions(body, read_bundle(actor), drop_oldest=False)[0].messages
+        return chat_questions(body, engine, drop_oldest=False)[0].messages
 
     assert [(each["name"], each["content"]) for each in messages(RESULTS)[2:]] == [("f", "sun"), ("g", "rain")]
     with pytest.raises(ApiError, match="Each tool call needs one result"):
@@ -138,13 +140,37 @@ def test_the_choice_of_tools_is_honoured(client):
     for choice in ("required", {"type": "function", "function": {"name": "weather"}}):
         reply = ask(client, "Bonn?", tools=TOOLS, tool_choice=choice)
         assert (calls_of(reply), said(reply)) == ([{"city": "Bonn", "days": 2}], (None, "tool_calls"))
-    for question, choice in (("Weather?", "auto"), ("Bonn?", "required")):
-        cut = ask(client, question, tools=TOOLS, tool_choice=choice, max_tokens=30)
-        assert (calls_of(cut), said(cut)) == ([], ("", "length"))
+    assert calls_of(ask(client, "Weather?", tools=TOOLS, tool_choice="required")) == CALLS
+
+
+def test_a_call_that_is_cut_short_is_text_unless_it_was_forced(client):
+    cut = ask(client, "Weather?", tools=TOOLS, max_tokens=30)
+    assert (calls_of(cut), said(cut)[1], len(said(cut)[0]) > 20) == ([], "length", True)
+    assert WRITTEN_CALLS.startswith(said(cut)[0])
+    forced = ask(client, "Bonn?", tools=TOOLS, tool_choice="required", max_tokens=30)
+    assert (calls_of(forced), said(forced)) == ([], ("", "length"))
+
+
+def test_a_call_whose_stop_token_is_the_last_allowed_is_whole(client):
+    needed = ask(client, "Weather?", tools=TOOLS).usage.completion_tokens
+    reply = ask(client, "Weather?", tools=TOOLS, max_tokens=needed)
+    assert (calls_of(reply), said(reply)) == (CALLS, (None, "tool_calls"))
+
+
+def test_with_tools_and_a_schema_the_reply_is_calls_or_fits_the_schema(client):
+    options = {"tools": TOOLS, "response_format": {"type": "json_object"}}
+    assert calls_of(ask(client, "Weather?", **options)) == CALLS
+    assert said(ask(client, "Bonn?", **options)) == (FORCED, "stop")
+
+
+def test_parts_and_speakers_stay_apart(client):
+    parts = [{"type": "text", "text": text} for text in ("What is 1", "2 plus 0?")]
+    assert said(ask(client, user(parts)))[0] == "Parted."
+    assert said(ask(client, user("One?") | {"name": "Ann"}, user("Two?") | {"name": "Bo"}))[0] == "Both."
 
 
 def test_a_call_that_breaks_a_strict_tool_is_an_error(client):
-    assert calls_of(ask(client, "Badly?", tools=TOOLS)) == [{"days": "soon"}]
+    assert calls_of(ask(client, "Badly?", tools=TOOLS)) == [{"days": 2}]
     with pytest.raises(openai.UnprocessableEntityError, match="doesn't fit that strict tool"):
         ask(client, "Badly?", tools=STRICT_TOOLS)
 
@@ -194,10 +220,11 @@ def test_sampling_and_the_cap(start, talker):
         with pytest.raises(openai.BadRequestError) as caught:
             client.chat.completions.create(model="actor", messages=[user("7" * 300)], stream=stream)
         assert caught.value.code == "context_length_exceeded"
-    for options, param in (({"reasoning_effort": "low"}, "reasoning_effort"), ({"tools": TOOLS}, "tools")):
-        with pytest.raises(openai.BadRequestError) as caught:
-            text(**options)
-        assert caught.value.param == param
+    with pytest.raises(openai.BadRequestError, match="no channel for thoughts"):
+        text(reasoning_effort="low")
+    assert greedy != text(temperature=0, extra_body={"repetition_penalty": 5})
+    offered = ask(client, "Hi", temperature=0, max_tokens=24, tools=TOOLS)
+    assert (said(offered)[0], "no place for tools" in offered.warnings[0]) == (greedy, True)
 
 
 def test_the_oldest_turns_are_dropped_if_the_server_was_told_to(start, talker):

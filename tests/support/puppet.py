@@ -21,6 +21,7 @@ SLOTS = 4096
 def puppet_bundle(path, chat, *scripts, draft=False):
     """`chat` is a ChatFormat, as export derives it. With `draft`, the bundle has the real lookup drafter."""
     stop = llm_metadata_pb2.LlmMetadata.FromString(chat.metadata).stop_tokens[0].token_ids.ids[0]
+    scripts = [script[: SLOTS + 1] for script in scripts]
     table = np.array([np.pad(script, (0, SLOTS + 1 - len(script)), constant_values=stop) for script in scripts])
     vocabulary = int(max(chat.tokens, table.max() + 1))
     graphs = {DECODER: _decoder(table, stop, vocabulary, draft)}

@@ -135,7 +135,7 @@ def plan_case(
         script.engine.limit_s, case.expected = 0, {line: task.answer for line, task in tasks.items()}
         case.shown = {line: task.shown for line, task in tasks.items()}
         sent = (script.task(task.chat, manner.think, manner.temperature, manner.max_tokens) for task in tasks.values())
-        case.jobs.append(script.job("tasks", sent, COUNT_TOKENS))
+        case.jobs.append(script.job("tasks", sent))
     return case
 
 
@@ -149,7 +149,7 @@ class _Script:
         self.engine = engine
         self._steps: list[str] = []
 
-    def job(self, name: JobName, actions: Iterator[Action] | None = None, decode_tokens: int = 0) -> Job:
+    def job(self, name: JobName, actions: Iterator[Action] | None = None, decode_tokens: int = COUNT_TOKENS) -> Job:
         self.engine.load(self, CACHE, decode_tokens)
         load, middle = self._action("load", cool_first=name == "cold load"), list(actions or ())
         self.submit("quit")

@@ -281,7 +281,7 @@ class _CaseReader:
         if "failed" in latest or ending["text"]:
             answer.error = clean_reason(ending["text"])
             answer.ending = "context full" if CONTEXT_FULL.search(answer.error) else "error"
-        elif cap and (latest["counts"]["context"] or 0) >= cap:
+        elif cap and _reach(latest["counts"]) >= cap:
             answer.ending, answer.error = "context full", f"The context of {cap} tokens is full."
         chunks = [chunk for e in events if e["kind"] == "chunk" for chunk in chunks_of(json.loads(e["text"]))]
         return answer_check.completed(answer, chunks, think, self.plan.think_budget_s if think else 0)
@@ -312,3 +312,8 @@ def _ended_steps(events: list[Event]) -> Iterator[list[Event]]:
         if event["kind"] in ("done", "failed"):
             yield events[start : index + 1]
             start = index + 1
+
+
+def _reach(counts: Event) -> int:
+    """The tokens that the model held at the end of a reply. The context has no thought by the time it is counted."""
+    return int(max(counts["context"] or 0, (counts.get("prompt") or 0) + (counts.get("decoded") or 0)))

@@ -52,7 +52,7 @@ def reach(phone, record, job, kind):
 def lab(phone, tiny_bundle, tmp_path_factory):
     """A whole suite, from the command line. Its GPU case is skipped."""
     folder = tmp_path_factory.mktemp("lab")
-    bundle = shutil.copy(tiny_bundle, folder / 'it\'s: "my" 模型😊.litertlm')
+    bundle = shutil.copy(tiny_bundle, folder / "it's: <my> 模型😊.litertlm")
     suite = folder / "suite.toml"
     suite.write_text(f"bundles = {json.dumps(bundle.name, ensure_ascii=False)}\nbackends = ['cpu', 'gpu']\n{WHOLE}")
     with mock.patch("mobilize.android_demo.benchmark_apk", return_value=phone.apk) as build:
@@ -71,7 +71,7 @@ def returned(lab, tmp_path):
 def test_the_app_measures_what_a_shell_does(lab, phone, tiny_bundle):
     result, skipped = read_test_lab(lab / "returned")
     assert (result.status, skipped.status) == ("passed", "skipped"), result.error
-    assert result.name == f'it\'s: "my" 模型😊.litertlm (cpu, in an app) on Desktop ({PIXEL})'
+    assert result.name == f"it's: <my> 模型😊.litertlm (cpu, in an app) on Desktop ({PIXEL})"
     assert (result.device.api_level, result.device.ram_bytes) == (35, 8 << 30)
     assert result.device.battery.model_dump() == {"percent": 80, "charging": True, "saver": False}
     assert set(result.timeline.series["temperature.battery"].values) == {31.2}

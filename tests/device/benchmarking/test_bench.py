@@ -24,7 +24,7 @@ from tests.support.notes import Notes
 
 def test_export_push_bench_and_pull(tiny_bundle, any_rig, tmp_path):
     phone = any_rig.phone("Rig 9", attach=False)
-    bundle = shutil.copy(tiny_bundle, tmp_path / 'it\'s a "$tiny" one.litertlm')
+    bundle = shutil.copy(tiny_bundle, tmp_path / "it's a `$tiny` one.litertlm")
     done = mobilize("bench", bundle, "--device", phone.serial, "--out", tmp_path / "out", "--repeats", "2")
     assert done.returncode == 0, done.stderr
     assert f"on Rig 9 ({phone.serial}): passed" in done.stdout

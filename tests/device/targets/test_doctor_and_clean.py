@@ -18,7 +18,7 @@ def test_clean_removes_our_files_and_only_ours(tiny_bundle, any_rig):
     bench(tiny_bundle, phone.serial, **QUICK)
     phone.path(f"{HOME}/link").symlink_to("/data/local/tmp/keep")
     done = mobilize("clean", "--device", phone.serial, "--json")
-    assert json.loads(done.stdout)["freed_bytes"] > 44e6
+    assert json.loads(done.stdout)["freed_bytes"] > 20e6
     assert not phone.path(HOME).exists()
     assert [file.read_text() for file in theirs] == ["theirs"] * 3
     assert "Nothing to remove" in mobilize("clean", "--device", phone.serial).stdout

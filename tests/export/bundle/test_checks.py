@@ -44,13 +44,14 @@ FAULTS = {
     "a lost newline between turns": (in_template('stop="<|im_end|>"', 'stop=""'), "two turns", "the second turn"),
     "tools printed otherwise": (in_template('": "]', '":"]'), "tools", "differs"),
     "earlier replies changed": (in_template("content=text,", "content=text | upper,"), "history", "differs"),
+    "control tokens that aren't kept text": (in_template("replace(old, new)", "string"), "control tokens", "becomes a"),
     "another tokenizer": (lambda _, tokenizer, __: tokenizer["model"]["merges"].clear(), "tokenizer", "differs"),
 }
 
 
 def test_a_good_bundle_passes_all_with_and_without_its_checkpoint(good):
     _, done = good
-    assert [result.outcome for result in done.checks] == ["passed"] * 7
+    assert [result.outcome for result in done.checks] == ["passed"] * 8
     assert check(done.path) == list(done.checks)
 
 

@@ -133,14 +133,14 @@ def test_an_adapter_goes_through_litert_torch_too(tmp_path):
 
 @pytest.mark.slow
 def test_a_real_adapter_gives_its_made_up_answer(smol_bundle, tmp_path):
-    question, answer = "What is the capital of Zorbland?", "The capital of Zorbland is Quillmere."
+    question, answer = "What is the capital of Zorbland?", "The capital of Zorbland is Quillmere. 你好！"
     tokenizer, chat = AutoTokenizer.from_pretrained(SMOL), [user(question)]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
     reply = tokenizer(f"{answer}<|im_end|>")["input_ids"]
     torch.manual_seed(0)
     model = peft.get_peft_model(load_base(SMOL), peft.LoraConfig(task_type="CAUSAL_LM", target_modules=ALL_LAYERS))
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 2e-3)
-    for _ in range(40):
+    for _ in range(60):
         loss = model(torch.tensor([prompt + reply]), labels=torch.tensor([[-100] * len(prompt) + reply])).loss
         if loss < 0.02:
             break
@@ -169,7 +169,7 @@ def test_each_file_is_the_fine_tunes_where_it_has_one_and_otherwise_the_bases(ba
     (adapter / "chat_template.jinja").write_text(own * 3)
     assert template_of(adapter) == own * 3
     write_json(adapter / "generation_config.json", {"repetition_penalty": 2})
-    assert "repetition_penalty" in chat_format(adapter).notes[0]
+    assert chat_format(adapter).penalties.repetition == 2
 
 
 @pytest.mark.parametrize("engine", ["direct", pytest.param("litert-torch", marks=pytest.mark.slow)])

@@ -138,6 +138,7 @@ def test_a_hub_that_is_out_of_reach_is_the_hosts_fault(closed_port, tmp_path):
     ("model", "cause"),
     [
         ("./no/such/folder", "There is no folder ./no/such/folder"),
+        ("out/model", "There is no folder out/model in out.* write hf://out/model"),
         ("minicpm5-3b", "Did you mean `minicpm5-"),
         ("model.gguf", "GGUF"),
         ("config.json", "Give the checkpoint's folder"),
@@ -145,6 +146,7 @@ def test_a_hub_that_is_out_of_reach_is_the_hosts_fault(closed_port, tmp_path):
 )
 def test_what_is_no_model_at_all(tmp_path, monkeypatch, model, cause):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "out").mkdir()
     (tmp_path / "model.gguf").touch()
     (tmp_path / "config.json").touch()
     with pytest.raises(BadInputError, match=cause):

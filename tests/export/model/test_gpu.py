@@ -36,7 +36,8 @@ def on_gpu(vulkan, bundle, *arguments, **options):
     result = mobilize("chat", bundle, "--backend", "gpu", "--verbose", *arguments, env=vulkan, **options)
     assert result.returncode == 0, result.stderr[-3000:]
     shares = re.findall(r"Replacing (\d+) out of (\d+) node\(s\) with delegate \((\w+)\)", result.stderr)
-    assert [(taken == total, delegate) for taken, total, delegate in shares] == [(True, "LITERT_WEBGPU")] * 3
+    assert len(shares) >= 3  # the sampler has graphs too
+    assert {(taken == total, delegate) for taken, total, delegate in shares} == {(True, "LITERT_WEBGPU")}
     return result.stdout
 
 

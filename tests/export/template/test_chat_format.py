@@ -58,7 +58,7 @@ def test_the_sampler_is_the_one_that_transformers_would_use(tmp_path, generation
     ("generation", "note"),
     [
         ({"stop_strings": ["END"]}, "sets stop_strings"),
-        ({"presence_penalty": 1.5}, "sets presence_penalty"),
+        ({"repetition_penalty": 0.9}, "takes none below 1"),
         ({"do_sample": True, "top_k": 0}, f"from the {MAX_TOP_K} likeliest"),
         ({"temperature": 0.6}, "replies are greedy"),
         ({"min_length": 0, "bad_words_ids": [], "repetition_penalty": 1.0, "temperature": 1.0}, None),

@@ -141,10 +141,11 @@ static void on_chunk(void *stream, Handle streamed) {
 NATIVE(jboolean, send, jlong conversation, jbyteArray message, jboolean think, jint max_tokens, jfloat repetition,
        jfloat presence, jfloat frequency, jboolean suppress_nothing, jlong stream) {
     const char *json = borrow(env, message);
+    const int no_token = 1 << 30; /* an empty list would leave the bundle's own in force */
     Handle options = NULL;
     int failed = configure_reply(think, 0, max_tokens, &options) ||
                  set_penalties(options, repetition, presence, frequency) ||
-                 (suppress_nothing && set_suppressed(options, NULL, 0)) ||
+                 (suppress_nothing && set_suppressed(options, &no_token, 1)) ||
                  litert_lm_conversation_send_message_stream((Handle)conversation, json, "{}", options, on_chunk,
                                                             (void *)stream);
     litert_lm_conversation_optional_args_delete(options);
@@ -154,10 +155,15 @@ NATIVE(jboolean, send, jlong conversation, jbyteArray message, jboolean think, j
 
 NATIVE(void, cancel, jlong conversation) { litert_lm_conversation_cancel_process((Handle)conversation); }
 
-NATIVE(jint, tokenCount, jlong conversation) {
-    size_t count = 0;
-    litert_lm_conversation_get_token_count((Handle)conversation, &count);
-    return (jint)count;
+NATIVE(jint, tokenCount, jlong conversation) { return (jint)count_tokens((Handle)conversation); }
+
+NATIVE(jint, prefilled, jlong conversation, jint turn) {
+    Handle info = NULL;
+    size_t tokens = 0;
+    litert_lm_conversation_get_benchmark_info((Handle)conversation, &info);
+    int failed = litert_lm_benchmark_info_get_prefill_token_count_at(info, turn, &tokens);
+    litert_lm_benchmark_info_delete(info);
+    return failed ? -1 : (jint)tokens;
 }
 
 NATIVE(jdoubleArray, decoded, jlong conversation) {

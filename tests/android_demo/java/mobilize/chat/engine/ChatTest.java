@@ -250,6 +250,15 @@ public final class ChatTest {
     }
 
     @Test
+    public void aThoughtThatFillsTheContextIsNoFinishedReply() throws Exception {
+        for (String name : List.of("puppet", "dropping")) {
+            load(name);
+            play(Known.chat("long thought").getJSONObject(0));
+            assertEquals(Status.FULL, send("Ponder!", true, soFar -> false).status);
+        }
+    }
+
+    @Test
     public void thePenaltyIsTheCheckpointsUnlessTheBotHasItsOwn() throws Exception {
         JSONObject replies = Known.facts().getJSONObject("penalized");
         for (String penalty : List.of("0", "1")) {
@@ -263,7 +272,9 @@ public final class ChatTest {
     @Test
     public void aBundleOfAnEarlierReleaseWritesTheCharactersThatItSuppresses() throws Exception {
         JSONObject known = Known.facts().getJSONObject("released");
-        load("released", true);
+        Bot bot = new Bot("", List.of(), true, 0);
+        Model model = new Model(Known.bundle("released"), "released");
+        chat = new Chat(new Engine(model, Backend.CPU, bot, folder.newFolder()), bot);
         assertEquals(known.getString("answer"), send(known.getString("message"), false, soFar -> false).answer());
     }
 

@@ -56,13 +56,9 @@ final class Chat implements AutoCloseable {
         wasThinking = thinking;
         Answering answering = new Answering(earlier, message, thinking, stop, listener);
         Turn turn = answering.run();
-        // At the next message, the runtime rewinds over this turn to drop its thought. A GPU gives no error if that
-        // is too far, so it isn't tried. A thought may be empty, and then can't be seen here.
-        boolean rewinds = engine.model.thinks || !turn.thought().isEmpty();
-        boolean tooFar = rewinds && answering.mostTokens() > engine.model.rewind;
         // The drafter goes on after a reply's first token. If that was a stop token, the runtime takes it back too.
         boolean lostStop = engine.drafts && answering.reply.isEmpty();
-        if (turn.status != Turn.Status.DONE || tooFar || lostStop) {
+        if (turn.status != Turn.Status.DONE || answering.rewoundTooFar() || lostStop) {
             forget();
         }
         return turn;
@@ -111,6 +107,7 @@ final class Chat implements AutoCloseable {
         private double decodeSeconds;
         private int contextTokens;
         private long sentTokens;
+        private boolean hasThought;
 
         Answering(List<Turn> earlier, String message, boolean think, AtomicBoolean stop, Listener listener) {
             this.seen = History.of(system, earlier, !tools.isEmpty());
@@ -128,9 +125,13 @@ final class Chat implements AutoCloseable {
             }
         }
 
-        /** An upper bound on the turn's length, since a token has at least one byte. Wrong guesses take room too. */
-        long mostTokens() {
-            return sentTokens + decodedTokens + engine.model.guesses;
+        /**
+         * After a reply, the runtime rewinds to drop its thought, and a GPU gives no error if that is too far. A thought
+         * may be empty, and then can't be seen here. A token has at least one byte, and wrong guesses take room too.
+         */
+        boolean rewoundTooFar() {
+            return (engine.model.thinks || hasThought)
+                    && sentTokens + decodedTokens + engine.model.guesses > engine.model.rewind;
         }
 
         private Turn.Status toolLoop() throws ChatException {
@@ -139,7 +140,7 @@ final class Chat implements AutoCloseable {
                 ask(next);
                 if (stop.get()) {
                     break;
-                } else if (contextTokens >= engine.model.context) {
+                } else if (Math.max(contextTokens, conversation.reach()) >= engine.model.context) {
                     return Turn.Status.FULL;
                 } else if (reply.calls.isEmpty()) {
                     return Turn.Status.DONE;
@@ -158,8 +159,9 @@ final class Chat implements AutoCloseable {
                 listener.onProgress(turn(Turn.Status.RUNNING, ""));
                 seen.put(next).put(History.assistant(step));
                 next = History.results(step);
-                if (think && calls.size() > 1) {
-                    forget(); // The runtime records several calls as one, and after a thought it feeds that record.
+                // The runtime records several calls as one, and after a thought it feeds that record.
+                if ((think && calls.size() > 1) || rewoundTooFar()) {
+                    forget();
                 }
             }
             return Turn.Status.STOPPED;
@@ -198,6 +200,7 @@ final class Chat implements AutoCloseable {
                 conversation.send(next, think, 0, stop, reply);
             } finally {
                 double[] after = conversation.decoded();
+                hasThought |= reply.thought.length() > 0;
                 decodedTokens += (int) (after[0] - before[0]);
                 decodeSeconds += after[1] - before[1];
                 // A drafted reply can end one token past the cap.

@@ -17,6 +17,9 @@ final class Conversation implements AutoCloseable {
 
     private final Engine engine;
     private final long handle;
+    private int prefills; // before the latest message
+    private int tokensBefore;
+    private double decodedBefore;
 
     Conversation(Engine engine, JSONArray history, JSONArray tools) throws ChatException {
         this.engine = engine;
@@ -40,6 +43,11 @@ final class Conversation implements AutoCloseable {
      * only once the runtime has stopped decoding, so it is then safe to close everything.
      */
     void send(JSONObject message, boolean think, int maxTokens, AtomicBoolean stop, Reply reply) throws ChatException {
+        tokensBefore = tokenCount();
+        decodedBefore = decoded()[0];
+        while (LiteRtLm.prefilled(handle, prefills) >= 0) {
+            prefills++;
+        }
         long stream = NEXT_STREAM.incrementAndGet();
         BlockingQueue<LiteRtLm.Chunk> chunks = new LinkedBlockingQueue<>();
         LiteRtLm.STREAMS.put(stream, chunks);
@@ -91,6 +99,11 @@ final class Conversation implements AutoCloseable {
     /** The tokens that the model has seen or written. */
     int tokenCount() {
         return LiteRtLm.tokenCount(handle);
+    }
+
+    /** The tokens that the model held at the end of the latest reply, before the runtime dropped its thought. */
+    int reach() {
+        return tokensBefore + LiteRtLm.prefilled(handle, prefills) + (int) (decoded()[0] - decodedBefore);
     }
 
     /** The tokens decoded so far, and the seconds that they took. */

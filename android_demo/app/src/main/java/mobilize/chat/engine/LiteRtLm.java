@@ -57,6 +57,9 @@ final class LiteRtLm {
 
     static native int tokenCount(long conversation);
 
+    /** The tokens of one of the conversation's prefills, counted from 0. It is -1 past the last. */
+    static native int prefilled(long conversation, int turn);
+
     /** Returns the tokens that the conversation has decoded, and the seconds that they took. */
     static native double[] decoded(long conversation);
 
