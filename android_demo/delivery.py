@@ -97,7 +97,7 @@ def build_app(
     if read.guesses and read.sampler().top_k > 1 and not greedy:
         progress.note(f"{read.path} samples its replies, so the app won't use its drafter. Add --greedy to use it.")
     if read.guesses and penalties != Penalties():
-        progress.note("A drafter can't apply a penalty, so the app won't use it. --repetition-penalty 1 is none.")
+        progress.note("With a penalty, the app won't use the drafter. --repetition-penalty 1 is none.")
     if read.has_unguarded_state:
         progress.note(
             f"{read.path} has layers with a running state, which LiteRT-LM never clears, so the app's replies may "

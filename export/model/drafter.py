@@ -45,7 +45,7 @@ def history_name(layers: int) -> str:
 def embedder() -> ModelFile:
     """An embedding holds the bits of an int32 id, and not its value as a float.
 
-    LiteRT-LM 0.18.1 skips the embedder for a reply's last token when a prefill follows, and writes just those bits.
+    LiteRT-LM skips the embedder for a reply's last token when a prefill follows, and writes just those bits.
     """
     model = ModelFile()
     for name, count in (("decode_embedder", 1), (f"prefill_embedder_{LONGEST_STEP}", LONGEST_STEP)):

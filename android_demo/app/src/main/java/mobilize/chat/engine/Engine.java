@@ -14,7 +14,7 @@ final class Engine implements AutoCloseable {
     /** The sampler's. With 1, replies are greedy. */
     final int topK;
     final float repetitionPenalty;
-    /** Whether replies use the bundle's drafter. The runtime then decodes greedily, and applies no penalty. */
+    /** Whether replies use the bundle's drafter, which is known to be exact only for plain greedy ones. */
     final boolean drafts;
     /** Whether the thinking switch also changes the start of the prompt, as SmolLM3's does. */
     final boolean switchChangesStart;
