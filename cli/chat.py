@@ -140,7 +140,10 @@ def _one_message(prompt: str | None, file: Path | None) -> str | None:
     """The only message of this chat. None if its messages are the lines of standard input."""
     from mobilize.text_files import MAX_BYTES, read_text
 
-    if str(file) != "-" and (prompt is not None or file) and streams.input_is_waiting():
+    is_unread = str(file) != "-" and (prompt is not None or file is not None)
+    if is_unread and streams.input_may_come():
+        TerminalProgress().note("Standard input is a pipe, which isn't read. `--file -` sends it with the prompt.")
+    if is_unread and streams.input_is_waiting():
         raise BadInputError(
             "Standard input has text, which the model would never see. Add `--file -` to send it with the prompt, or "
             f"`< {os.devnull}` to leave it out."

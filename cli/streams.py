@@ -3,6 +3,7 @@
 import errno
 import io
 import os
+import select
 import stat
 import struct
 import sys
@@ -45,6 +46,13 @@ def prepare() -> None:
 def reader_has_gone() -> bool:
     raw = getattr(getattr(sys.stdout, "buffer", None), "raw", None)
     return isinstance(raw, _Output) and raw.reader_has_gone
+
+
+def input_may_come() -> bool:
+    """Whether standard input is a pipe that is empty and still open. A slow program and an idle one look alike."""
+    with suppress(OSError):
+        return sys.platform != "win32" and stat.S_ISFIFO(os.fstat(0).st_mode) and not select.select([0], [], [], 0)[0]
+    return False
 
 
 def input_is_waiting() -> bool:

@@ -81,7 +81,8 @@ class _Typing:
             choices = [choice for node in self._nodes(schemas) for choice in _choices(node)]
             with suppress(MismatchError):
                 value = self.value(read_value(text), schemas)
-                if text not in choices and not isinstance(value, str) and (value is None or value in choices):
+                is_null = value is None and text.strip() in ("null", "None")  # as templates print it
+                if text not in choices and not isinstance(value, str) and (is_null or value in choices):
                     return value
         return str(text)
 

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from mobilize.errors import BadInputError
 from mobilize.grammar import Grammar
-from mobilize.patterns import for_python, pieces_of, unusable
+from mobilize.patterns import matches, pieces_of, unusable
 from mobilize.schemas import checker, require_schema
 from mobilize.spelling import InexpressibleError, Spelling
 
@@ -55,7 +55,7 @@ class _Pattern(Constraint):
             raise unusable(self._source, str(error)) from error
 
     def is_finished(self, text: str) -> bool:
-        return re.fullmatch(for_python(self._source), text) is not None
+        return matches(self._source, text, whole=True)
 
     def fault(self, text: str) -> str | None:
         return None if self.is_finished(text) else "it doesn't match"

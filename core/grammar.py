@@ -12,12 +12,13 @@ from typing import Any
 
 from mobilize.errors import BadInputError
 from mobilize.patterns import Piece, pieces_of
-from mobilize.schemas import pattern_of, rewritten, target_of
+from mobilize.schemas import pattern_of, require_schema, rewritten, target_of
 from mobilize.spelling import DECOY, InexpressibleError, Spelling
 
 # LLGuidance writes a rule for each place in a list that has a bound on its length, so a schema gets this many in all.
 MAX_COUNTED_ITEMS = 4096
 MAX_COUNTED_CHARACTERS = 100_000  # no reply is longer, so a higher bound on a string's length changes nothing
+MAX_EXACT = 2**53  # LLGuidance holds numbers as doubles
 
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _OWN_FORMATS = ("duration", "ipv6")  # LLGuidance knows these, and `FORMATS` doesn't
@@ -55,7 +56,7 @@ class Grammar:
             return False
         if self._no_stop and not self._merges and schema.keys() <= _NOTES:
             return {"$ref": _ANY}
-        node = {key: schema[key] for key in ("type", *(() if self._loose else _BOUNDS)) if key in schema}
+        node = ({"type": schema["type"]} if "type" in schema else {}) | ({} if self._loose else _bounds(schema))
         if "$ref" in schema:
             node["$ref"] = self._reference(schema["$ref"])
         parts = [*map(self._node, schema.get("allOf", ())), *self._choices(schema), *self._string(schema)]
@@ -67,6 +68,8 @@ class Grammar:
         if reference not in self._names:
             if not isinstance(target := target_of(reference, self._root), Mapping | bool):
                 raise BadInputError(f"The JSON Schema has no part at its `$ref` {reference!r:.200}. Define it there.")
+            if isinstance(target, dict):  # it may stand under a key that no validator looks at
+                require_schema(target, f"The part {reference!r:.200} of the JSON Schema")
             name = self._names[reference] = f"part{len(self._names)}"
             self._definitions[name] = self._node(target)
         return f"#/$defs/{self._names[reference]}"
@@ -79,10 +82,12 @@ class Grammar:
 
     def _is_respelled(self, value: Any) -> bool:
         text = json.dumps(value, separators=(",", ":"), ensure_ascii=False)
-        return self._spelling.text(text) != text
+        return self._spelling.text(text) != text or (isinstance(value, int) and abs(value) > MAX_EXACT)
 
     def _exactly(self, value: Any) -> Any:
-        """A grammar that only this value fits."""
+        """A grammar that only this value fits, unless it is a number that LLGuidance would round."""
+        if isinstance(value, int):
+            return {"type": "integer"}
         if isinstance(value, str):
             return {"type": "string", "pattern": self._pattern(f"^{re.escape(value)}$")}
         if isinstance(value, list):
@@ -162,6 +167,13 @@ class Grammar:
                 properties |= {spelled[:i] + DECOY: True for i, letter in enumerate(spelled) if not letter.isascii()}
             properties[spelled] = self._node(schema)
         return properties
+
+
+def _bounds(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """LLGuidance writes a bounded number with no exponent, which turns 1e-05 into 1. One bound isn't worth that."""
+    bounds = {key: schema[key] for key in _BOUNDS if key in schema and abs(schema[key]) <= MAX_EXACT}
+    is_enclosed = all(any(side in key.lower() for key in bounds) for side in ("minimum", "maximum"))
+    return bounds if is_enclosed or "multipleOf" in bounds or not _is_a(schema, "number") else {}
 
 
 def _merges(node: Mapping[str, Any]) -> bool:

@@ -5,7 +5,7 @@ Models mix the two, and write line breaks inside strings, so this takes more tha
 
 import re
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 MAX_DEPTH = 32
@@ -134,7 +134,8 @@ class Cursor:
             raise self.ran_out()
         self.place = match.end()
         try:  # joins the two escapes of an emoji, and refuses one of them alone
-            return _ESCAPE.sub(_unescaped, match[1]).encode("utf-16", "surrogatepass").decode("utf-16")
+            text = _ESCAPE.sub(partial(_unescaped, in_json=quote == '"'), match[1])
+            return text.encode("utf-16", "surrogatepass").decode("utf-16")
         except UnicodeError as error:
             raise MismatchError from error
 
@@ -170,6 +171,8 @@ def _string_body(quote: str) -> re.Pattern[str]:
     return re.compile(rf"((?:[^\\{quote[0]}]++|\\.|(?!{quote}){quote[0]})*+){quote}", re.DOTALL)
 
 
-def _unescaped(match: re.Match[str]) -> str:
+def _unescaped(match: re.Match[str], in_json: bool) -> str:
     """An escape that neither language has keeps its backslash, as the `\\d` of a regular expression needs."""
+    if match[1] == "/" and not in_json:
+        return match[0]
     return chr(int(match[1][1:], 16)) if len(match[1]) > 1 else _ESCAPED.get(match[1], match[0])

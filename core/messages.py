@@ -5,10 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from mobilize.errors import BadInputError
+from mobilize.text_files import parse_json
 
 Message = Mapping[str, Any]
 
 _ROLES = ("system", "user", "assistant", "tool")
+_CALL = "The text of a tool call's `arguments`"
 _BODIES = ("content", "tool_calls", "channels", "reasoning_content")
 
 
@@ -22,18 +24,18 @@ def for_runtime(message: str | Message) -> Message:
     parts = content if isinstance(content, list) else []
     typed = parts and all(isinstance(part, Mapping) and part.get("type") in ("text", "tool_response") for part in parts)
     if fields["role"] == "tool" and not isinstance(content, str) and not typed:
-        fields["content"] = _as_json(content)
+        fields["content"] = _as_json(content, allow_nan=True)
     elif any(isinstance(part, Mapping) and part.get("type") == "text" and part.get("text") is None for part in parts):
         raise BadInputError(f"A part of the type `text` needs its `text`: {content!r:.200}")
     if calls := fields.get("tool_calls"):
         try:
             fields["tool_calls"] = [
-                {**call, "function": {**call["function"], "arguments": json.loads(arguments)}}
+                {**call, "function": {**call["function"], "arguments": parse_json(arguments or "{}", _CALL)}}
                 if isinstance(arguments := call["function"].get("arguments"), str)
                 else call
                 for call in calls
             ]
-        except (KeyError, ValueError, TypeError, AttributeError) as error:
+        except (KeyError, TypeError, AttributeError) as error:
             raise BadInputError(f"A tool call needs a `function` whose `arguments` are JSON: {calls!r:.200}") from error
     _as_json(fields)
     return fields
@@ -83,9 +85,9 @@ def _checked(message: object) -> dict[str, Any]:
     return {**message, "role": role}
 
 
-def _as_json(value: object) -> str:
+def _as_json(value: object, allow_nan: bool = False) -> str:
     try:
-        text = json.dumps(value, ensure_ascii=False)
+        text = json.dumps(value, ensure_ascii=False, allow_nan=allow_nan)
         text.encode()
     except UnicodeEncodeError as error:
         near = text[max(0, error.start - 20) : error.end].rpartition('"')[2]

@@ -5,8 +5,8 @@ Only the structure is read here. The `regex` package says which characters each 
 
 import functools
 import sys
-from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, NamedTuple
 
 import regex
 
@@ -15,6 +15,8 @@ from mobilize.errors import BadInputError
 Ranges = tuple[tuple[int, int], ...]  # of code points, with both ends
 
 MAX_CHARACTERS = 20_000
+MAX_WRITTEN_OUT = 200_000  # `regex` writes out each repeat that must match, as in a{1000}
+MAX_SECONDS = 1
 
 # The name of the group that matches is the kind of the piece.
 _PIECE = regex.compile(
@@ -54,6 +56,8 @@ def pieces_of(pattern: str) -> list[Piece]:
     try:
         plain = _BRACED_CODE.sub(lambda code: f"\\U{int(code[1], 16):08x}", pattern)
         pieces = list(_pieces(plain))
+        if _written_out(pieces) > MAX_WRITTEN_OUT:
+            raise ValueError(f"its repeats count more than {MAX_WRITTEN_OUT:,} characters, which is the limit")
         regex.compile("".join("." if piece.kind == "set" else _in_python(piece) for piece in pieces))
     except (regex.error, RecursionError, OverflowError, ValueError) as error:
         raise unusable(pattern, str(getattr(error, "msg", error))) from error
@@ -64,9 +68,34 @@ def unusable(pattern: str, why: str) -> BadInputError:
     return BadInputError(f"The regular expression {pattern!r:.200} can't be used: {why}.")
 
 
-def for_python(pattern: str) -> str:
-    """The pattern for `re`, with each set written out, so that `re` allows the very characters that a grammar does."""
-    return "(?a)" + "".join(map(_in_python, pieces_of(pattern)))
+def matches(pattern: str, text: str, whole: bool = False) -> bool:
+    """Backtracking takes long only on a text that nearly matches, so one that runs out of time counts as no match."""
+    search = _compiled(pattern).fullmatch if whole else _compiled(pattern).search
+    try:
+        return search(text, timeout=MAX_SECONDS, concurrent=True) is not None
+    except TimeoutError:
+        return False
+
+
+@functools.lru_cache(64)
+def _compiled(pattern: str) -> Any:
+    """Each set is written out, so that it allows the very characters that it does in a grammar."""
+    return regex.compile("(?a)" + "".join(map(_in_python, pieces_of(pattern))), cache_pattern=False)
+
+
+def _written_out(pieces: Iterable[Piece]) -> int:
+    groups = [[0]]  # for each open group, the length of each of its parts
+    for piece in pieces:
+        if piece.kind in ("open", "look"):
+            groups.append([0])
+        elif piece.kind == "close" and len(groups) > 1:
+            length = sum(groups.pop())
+            groups[-1].append(length)
+        elif piece.kind == "repeat":
+            groups[-1][-1] *= max(1, int(regex.match(r"\{?(\d*)", piece.text)[1] or 0))
+        else:
+            groups[-1].append(1)
+    return sum(map(sum, groups))
 
 
 def _in_python(piece: Piece) -> str:

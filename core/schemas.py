@@ -1,13 +1,15 @@
 """JSON Schemas: reading one, following its references, and checking a value against it."""
 
 import json
+import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 from mobilize.errors import BadInputError
-from mobilize.patterns import for_python
+from mobilize.patterns import matches, pieces_of
 from mobilize.text_files import parse_json, read_text
 
 MAX_CHARACTERS = 200_000
@@ -27,17 +29,22 @@ _DAY = r"(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)
 _DATE = rf"(?:{_YEAR}-{_DAY}|(?:\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
 _HOUR = r"(?:[01]\d|2[0-3]):[0-5]\d"
 _TIME, _ZONE = rf"{_HOUR}:[0-5]\d(?:\.\d{{1,9}})?", rf"(?:Z|[+-]{_HOUR})"
-_LABEL = r"[A-Za-z0-9](?:[A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
-_HOST, _BYTE = rf"{_LABEL}(?:\.{_LABEL})*", r"(?:25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
-_IN_URI = r"(?:[\w.~!$&'()*+,;=:@/?#-]|%[0-9A-Fa-f]{2})"
-_URI = rf"(?:[a-z][a-z0-9+.-]{{0,20}}://{_HOST}(?::\d{{1,4}})?(?:[/?#]{_IN_URI}*)?|(?:mailto|tel|urn|data|file):{_IN_URI}+)"
+_LETTER = r"[^\x00-/:-@\[-^`{-\xa0]"  # a letter, a digit or _, in any script
+_LABEL = rf"{_LETTER}+(?:-+{_LETTER}+)*"
+_HOST = rf"{_LABEL}(?:\.{_LABEL})*"
+_BYTE = r"(?:25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+_PORT = r"(?:\d{1,4}|[1-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5])"
+_IN_URI = r'[^\x00- "<>\\\x7f]'
+_AUTHORITY = rf"(?:[\w.~%!$&'()*+,;=:-]+@)?(?:{_HOST}\.?|\[[0-9a-fA-F:.]+\])(?::{_PORT})?"
+_URI = rf"[A-Za-z][A-Za-z0-9+.-]{{0,31}}:(?://{_AUTHORITY}(?:[/?#]{_IN_URI}*)?|(?:///|/?[\w+%?-]){_IN_URI}*)"
+_IN_MAILBOX = rf"(?:{_LETTER}|[!#$%&'*+/=?^`{{|}}~-])"
 _UUID = r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 # What a reply may write for each `format`. Any other format only describes a string.
 FORMATS = {
     "date": _DATE,
     "time": f"{_TIME}{_ZONE}?",
     "date-time": f"{_DATE}T{_TIME}{_ZONE}",
-    "email": rf"[\w+-]+(?:\.[\w+-]+)*@{_HOST}\.[A-Za-z]{{2,24}}",
+    "email": rf"{_IN_MAILBOX}+(?:\.{_IN_MAILBOX}+)*@{_LABEL}(?:\.{_LABEL})+",
     "hostname": _HOST,
     "ipv4": rf"{_BYTE}(?:\.{_BYTE}){{3}}",
     "uri": _URI,
@@ -107,40 +114,65 @@ def pattern_of(node: Mapping[str, Any]) -> str | None:
 
 def checker(schema: Mapping[str, Any], formats: bool = False) -> Callable[[Any], str | None]:
     """A function that says why a value doesn't fit a schema, or None if it does. `formats` holds it to `FORMATS`."""
+    from jsonschema import ValidationError, validators
     from referencing import Registry
     from referencing.exceptions import Unresolvable
 
-    sources: dict[str, str] = {}  # of each pattern that is written out
+    def pattern(_: Any, given: str, value: Any, node: Mapping[str, Any]) -> Iterator[Any]:
+        expected = pattern_of(node) if formats else node.get("pattern")
+        if isinstance(value, str) and expected and not matches(expected, value):
+            yield ValidationError(f"{value!r:.100} does not match {node.get('format') or repr(given)}")
 
-    def written_out(pattern: str) -> str:
-        sources[text := for_python(pattern)] = pattern
-        return text
+    def multiple_of(validator: Any, step: float, value: Any, _: Any) -> Iterator[Any]:
+        if validator.is_type(value, "number") and (
+            abs(value) == math.inf or Fraction(str(value)) % Fraction(str(step))
+        ):
+            yield ValidationError(f"{value} is not a multiple of {step}")
 
-    def for_jsonschema(node: dict[str, Any]) -> dict[str, Any]:
-        if pattern := pattern_of(node) if formats else node.get("pattern"):
-            node["pattern"] = written_out(pattern)
-        if "patternProperties" in node:  # jsonschema joins these with |, so they can't each begin with flags
-            patterned = node["patternProperties"].items()
-            node["patternProperties"] = {f"(?a:{written_out(key)[4:]})": each for key, each in patterned}
-        return node
-
-    validator = _validator(schema)(rewritten(schema, for_jsonschema), registry=Registry())
+    # jsonschema's own use `re`, which lacks some syntax and can take hours, and take 19.99 for no multiple of 0.01.
+    keywords = {"pattern": pattern, "format": pattern, "multipleOf": multiple_of}
+    keywords |= {"patternProperties": _patterned, "additionalProperties": _additional}
+    rewritten(schema, lambda node: [*map(pieces_of, _patterns_in(node))])  # refuses one that can't be used
+    without_draft = {key: value for key, value in schema.items() if key != "$schema"}  # or `$ref: #` would switch back
+    validator = validators.extend(_validator(schema), keywords)(without_draft, registry=Registry())
 
     def why(value: Any) -> str | None:
         try:
-            if (error := next(validator.iter_errors(value), None)) is None:
-                return None
+            error = next(validator.iter_errors(value), None)
         except (Unresolvable, RecursionError, re.error) as cause:
             raise BadInputError(f"The JSON Schema has a `$ref` or a pattern that can't be used: {cause}.") from cause
-        if error.validator == "pattern":
-            expected = error.schema.get("format") or repr(sources[error.validator_value])
-            return f"at {error.json_path}, {error.instance!r:.100} does not match {expected}"
-        return f"at {error.json_path}, {error.message}"
+        return error and f"at {error.json_path}, {error.message}"
 
     return why
 
 
-def _validator(schema: Mapping[str, Any]) -> Any:
-    from jsonschema import Draft202012Validator, validators
+def _patterns_in(node: Mapping[str, Any]) -> list[str]:
+    return [*filter(None, [node.get("pattern")]), *node.get("patternProperties", ())]
 
-    return validators.validator_for(schema, Draft202012Validator)
+
+def _patterned(validator: Any, schemas: Mapping[str, Any], value: Any, _: Any) -> Iterator[Any]:
+    for key in value if isinstance(value, dict) else ():
+        for schema in (each for pattern, each in schemas.items() if matches(pattern, key)):
+            yield from validator.descend(value[key], schema, path=key)
+
+
+def _additional(validator: Any, schema: Any, value: Any, node: Mapping[str, Any]) -> Iterator[Any]:
+    from jsonschema import ValidationError
+
+    for key in value if isinstance(value, dict) else ():
+        if key in node.get("properties", ()) or any(matches(each, key) for each in node.get("patternProperties", ())):
+            continue
+        if schema is False:
+            yield ValidationError(f"the key {key!r:.100} is not allowed")
+        else:
+            yield from validator.descend(value[key], schema, path=key)
+
+
+def _validator(schema: Mapping[str, Any]) -> Any:
+    """A schema that names no draft follows the latest, unless it writes a tuple in the earlier way."""
+    from jsonschema import Draft201909Validator, Draft202012Validator, validators
+
+    items: list[Any] = []
+    rewritten(schema, lambda node: items.append(node.get("items")))
+    is_older = any(isinstance(each, list) for each in items)
+    return validators.validator_for(schema, Draft201909Validator if is_older else Draft202012Validator)

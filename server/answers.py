@@ -57,19 +57,25 @@ def _reply(engine: ChatEngine, question: Question, cancel: threading.Event) -> I
 
 
 def _own_calls(engine: ChatEngine, question: Question, cancel: threading.Event) -> list[Chunk | Usage]:
-    """The reply without its text, if the model makes calls that the request allows. Otherwise nothing."""
+    """The reply, if the model makes calls that the request allows. Otherwise nothing.
+
+    Clients parse the text of a reply that has a `response_format`. So words around its calls are left out, unless a
+    broken call is among them.
+    """
     kept, text, called = list[Chunk](), "", False
     allowed = {tool["function"]["name"] for tool in question.forced or question.tools}
     free = question.sending | {"json_schema": None, "stop": ()}
     with closing(_asked(engine, question, free, cancel)) as reply, suppress(CheckFailedError):
         for content in reply:
             if isinstance(content, Usage):
+                calls = engine.bundle.call_format
+                if not (question.forced or (calls and calls.opening in text)):
+                    kept = [chunk for chunk in kept if chunk.kind != "text"]
                 return [*kept, content] if called or cancel.is_set() else []
             if content.kind == "text":
                 text = (text + content.text).lstrip()
                 if not called and (len(text) > MAX_PREAMBLE or text.startswith(("{", "[", "```"))):
                     break
-                continue
             if content.kind == "tool_call" and (content.text not in allowed or _misfit(content, question.forced)):
                 break
             kept.append(content)

@@ -85,6 +85,11 @@ def test_a_latin_1_byte_is_refused_in_a_message_and_harmless_in_a_file_name(tmp_
 def test_piped_input_may_start_with_a_byte_order_mark_and_is_never_dropped_in_silence():
     assert mobilize("chat", BUNDLE, input="\ufeff/exit\nCapital of France?\n").stdout == ""
     assert "Add `--file -`" in mobilize("chat", BUNDLE, "-p", "Summarise:", input="A text.").stderr
+    reading, writing = os.pipe()
+    assert "a pipe, which isn't read" in mobilize("chat", BUNDLE, "-p", "Hi", "--max-tokens", 1, stdin=reading).stderr
+    os.close(writing)
+    assert not mobilize("chat", BUNDLE, "-p", "Hi", "--max-tokens", 1, stdin=reading).stderr
+    os.close(reading)
 
 
 def test_piped_lines_may_end_in_any_way(trained_bundle):

@@ -21,7 +21,7 @@ from mobilize.constraints import Constraint
 from mobilize.export import export
 from mobilize.export.template.chat_format import read_chat_format
 from mobilize.grammar import _without
-from mobilize.patterns import for_python, pieces_of
+from mobilize.patterns import matches, pieces_of
 from mobilize.runtime import Engine
 from mobilize.schemas import read_schema
 from mobilize.spelling import Spelling
@@ -99,6 +99,8 @@ def test_a_constraint_that_cannot_be_used_is_refused_and_the_chat_goes_on(start,
             ({"json_schema": {"type": "text"}}, "not valid: at \\$.type"),
             ({"regex": "(?=a)a"}, "look-arounds"),
             ({"json_schema": {"type": "array", "minItems": 2, "maxItems": 1}}, "can't hold a reply"),
+            ({"json_schema": {"$ref": "#/parts/x", "parts": {"x": {"maxItems": "3"}}}}, "is not valid"),
+            ({"json_schema": {"pattern": "^(a{1000}){1000}$"}}, "more than 200,000"),
             ({"json_schema": {"$ref": "#/$defs/absent"}}, "no part at its `\\$ref`"),
         ):
             with pytest.raises(BadInputError, match=cause):
@@ -133,6 +135,16 @@ ENFORCED, CHECKED = "enforced", "checked"
 # A schema, a value of `v` that fits, one that doesn't, and what stops that one.
 EMITTED = {
     "AnyUrl": (of_pydantic(pydantic.AnyUrl), "https://example.com/a?b=1", "see the site", ENFORCED),
+    "a port": (of_pydantic(pydantic.AnyUrl), "http://localhost:18080/é?a[]=1", "http://a:65536", ENFORCED),
+    "a password": (of_pydantic(pydantic.AnyUrl), "postgres://bob:pw@[::1]/shop", "postgres://", ENFORCED),
+    "no host": (of_pydantic(pydantic.AnyUrl), "sms:+123", "123", ENFORCED),
+    "an apostrophe": (of_zod({"type": "string", "format": "email"}), "sean.o'brien@bücher.de", "sean@home", ENFORCED),
+    "an exponent": (of_pydantic(pydantic.NonNegativeFloat), 1e-05, -1.5, CHECKED),
+    "two bounds": (of_zod({"type": "number", "minimum": 0, "exclusiveMaximum": 1}), 0.5, 1.5, ENFORCED),
+    "64 bits": (of_zod({"type": "integer", "minimum": 0, "maximum": 2**64 - 1}), 2**64 - 1, 2**64, CHECKED),
+    "a long id": (of_zod({"enum": [1234567890123456789]}), 1234567890123456789, 7, CHECKED),
+    "cents": (of_zod({"type": "number", "multipleOf": 0.01}), 19.99, 19.999, ENFORCED),
+    "a tuple of any draft": (of_pydantic(list) | {"properties": {"v": {"items": [{"const": 1}]}}}, [1], [2], ENFORCED),
     "bytes": (of_pydantic(bytes), "a b", 1, ENFORCED),
     "set": (of_pydantic(set[int]), [1, 2], [1, 1], CHECKED),
     "dict of an enum": (of_pydantic(dict[Color, int]), {"dark blue": 1}, {"green": 1}, ENFORCED),
@@ -214,6 +226,15 @@ def test_a_date_is_one_that_the_calendar_has(year, month, day):
     assert (Constraint.of({"format": "date"}, None).fault(json.dumps(text)) is None) == is_real
 
 
+@pytest.mark.parametrize("pattern", ["^([A-Za-z]+ ?)*$", r"^(\w|[a-z]| )*$"])
+def test_a_text_that_nearly_matches_does_not_take_for_ever(pattern):
+    text = "Quarterly planning meeting with the international marketing department"
+    of_key = {"patternProperties": {pattern: True}, "additionalProperties": False}
+    for schema, form in (({"pattern": pattern}, '"{}"'), (of_key, '{{"{}": 1}}')):
+        faults = [Constraint.of(schema, None).fault(form.format(text + end)) for end in ("", "!")]
+        assert [fault is None for fault in faults] == [True, False]
+
+
 ATOMS = ["a", "B", "é", ".", r"\d", r"\W", r"\.", "[^a-c]", r"[]\s-]", r"\x41", "(?:a|)", "(?i:b)", "(?P<n>7)", " "]
 
 
@@ -228,7 +249,7 @@ def test_a_pattern_that_is_written_out_matches_what_it_did(flags, atoms, text):
         expected = bool(re.fullmatch(pattern, text, re.ASCII))
     except re.error:
         reject()
-    assert bool(re.fullmatch(for_python(pattern), text)) == expected
+    assert matches(pattern, text, whole=True) == expected
 
 
 @pytest.fixture(scope="module")

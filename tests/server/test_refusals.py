@@ -34,6 +34,11 @@ def refusal(response):
     return response.status_code, error["param"], error["message"]
 
 
+def after_a_call(arguments):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "weather", "arguments": arguments}}]}
+    return [user("Hi"), call, {"role": "tool", "content": "sun"}]
+
+
 def schema(**keywords):
     return {"type": "json_schema", "json_schema": {"schema": keywords}}
 
@@ -55,6 +60,9 @@ def schema(**keywords):
         ({"messages": [{"role": "user"}]}, "messages[0].content", "required"),
         ({"messages": [{"role": "function", "content": ""}]}, "messages[0]", "'function'"),
         ({"messages": [user([{"type": "image_url"}])]}, "messages[0].content", "takes only text"),
+        ({"messages": after_a_call('{"a": NaN}')}, None, "what JSON can hold"),
+        ({"messages": after_a_call('{"a": 1e999}')}, None, "what JSON can hold"),
+        ({"messages": after_a_call("[" * 600 + "]" * 600)}, None, "32 levels"),
         ({"messages": [user("a")] * 2049}, "messages", "at most 2048"),
         ({"chat_template_kwargs": {"date": "x"}}, "chat_template_kwargs.date", "can't honour"),
         ({"reasoning_effort": "none", "thinking_token_budget": 5}, "reasoning_effort", "disagree"),
@@ -99,6 +107,11 @@ def test_fields_that_cannot_change_a_reply_pass(client):
     more = {"store": True, "prompt_cache_key": "a", "safety_identifier": "b", "metadata": {"c": "d"}}
     message = user("One?") | {"name": "Ann", "provider_specific_fields": {"refusal": None}}
     assert request(client, json=more | {"messages": [message]}).json()["choices"][0]["message"]["content"] == FIRST
+
+
+def test_an_earlier_call_may_have_an_empty_text_for_no_arguments(client):
+    replies = [request(client, json={"messages": after_a_call(text)}).json() for text in ("", "{}")]
+    assert replies[0]["usage"]["prompt_tokens"] == replies[1]["usage"]["prompt_tokens"]
 
 
 def test_values_that_ask_for_nothing_pass(client):

@@ -22,6 +22,7 @@ from tests.support.actor import (
     CALLS,
     FIRST,
     FORCED,
+    ILL_TYPED,
     PARAMETERS,
     RESULTS,
     RULES,
@@ -161,6 +162,12 @@ def test_with_tools_and_a_schema_the_reply_is_calls_or_fits_the_schema(client):
     options = {"tools": TOOLS, "response_format": {"type": "json_object"}}
     assert calls_of(ask(client, "Weather?", **options)) == CALLS
     assert said(ask(client, "Bonn?", **options)) == (FORCED, "stop")
+
+
+@pytest.mark.parametrize("options", [{}, {"tool_choice": "required"}, {"response_format": {"type": "json_object"}}])
+def test_a_call_of_the_wrong_types_is_text_beside_the_others(client, options):
+    reply = ask(client, "Three?", tools=TOOLS, **options)
+    assert (calls_of(reply), said(reply)[0]) == (CALLS, ILL_TYPED)
 
 
 def test_parts_and_speakers_stay_apart(client):

@@ -35,6 +35,7 @@ WRITTEN_CALLS = (
     '<param name="metric">True</param></function>\n<function name="weather">'
     '<param name="city"><![CDATA[A<B & 北京]]></param><param name="days">1</param></function>'
 )
+ILL_TYPED = '<function name="weather"><param name="days">soon</param></function>'
 SPLIT = "你好！欢迎光临？ ❤️"
 STORY = "Once upon a time"
 
@@ -52,6 +53,7 @@ CHATS = [
     ([user("Weather?")], "No tools.", {}),
     ([user("Weather?"), CALLED, *RESULTS], "Sun, then rain.", {"tools": TOOLS}),
     ([user("Comma?")], SPLIT, {}),
+    ([user("Three?")], f"{WRITTEN_CALLS}\n{ILL_TYPED}", {"tools": TOOLS}),
     ([user("Bonn?")], FORCED, {"tools": TOOLS}),
     ([user("What is 1\n2 plus 0?")], "Parted.", {}),
     ([user("Sum up.\n\nA note\n\nof three lines")], "Summed.", {}),
