@@ -105,6 +105,7 @@ def chat(
         talk = _Talk(partial(engine.chat, history, tools=offered, **opening), offered, sending)
         if prompt is not None:
             talk.say(prompt)
+            _require_no_input()  # a slow program may have written it only now
             return
         err.print(COMMANDS, style="dim")
         failures = 0
@@ -143,17 +144,22 @@ def _one_message(prompt: str | None, file: Path | None) -> str | None:
     is_unread = str(file) != "-" and (prompt is not None or file is not None)
     if is_unread and streams.input_may_come():
         TerminalProgress().note("Standard input is a pipe, which isn't read. `--file -` sends it with the prompt.")
-    if is_unread and streams.input_is_waiting():
-        raise BadInputError(
-            "Standard input has text, which the model would never see. Add `--file -` to send it with the prompt, or "
-            f"`< {os.devnull}` to leave it out."
-        )
+    if is_unread:
+        _require_no_input()
     if file is None:
         return prompt
     text = sys.stdin.read(MAX_BYTES + 1) if str(file) == "-" else read_text(file)
     if not 0 < len(text.strip()) <= len(text) <= MAX_BYTES:
         raise BadInputError(f"Standard input is empty, or longer than the limit of {MAX_BYTES:,} characters.")
     return "\n\n".join(filter(None, [prompt, text.strip("\n")]))
+
+
+def _require_no_input() -> None:
+    if streams.input_is_waiting():
+        raise BadInputError(
+            "Standard input has text, which the model doesn't see. Add `--file -` to send it with the prompt, or "
+            f"`< {os.devnull}` to leave it out."
+        )
 
 
 class _Talk:

@@ -39,9 +39,14 @@ _ASKS_FOR = pattern(r"\bhow many (\w{1,30})|\b(?:which|what) (?!is\b|are\b|was\b
 _ASIDE = re.compile(r"(?<=\S) ?\([^()\n]{1,80}\)")
 _LABELLED = re.compile(r"[.):、] ?\S")
 _ITEM = r"(?:[^\W_][\w'-]{0,19}(?: [\w'-]{1,20})?)"
-_THREE_ITEMS = re.compile(rf"(?:^|(?<=[:.] ))(?:{_ITEM}(?:[,;、|\n] ?| ?/ ?)){{2,30}}(?:and )?{_ITEM}(?=\.|$)", re.M)
+_THREE_ITEMS = re.compile(
+    rf"(?:^|(?<=[:.] ))(?:{_ITEM}(?:[,;、|\n] ?| ?/ ?|\. )){{2,30}}(?:and )?{_ITEM}(?=\.|$)", re.M
+)
 _NAME_AFTER = re.compile(r" and (?!I\b)[A-Z]")
 _NAME_BEFORE = re.compile(r"\b[A-Z]\w{1,20} and \Z")
+_OPENS_WITH_A_NAME = re.compile(
+    r"(?:[^.!?\n]{1,80} is |It's )(?P<name>[A-Z][\w'-]{1,30}(?: [A-Z][\w'-]{1,30}){0,2})[.!]"
+)
 _GOES_ON = re.compile(r" ?(?!(?:or|and|because|it|they|the|i|he|she|we|you|there)\b)\w")
 _STATEMENT = re.compile(r"(?:\banswer is|\banswer:|答案[是为:])[^.\n]{1,80}(?:\.|\Z)")
 
@@ -102,7 +107,14 @@ def _read(text: str, found: Sequence[Mention], right: Iterable[Hashable], questi
     """Each mention with its stance. Every right value becomes `RIGHT`, since naming several of those is no hedge."""
     accepted = set(right)
     found = [mention._replace(value=RIGHT) if mention.value in accepted else mention for mention in found]
+    if len({mention.value for mention in found}) > 1 and _has_no_other_words(text, found):
+        return [(mention, "listed") for mention in found]
     return list(zip(found, stance.stances(text, found, question), strict=True))
+
+
+def _has_no_other_words(text: str, found: Sequence[Mention]) -> bool:
+    edges = [0, *(edge for mention in found for edge in (mention.start, mention.end)), len(text)]
+    return not any(re.search(r"[\w=≠]", text[start:end]) for start, end in zip(edges[::2], edges[1::2], strict=True))
 
 
 def _with_listed(read: Read, listed: Iterable[Mention]) -> Read:
@@ -123,7 +135,9 @@ def _only(found: Sequence[Mention]) -> Mention | None:
 def _outright(text: str, read: Read) -> Mention | None:
     """The last candidate that the reply calls its answer, or else the one that it opens with."""
     if stated := [(mention, how) for mention, how in read if stance.is_stated(text, mention) and how != "denied"]:
-        return stated[-1][0]
+        last = stated[-1][0]
+        others = [mention for mention, _ in stated if mention.value != last.value]
+        return None if others and not stance.is_corrected(text, others[-1], last) else last
     return next((mention for mention in _given(read[:1]) if stance.is_opening(text, mention)), None)
 
 
@@ -248,9 +262,17 @@ def _judge_words(reply: str, right: set[str], question: str, labels: Labels) -> 
     for statement in list(_STATEMENT.finditer(text))[-1:]:
         if not any(statement.start() < mention.start < statement.end() for mention, _ in read):
             return _settle(read, None)  # it calls something else its answer
+    if (named := _OPENS_WITH_A_NAME.match(cased)) and _is_another_answer(named, found, question):
+        return _settle(read, _outright(text, read))
     # What follows a list often explains its items, and so chooses none of them.
     before_lists = _given(list(itertools.takewhile(lambda each: each[1] != "listed", read)))
     return _settle(read, _outright(text, read) or (_only(_given(read)) if before_lists else None))
+
+
+def _is_another_answer(sentence: re.Match[str], found: Sequence[Mention], question: str) -> bool:
+    """Whether a first sentence such as `It is Sydney.` gives a name that is neither expected nor the question's."""
+    has_it = any(mention.value == RIGHT and mention.start < sentence.end() for mention in found)
+    return not has_it and sentence["name"].casefold() not in question
 
 
 def _judge_yes_or_no(text: str, right: set[str], opposites: set[str], question: str) -> Verdict:

@@ -21,6 +21,9 @@ YEARS = range(1000, 2200)
 _LETTER = "[0-9A-Za-z\u00c0-\u024f]"
 _FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 _MARKUP = re.compile(r"\*\*+|__+|`+|\\[()\[\]]|\\(?:text|mathbf|textbf)(?=\{)|\\(?=[$%])")
+_MINUS = re.compile(r"(?<![\w)])(?:\u2013|[Nn]egative )(?=[$€£¥]?\d)")
+_SCALES = {"k": 10**3, "thousand": 10**3, "千": 10**3, "万": 10**4, "million": 10**6, "亿": 10**8, "billion": 10**9}
+_SCALED = re.compile(rf"({NUMBER})(?:(?: (?=\w\w))?({'|'.join(_SCALES)})(?![A-Za-z克米瓦]))?")
 _SAME = {"\u2212": "-", "\u2019": "'", "{,}": ",", "。": ". ", "\\times": "×", "\\cdot": "×", "\\div": "÷"}
 
 _MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?\b"
@@ -61,7 +64,7 @@ def plain(text: str) -> str:
     text = unicodedata.normalize("NFKC", text)
     for old, new in _SAME.items():
         text = text.replace(old, new)
-    lines = _MARKUP.sub("", _FRACTION.sub(r"\1/\2", text)).splitlines()
+    lines = _MARKUP.sub("", _FRACTION.sub(r"\1/\2", _MINUS.sub("-", text))).splitlines()
     return "\n".join(filter(None, (" ".join(line.split()) for line in lines)))
 
 
@@ -82,7 +85,7 @@ def numbers(text: str, years: bool = False) -> list[Mention]:
         return re.sub(r"(\d{4})|.", lambda part: part[1] if part[1] and years else blank(part), found[0])
 
     text = _STEP.sub(blank, _DATE.sub(blank_date, without_numbering(text)))
-    return [Mention(*found.span(), value_of(found[0])) for found in re.finditer(NUMBER, text)]
+    return [Mention(*found.span(), value_of(found[1]) * _SCALES.get(found[2], 1)) for found in _SCALED.finditer(text)]
 
 
 def without_numbering(text: str) -> str:

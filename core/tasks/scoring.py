@@ -1,5 +1,6 @@
 """Questions with known answers, put to a model on this computer or on a device."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -14,6 +15,7 @@ from mobilize.tasks.answers import SCORING, Labels, verdict
 from mobilize.tasks.task_file import Task
 
 ATTEMPTS = 3  # at one task, on a device that loses its link or the model's process
+_SHORT_ANSWER = re.compile(r"^\W*[^\W\d]+\W*$|\D[.!。]$")
 Cut = Literal["context full", "max_tokens"] | None  # what ended a reply before the model did
 
 
@@ -86,7 +88,7 @@ def cut_off_notes(replies: Sequence[tuple[Reply, Cut]], flag: str) -> Iterator[s
         ("context full", "filled the context", "Export with a larger --ctx"),
         ("max_tokens", f"reached {flag}", "Raise it"),
     ):
-        if lines := [reply.line for reply, cut in replies if cut == cause]:
+        if lines := [reply.line for reply, cut in replies if cut == cause and reply.outcome != "correct"]:
             tasks = f"{len(lines)} of {len(replies)} tasks, the first on line {lines[0]}"
             yield f"{tasks}, {what}, so none of those is correct. {fix}."
 
@@ -98,7 +100,7 @@ def run_task(engine: ChatEngine, line: int, task: Task, labels: Labels, manner: 
         raise BadInputError(f"The task on line {line} can't be asked. {error}") from error
     except RefusedError as error:
         raise RefusedError(f"LiteRT-LM can't answer the task on line {line}", error.reason) from error
-    return judge(line, thought, text, task.answer, task.shown, labels, cut is not None), cut
+    return judge(line, thought, text, task.answer, task.shown, labels, cut), cut
 
 
 def _ask(engine: ChatEngine, task: Task, manner: Manner) -> tuple[str, str, Cut]:
@@ -118,20 +120,20 @@ def _ask(engine: ChatEngine, task: Task, manner: Manner) -> tuple[str, str, Cut]
     return parts["thought"], parts["text"], "max_tokens" if chat.usage and chat.usage.ending == "max_tokens" else None
 
 
-def judge(
-    line: int, thought: str, text: str, answers: Sequence[str], question: str, labels: Labels, cut_off: bool
-) -> Reply:
+def judge(line: int, thought: str, text: str, answers: Sequence[str], question: str, labels: Labels, cut: Cut) -> Reply:
     """Score one reply.
 
-    Only what follows a finished thought is an answer, whatever the thought itself holds. A reply that is `cut_off`
-    is unclear, since its last words need not be its answer.
+    Only what follows a finished thought is an answer, whatever the thought itself holds. A reply that was cut off
+    is unclear, since its last words need not be its answer. The exception is a cap that leaves whole sentences or
+    one word, which is how users ask for a short answer.
     """
     inline, _, text = text.rpartition("</think>")
     text, opened, _ = text.partition("<think>")
     thinks, text = bool((thought + inline.replace("<think>", "")).strip() or opened), text.strip()
     if opened or not text:
         return Reply(line, "no answer", "unfinished" if thinks else "none", "")
-    outcome = "unclear" if cut_off else verdict(text, answers, question, labels)
+    is_whole = cut is None or (cut == "max_tokens" and _SHORT_ANSWER.search(text))
+    outcome = "unclear" if not is_whole else verdict(text, answers, question, labels)
     return Reply(line, outcome, "finished" if thinks else "none", text)
 
 

@@ -43,11 +43,19 @@ _ASKS = pattern(r"[^.!\n,;:]{0,30}\?|还是")
 _CALLED_WRONG = pattern(
     rf"{_WRAP}(?:[):] ?[^.,\n:]{{1,30}}? ?)??(?:(?:is|are|was|would be|[:(-]) ?(?:also )?"
     r"(?:wrong|incorrect|not (?:correct|right|the (?:correct |right )?answer))\b|选?项?是?(?:错|不对|不正确))"
-    rf"|{_WRAP}(?:[?:]| -) ?(?:no|false|不是?|否) ?(?:[.,!\n]|$)"
+    rf"|{_WRAP}(?:[?:]| -) ?(?:no|false|不是?|否) ?(?:[.,!}}\n]|$)"
 )
 _SAID_NOT_TO = pattern(
     rf"{_WRAP}(?:(?:is|are|was|does|do|can|would) ?(?:not|n't|'t)\b(?! (?:only|just)\b)|并?不是|并非)"
 )
+# Such a word soon after a mention leaves in doubt whether the reply gives it.
+_SPOKEN_AGAINST = pattern(
+    rf"{_WRAP}:?{_WRAP}"
+    rf"(?:(?!(?:and|but|so|as|because|since|that|which|who|it|they|s?he|we|i|you|there)\b)\w{{1,20}} ){{0,3}}"
+    r"(?:wrong|incorrect|false|ruled out|excluded|never|no longer|not(?! only| just)|\w{2,6}n't)\b"
+)
+# The part of a question that asks to pick something, as `which number is not prime` does
+_PICKS = pattern(r"(?:\b(?:which|what|who|name|pick|choose|select)\b|[^.!?\n,:]{0,20}哪)[^.!?\n:]{0,200}")
 _LEAD_IN = r"(?:(?:an?|the|option|maybe|perhaps|possibly|probably|also|it is|it's|(?:it )?(?:could|might|may) be) )"
 _OR = r"(?:\bor\b|或者是?|或许是?|或是?|还是|也可能是)"
 _JOINED = pattern(rf"(?! \()%?{_WRAP}(?:[,;/|、\n•-]|\b(?:and|nor)\b|{_OR}|[和与及]| ){{1,8}}{_LEAD_IN}{{0,2}}{_WRAP}")
@@ -62,6 +70,9 @@ _STATED = pattern(
     rf"|\bI (?:choose|pick)|####|答案[是为:]?|[应故]选择?|类别[是为:])"
     rf"[:\n]{{0,2}}{_WRAP}\n?(?:option |an? |the )?{_WRAP}\Z"
 )
+_CORRECTION = pattern(
+    r"\b(?:no|not|wait|actually|sorry|but|however|so|therefore|final|correct)\b|不对|但|所以|最终|正确"
+)
 _ALONE = pattern(rf"%?{_WRAP}(?:[.,:;!\n)、]|- |$)")
 
 
@@ -75,7 +86,7 @@ def after(text: str, mention: Mention) -> str:
 
 def stances(text: str, mentions: Sequence[Mention], question: str) -> list[Stance]:
     """A stance for each mention. Those of one list share a denial, as in `not A or B`."""
-    asked = {negation[0].lower() for negation in _NEGATION.finditer(question)}
+    asked = {negation[0].lower() for each in _PICKS.findall(question) for negation in _NEGATION.finditer(each)}
     guessed = {mention.value for mention in mentions if _GUESS.search(_clause(text, mention))}
     found: list[Stance] = []
     for group in lists(text, mentions):
@@ -107,12 +118,12 @@ def _clause(text: str, mention: Mention) -> str:
 
 
 def _stance(text: str, mention: Mention, asked: set[str]) -> Stance:
-    """`asked` has the question's own negations. A reply that repeats one, as in `9 is not prime`, denies nothing."""
+    """`asked` has the negations in what was asked for. A reply that repeats one (`9 is not prime`) denies nothing."""
     clause, rest = _clause(text, mention), after(text, mention)
     negations = list(_NEGATION.finditer(clause))
     if _CALLED_WRONG.match(rest) or (_SAID_NOT_TO.match(rest) and not asked):
         return "denied"
-    if _DOUBT.search(clause) or _ASKS.match(rest):
+    if _DOUBT.search(clause) or _ASKS.match(rest) or (_SPOKEN_AGAINST.match(rest) and not asked):
         return "doubted"
     if negations and _FILLER.fullmatch(clause, negations[-1].end()):
         return "doubted" if negations[1:] and negations[-1][0].lower() != "nor" else "denied"
@@ -130,6 +141,11 @@ def items(text: str, mentions: Sequence[Mention]) -> list[Mention]:
     alike = len({mention.value for mention in heads}) == 1 and len(heads) == len(_BULLET.findall(text))
     titles = [mention for mention in mentions if after(text, mention).startswith(":")]
     return ([] if alike else heads) + (titles if len({mention.value for mention in titles}) > 1 else [])
+
+
+def is_corrected(text: str, earlier: Mention, later: Mention) -> bool:
+    """Whether the reply takes something back between two mentions, or calls the later one final."""
+    return _CORRECTION.search(text, earlier.end, later.start) is not None
 
 
 def is_stated(text: str, mention: Mention) -> bool:

@@ -32,6 +32,7 @@ from mobilize.device.targets.discovery import connect, distinct_devices, no_devi
 from mobilize.device.transport.android import is_address
 from mobilize.device.transport.local import LOCAL
 from mobilize.errors import BadInputError, MobilizeError
+from mobilize.native import RUNTIME_VERSION
 from mobilize.progress import SILENT, Advance, Progress
 from mobilize.tasks.answers import SCORING
 
@@ -196,6 +197,9 @@ class _FarmRun:
         with suppress(BadInputError):
             result = read_results(saved_result(self.out, self.stems[serial, index]))[0]
             scoring = result.accuracy.scoring if result.accuracy else SCORING
+            runtime = result.runtime
+            if runtime and runtime.name == "LiteRT-LM" and runtime.version != RUNTIME_VERSION:
+                return None
             if (result.model, result.setup, result.error, scoring) == (case.model, case.setup, None, SCORING):
                 return result
         return None

@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, NonNegative
 
 from mobilize.config import read_json, validate
 from mobilize.errors import BadInputError
+from mobilize.patterns import matches
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MAX_PATTERNS = 10_000
@@ -67,10 +68,11 @@ class AdapterConfig(BaseModel):
         return module.endswith(tuple(self.modules_to_save or ()))
 
     def targets(self, module: str) -> bool:
-        """Whether the adapter certainly covers a module. Regular expressions and exceptions aren't followed."""
-        if not isinstance(self.target_modules, list) or self.exclude_modules or self.layers_to_transform is not None:
+        """Whether the adapter covers a module, by peft's rules."""
+        layers = [self.layers_to_transform] if isinstance(self.layers_to_transform, int) else self.layers_to_transform
+        if _names(self.exclude_modules, module) or (layers and not any(f".{layer}." in module for layer in layers)):
             return False
-        return f".{module}".endswith(tuple(f".{target}" for target in self.target_modules))
+        return module.endswith("_proj") if self.target_modules == "all-linear" else _names(self.target_modules, module)
 
     @cached_property
     def expressions(self) -> dict[str, re.Pattern[str]]:
@@ -78,6 +80,13 @@ class AdapterConfig(BaseModel):
 
     def _first_match(self, patterns: dict[str, Any], module: str) -> str:
         return next((key for key in patterns if self.expressions[key].match(module)), module)
+
+
+def _names(modules: list[str] | str | None, module: str) -> bool:
+    """A text is a regular expression for a module's whole name, and a list has the ends of names."""
+    if isinstance(modules, str):
+        return matches(modules, module, whole=True)
+    return f".{module}".endswith(tuple(f".{name}" for name in modules or ()))
 
 
 def read_adapter_config(folder: Path, name: str) -> AdapterConfig:

@@ -43,12 +43,21 @@ def task_file(folder, *tasks):
     ],
 )
 def test_thoughts_that_a_bundle_leaves_in_its_text(text, outcome, thought):
-    reply = judge(1, "", text, ["4"], "", Labels(), cut_off=False)
+    reply = judge(1, "", text, ["4"], "", Labels(), cut=None)
     assert (reply.outcome, reply.thought) == (outcome, thought)
 
 
 def test_a_reply_that_the_context_cut_off_is_never_correct():
-    assert judge(1, "", "First, 2 + 2 = 4", ["4"], "", Labels(), cut_off=True).outcome == "unclear"
+    for text, answer, outcome in (
+        ("First, 2 + 2 = 4", "4", "unclear"),
+        ("4", "4", "unclear"),
+        ("It is 4.", "4", "unclear"),
+        ("B is", "B", "unclear"),
+        ("B", "B", "correct"),
+        ("It is Paris.", "Paris", "correct"),
+    ):
+        assert judge(1, "", text, [answer], "", Labels(), "max_tokens").outcome == outcome
+        assert judge(1, "", text, [answer], "", Labels(), "context full").outcome == "unclear"
 
 
 def test_a_reply_that_lists_the_files_answers_is_unclear(tmp_path):
@@ -141,8 +150,8 @@ def test_a_prompt_that_overflows_the_cap_is_no_answer_with_a_note_and_the_rest_g
 
 
 def test_a_reply_that_reaches_max_tokens_is_unclear(trained_bundle, tmp_path):
-    tasks, notes = task_file(tmp_path, (known.QUESTION, known.ANSWER[0])), Notes()
-    (reply,) = evaluate(trained_bundle, tasks=tasks, think=False, max_tokens=2, progress=notes).results[0].tasks.replies
+    tasks, notes = task_file(tmp_path, (known.QUESTION, "Paris")), Notes()
+    (reply,) = evaluate(trained_bundle, tasks=tasks, think=False, max_tokens=9, progress=notes).results[0].tasks.replies
     assert reply.outcome == "unclear"
     assert "1 of 1 tasks, the first on line 1, reached --max-tokens" in notes[0]
 

@@ -234,7 +234,7 @@ class _CaseReader:
                 raise RefusedError(f"LiteRT-LM can't answer the task on line {line}", answer.error or "")
             shown = self.case.shown.get(line, "")
             cut: Cut = "context full" if answer.ending == "context full" else "max_tokens" if at_limit else None
-            replies.append((judge(line, answer.thought, answer.text, expected, shown, labels, cut is not None), cut))
+            replies.append((judge(line, answer.thought, answer.text, expected, shown, labels, cut), cut))
         accuracy.record(self.result, replies)
 
     def _read_action(self, job: Job, action: Action, events: list[Event], answers: list[Answer]) -> bool:

@@ -281,8 +281,8 @@ def test_the_app_scores_tasks_for_the_budget(phone, trained_bundle, tmp_path):
 
 
 def test_a_reply_that_reaches_its_cap_is_unclear_in_the_app_too(phone, trained_bundle, tmp_path):
-    (tmp_path / "tasks.jsonl").write_text(json.dumps({"prompt": QUESTION, "answer": ANSWER[0]}))
-    more = 'tasks = "tasks.jsonl"\ntasks_think = false\ntasks_temperature = 0\ntasks_max_tokens = 2\n'
+    (tmp_path / "tasks.jsonl").write_text(json.dumps({"prompt": QUESTION, "answer": "Paris"}))
+    more = 'tasks = "tasks.jsonl"\ntasks_think = false\ntasks_temperature = 0\ntasks_max_tokens = 9\n'
     with short_loop(phone, [trained_bundle], tmp_path, more) as record:
         pass
     (result,) = read_test_lab(record, tmp_path / "suite.toml")

@@ -119,6 +119,12 @@ def test_resume_measures_a_changed_bundle_again_and_refuses_other_settings(suite
     assert run(path).model.sha256 != first.model.sha256
 
 
+def test_resume_measures_again_what_another_runtime_measured(suite, tmp_path, monkeypatch):
+    (first,) = farm(suite(), ["local"], out=tmp_path / "out")
+    monkeypatch.setattr("mobilize.device.farms.run.RUNTIME_VERSION", "1.0.0")
+    assert farm(suite(), ["local"], out=tmp_path / "out", resume=True)[0].runs != first.runs
+
+
 def test_devices_run_at_once_and_ctrl_c_stops_them_all(suite, rig, tmp_path):
     phones = rig.phone(), rig.phone()
     farm(suite(), ["local"], out=tmp_path / "out")

@@ -85,7 +85,7 @@ def ask(phone, bundle):
         text = "".join(chunk.text for chunk in chat.send(PROMPT, max_tokens=REPLY_TOKENS))
     # Both loops of attention run, and the reply crosses the edge of a tile.
     assert MANY_TILES < len(prompt) // TILE < (len(prompt) + REPLY_TOKENS) // TILE
-    return prompt, text, phone.logits()
+    return prompt, text, phone.logits(len(on_host(bundle, prompt[:1], [0])[0]))
 
 
 def check_logits(bundle, prompt, text, logits, tolerance):
@@ -100,15 +100,12 @@ def check_logits(bundle, prompt, text, logits, tolerance):
 
 
 def expected_kernels(core, quant):
-    """docs/performance.md has this table. The recipe int4 keeps its head in int8, and a shortlist reads it in int4."""
-    neon = {"Armv8.0": [], "dotprod": ["dotprod"]}.get(core, ["dotprod", "i8mm"])  # i8mm takes several tokens at once
-    if core.startswith("SME"):
-        floats, kleidiai = {f"KleidiAI fp32 {core}"}, [core]
-    else:
-        floats, kleidiai = set(), neon
-    if quant == "int4":
-        return floats | {f"XNNPACK {each}" for each in neon} | {f"KleidiAI int8 {each}" for each in kleidiai[:1]}
-    return floats | {f"KleidiAI {quant} {each}" for each in kleidiai if quant != "fp32"}
+    """docs/performance.md has this table."""
+    neon = {"Armv8.0": set(), "dotprod": {"dotprod"}}.get(core, {"dotprod", "i8mm"})
+    floats = {"SME": {"SME floats"}, "SME2": {"SME floats", "SME2"}}.get(core, set())
+    if quant == "fp32":
+        return floats
+    return floats | ({"SME integers"} if floats and quant != "int4" else neon)
 
 
 @pytest.mark.parametrize(

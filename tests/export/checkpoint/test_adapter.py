@@ -181,6 +181,14 @@ def test_dora_keeps_a_row_of_zeros(tmp_path):
     assert (rows[3].any(), rows[4].any(), np.isfinite(rows).all()) == (False, True, True)
 
 
+def only_queries(**settings):
+    def change(folder):
+        config(**settings)(folder)
+        change_tensors(lambda tensors: {name: tensors[name] for name in tensors if "q_proj" in name})(folder)
+
+    return change
+
+
 REFUSED = {
     "IA3": (config(peft_type="IA3"), "is a IA3 adapter.*merge_and_unload"),
     "prompt tuning": (config(peft_type="PROMPT_TUNING", num_virtual_tokens=8), "PROMPT_TUNING.*Train a LoRA"),
@@ -220,6 +228,8 @@ REFUSED = {
         change_tensors(lambda t: {k: t[k] for k in t if "layers.1" not in k}),
         f"no weights for {len(ALL_LAYERS)} of",
     ),
+    "a module of a pattern left out": (only_queries(target_modules=r".*\.[qv]_proj"), "no weights for 2 of"),
+    "one of chosen layers": (only_queries(layers_to_transform=[0], exclude_modules=".*mlp.*"), "no weights for 3 of"),
     "a saved module left out": (config(modules_to_save=["lm_head"]), "no weights for 1 of .* such as lm_head"),
     "never trained": (change_tensors(lambda t: {k: t[k] * ("lora_A" in k) for k in t}), "all zero"),
     "no tensors": (change_tensors(lambda tensors: {}), "holds no tensors"),

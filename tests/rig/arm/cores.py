@@ -56,7 +56,7 @@ def _replace_qemu(original, image, scratch):
 class ArmPhone:
     def __init__(self, rig, core, image):
         self.phone, self.core = rig.phone(abi="arm64-v8a", arm=image), core
-        self.library, self.records = image / "system/lib64/liblitert-lm.so", self.phone.root / "rig"
+        self.records = self.phone.root / "rig"
         compile_library("aarch64-linux-musl", Path(__file__).with_name("logits_tap.c"), self.records / "tap.so")
 
     @contextmanager
@@ -71,14 +71,13 @@ class ArmPhone:
             with load(bundle, device, threads=1) as engine:
                 yield engine
 
-    def logits(self):
-        """What each call of the runtime's sampler was given, flat."""
+    def logits(self, vocabulary):
+        """What each call of the runtime's sampler was given, flat, and without the padding after it."""
         found = []
         with (self.records / "logits").open("rb") as file:
             while count := file.read(8):
                 found.append(np.frombuffer(file.read(4 * int.from_bytes(count, "little")), np.float32))
-        return found
+        return [each[: len(each) // vocabulary * vocabulary] for each in found]
 
     def kernels(self):
-        base = int.from_bytes((self.records / "base").read_bytes(), "little")
-        return kernels_run(self.records / "work.log", self.library, base)
+        return kernels_run(self.records / "work.log")

@@ -1,32 +1,39 @@
 /* Preloaded into the runner, this appends all the logits that LiteRT-LM samples from to /rig/logits.
 
-   The C API gives no logits, but the library exports its C++ symbols, so the CPU sampler's entry in its table of
-   virtual methods is replaced. The names and layouts are those of the pinned version. */
+   The C API gives no logits, and the library exports nothing else. So the CPU sampler's table of virtual methods is found
+   through its type's name, and its first method is replaced. The logits are in the one aligned block that the method's
+   first argument leads to. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <fcntl.h>
-#include <stdbool.h>
+#include <link.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/auxv.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define SAMPLER_TABLE "_ZTVN6litert2lm11TopPSamplerE"
-#define SAMPLE "_ZN6litert2lm11TopPSampler24SampleToIdAndScoreBufferERKNS_12TensorBufferERS2_PS2_"
-#define AS_FLOATS "_ZN6litert7support23ReferTensorBufferAsSpanIfEENS_8ExpectedIN4absl4SpanIT_EEEERKNS_12TensorBufferE"
-
-typedef struct {
-    bool ok;
-    float *values;
-    uint64_t count;
-    char room_for_an_error[64];
-} Floats;
-
+#define SAMPLER "N6litert2lm11TopPSamplerE"
 #define NEXT(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
 
-static uintptr_t (*sample)(void *sampler, void *logits, void *ids, void *scores);
-static Floats (*as_floats)(void *buffer);
+enum { MAX_BLOCKS = 1 << 16, WRAPPER_WORDS = 4, BUFFER_WORDS = 64 };
+
+static uintptr_t (*sample)(void *, void *, void *, void *, void *, void *, void *, void *);
+static struct {
+    uintptr_t start;
+    uint64_t size;
+} blocks[MAX_BLOCKS];
+static int allocated;
+
+int posix_memalign(void **block, size_t alignment, size_t size) {
+    int failed = NEXT(posix_memalign)(block, alignment, size);
+    int index = __atomic_fetch_add(&allocated, 1, __ATOMIC_RELAXED);
+    if (index >= MAX_BLOCKS) abort();
+    blocks[index].start = (uintptr_t)*block;
+    blocks[index].size = size;
+    return failed;
+}
 
 static void append(const char *path, const void *data, size_t size) {
     int file = open(path, O_WRONLY | O_APPEND | O_CREAT, 0666);
@@ -34,27 +41,54 @@ static void append(const char *path, const void *data, size_t size) {
     close(file);
 }
 
+static int is_mapped(uintptr_t address) { return !msync((void *)(address & ~4095ul), 1, MS_ASYNC); }
+
 /* A record is a count, and that many floats. */
-static uintptr_t record_and_sample(void *sampler, void *logits, void *ids, void *scores) {
-    Floats floats = as_floats(logits);
-    if (!floats.ok) abort();
-    append("/rig/logits", &floats.count, sizeof floats.count);
-    append("/rig/logits", floats.values, floats.count * sizeof(float));
-    return sample(sampler, logits, ids, scores);
+static void record(uintptr_t **wrapper) {
+    for (uintptr_t **buffer = wrapper; buffer < wrapper + WRAPPER_WORDS; buffer++) {
+        for (uintptr_t *word = *buffer; word < *buffer + BUFFER_WORDS && is_mapped((uintptr_t)word); word++) {
+            for (int index = allocated - 1; index >= 0; index--) {
+                if (blocks[index].start != *word) continue;
+                uint64_t count = blocks[index].size / sizeof(float);
+                append("/rig/logits", &count, sizeof count);
+                append("/rig/logits", (void *)*word, count * sizeof(float));
+                return;
+            }
+        }
+    }
+    abort();
 }
 
-/* Also writes the library's address to /rig/base, which turns the addresses in qemu's log into the file's. */
+/* It passes on every register that may hold an argument. */
+static uintptr_t record_and_sample(void *sampler, void *logits, void *c, void *d, void *e, void *f, void *g, void *h) {
+    record(logits);
+    return sample(sampler, logits, c, d, e, f, g, h);
+}
+
+static void *find(const struct dl_phdr_info *library, const void *bytes, size_t size) {
+    for (const ElfW(Phdr) *part = library->dlpi_phdr; part < library->dlpi_phdr + library->dlpi_phnum; part++) {
+        void *start = (void *)(library->dlpi_addr + part->p_vaddr);
+        void *found = part->p_type == PT_LOAD ? memmem(start, part->p_filesz, bytes, size) : NULL;
+        if (found) return found;
+    }
+    abort();
+}
+
+/* A type's information has a pointer to its name after one word, and its table begins after a pointer to that. */
+static int replace_method(struct dl_phdr_info *library, size_t size, void *unused) {
+    if (!strstr(library->dlpi_name, "liblitert-lm")) return 0;
+    void *name = find(library, SAMPLER, sizeof SAMPLER);
+    void *type = (void **)find(library, &name, sizeof name) - 1;
+    void **method = (void **)find(library, &type, sizeof type) + 3; /* past the two destructors */
+    mprotect((void *)((uintptr_t)method & ~4095ul), 4096, PROT_READ | PROT_WRITE);
+    sample = *method;
+    *method = record_and_sample;
+    return 1;
+}
+
 void *dlopen(const char *path, int flags) {
     void *library = NEXT(dlopen)(path, flags);
-    void **entry = library && !sample ? dlsym(library, SAMPLER_TABLE) : NULL;
-    if (!entry) return library;
-    sample = dlsym(library, SAMPLE), as_floats = dlsym(library, AS_FLOATS);
-    while (*entry != sample) entry++;
-    mprotect((void *)((uintptr_t)entry & ~4095ul), 4096, PROT_READ | PROT_WRITE);
-    *entry = record_and_sample;
-    Dl_info place;
-    dladdr(sample, &place);
-    append("/rig/base", &place.dli_fbase, sizeof place.dli_fbase);
+    if (!sample) dl_iterate_phdr(replace_method, NULL);
     return library;
 }
 
