@@ -83,7 +83,7 @@ def run(settings: ExportSettings, progress: Progress = SILENT) -> Exported:
             if (rewind := torch_engine.rewind_limit(parts)) == 0 and plan.chat.has_thoughts:
                 progress.note(
                     "This model's state can't be rewound, as the runtime does to drop a thought. After a reply with "
-                    "a thought, an app must start a new conversation with the history, or the next message fails."
+                    "a thought, an app must start a new conversation with the history, or a later message fails."
                 )
         manifest, partial = _manifest(plan, hashes(), adapter, calibrated, peak, rewind), work / "partial.litertlm"
         made_from = MadeFrom(folder, plan.shape and read_shape(plan.config, source.name), tensors)

@@ -87,7 +87,8 @@ class _Completions:
         request, user = Request(scope, receive), ""
         try:
             body = self.kind.read(await _content(request))
-            user, outcome = f" for {body.user:.64}" * bool(body.user), await self._answer(body, request, send)
+            user = f" for {body.user:.64}" * bool(body.user)
+            outcome = await self._answer(body, request, send)
         except ClientDisconnect:
             outcome = "the client went away"
         except Exception as error:

@@ -139,7 +139,8 @@ def test_after_a_thought_mobilizes_chat_goes_on_and_the_runtimes_own_fails(expor
         history = [OSLO, {"role": "assistant", "content": "", "channels": {"thought": thought}}]
         assert say(chat, LIMA) == say(engine.chat(history, temperature=0), LIMA) != ""
         conversation = engine.converse(ChatSetup(engine.bundle.sampler(0)))
-        list(conversation.send(OSLO, Decoding(think=True, max_tokens=8)))
+        for _ in range(2):  # the first thought is dropped by starting again from position 0
+            list(conversation.send(OSLO, Decoding(think=True, max_tokens=8)))
         with pytest.raises(RefusedError):
             list(conversation.send(LIMA, Decoding(max_tokens=8)))
         conversation.close()

@@ -9,6 +9,7 @@ from junitparser import JUnitXml
 from mobilize.describe import describe
 from mobilize.device import compare, farm, load, read_results, read_test_lab, write_report
 from mobilize.export import check, evaluate, export, plan
+from mobilize.native import RUNTIME_VERSION
 from mobilize.runtime import Engine
 from tests.release.surface import (
     ANSWER,
@@ -135,8 +136,9 @@ def test_what_test_lab_returned_gives_the_result_that_it_gave(tmp_path):
     assert shaped_like(released, read_json(tmp_path / "result.json")) == released
 
 
-def test_a_farm_resumes_and_measures_only_what_is_missing(stored):
+def test_a_farm_resumes_and_measures_only_what_is_missing(stored, monkeypatch):
     first, second = read_results(stored / "farm")
+    monkeypatch.setattr("mobilize.device.farms.run.RUNTIME_VERSION", first.runtime.version)
     (unfinished,) = stored.glob("farm/runs/*cpu-f16*")
     shutil.rmtree(unfinished)
     kept, measured = farm(stored / "settings/suite.toml", out=stored / "farm", resume=True)
@@ -147,13 +149,22 @@ def test_a_farm_resumes_and_measures_only_what_is_missing(stored):
     assert JUnitXml.fromfile(str(stored / "farm/junit.xml")).tests == 2
 
 
+def test_a_farm_of_another_runtime_is_measured_again_and_kept(stored):
+    before = read_results(stored / "farm")
+    after = farm(stored / "settings/suite.toml", out=stored / "farm", resume=True)
+    assert [result.runtime.version for result in after] == [RUNTIME_VERSION] * 2
+    (earlier,) = stored.glob("farm/earlier/*")
+    assert read_results(earlier) == before
+
+
 def test_a_suites_budgets_overrides_and_baseline_are_applied(stored):
     shutil.copytree(stored / "farm", stored / "baseline")
     done = mobilize("farm", "settings/budgets.toml", "--out", "farm", "--resume", "--json", cwd=stored)
     assert done.returncode == 1, done.stderr
     for result in json.loads(done.stdout)["results"]:
-        assert len(result["failures"]) == 6, result["failures"]  # one for each limit
-        assert result["warnings"] == ["Against the baseline: With under 3 repeats, only a change above 25% counts."]
+        assert sum("the budget is" in failure for failure in result["failures"]) == 6, result["failures"]
+        assert "Against the baseline: With under 3 repeats, only a change above 25% counts." in result["warnings"]
+        assert any("The runtimes differ" in warning for warning in result["warnings"])
 
 
 def test_an_export_config_and_a_recipe(stored):
