@@ -15,7 +15,7 @@ class BuildWithBinaries(build_py):
         for target in build["TARGETS"]:
             build["runner_binary"](target)
         sys.modules["mobilize.device.runner.build"] = SimpleNamespace(**build)  # jni.py imports it by this name
-        jni = runpy.run_path("android_demo/jni.py")
+        jni = runpy.run_path("android_demo/builder/jni.py")
         for abi in jni["ABIS"]:
             jni["jni_library"](abi)
             jni["benchmark_library"](abi)

@@ -11,10 +11,10 @@ import gguf
 import numpy as np
 
 from benchmarks.export_cost import LITERT_TORCH
+from mobilize.base.files import replacing
 from mobilize.export import export
+from mobilize.export.architecture.families import read_shape
 from mobilize.export.weights.recipe import load_recipe
-from mobilize.families import read_shape
-from mobilize.files import replacing
 from tests.support.checkpoints import minicpm5_checkpoint
 
 

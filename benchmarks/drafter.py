@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.measure import speed_ratios
-from mobilize.bundle import read_bundle
+from mobilize.bundle.reader import read_bundle
 from mobilize.device import bench
 from mobilize.device.benchmarking.answer_check import manner
 from mobilize.device.benchmarking.drafting import REPLY_TOKENS

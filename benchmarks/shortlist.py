@@ -11,9 +11,9 @@ from unittest import mock
 
 from transformers import AutoTokenizer
 
-from mobilize.bundle import read_bundle
+from mobilize.base.toml_files import presets
+from mobilize.bundle.reader import read_bundle
 from mobilize.cli.console import TerminalProgress
-from mobilize.config import presets
 from mobilize.export import evaluate, export
 from mobilize.export.fidelity.compare import cut_chunks
 from mobilize.export.litert.interpreter import GraphRunner

@@ -15,10 +15,10 @@ from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
-from mobilize import cache
+from mobilize.caches.folder import remove_folder
+from mobilize.caches.weights import WeightCache
 from mobilize.export import export
 from mobilize.runtime import Engine
-from mobilize.weight_cache import WeightCache
 from tests.support.checkpoints import minicpm5_checkpoint
 
 ROUNDS, MAX_RATIO = 3, 1.5
@@ -55,12 +55,12 @@ def main() -> int:
         for _ in range(ROUNDS):
             (scratch := work / "scratch").mkdir()
             first_unchecked = timed(bundle, scratch, scratch)
-            cache.remove_folder(scratch)
+            remove_folder(scratch)
             pairs = {"first load": (first_unchecked, timed(bundle, scratch))}
             (files,) = scratch.glob("*/*/files")
             for label, from_disk in (("later, files in RAM", False), ("later, files on disk", True)):
                 pairs[label] = timed(bundle, scratch, files, from_disk), timed(bundle, scratch, None, from_disk)
-            cache.remove_folder(scratch)
+            remove_folder(scratch)
             for label, pair in pairs.items():
                 seconds.setdefault(label, []).append(pair)
         print(f"{bundle.stat().st_size / 1e9:.2f} GB{'unchecked':>26}{'checked':>10}")

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
+from mobilize.base.units import format_bytes
 from mobilize.cli.console import JsonFlag, TerminalProgress, out, print_json
 from mobilize.cli.device_console import DeviceOption
 from mobilize.cli.flags import BundleArgument, RepetitionPenaltyOption
-from mobilize.units import format_bytes
 
 
 def app(
@@ -45,7 +45,7 @@ def app(
 ) -> None:
     """Build a chat app for a bundle: a signed APK to hand to a tester, or an app bundle for Google Play."""
     from mobilize.android_demo import build_app
-    from mobilize.android_demo.signing import STORE_PASSWORD
+    from mobilize.android_demo.builder.signing import STORE_PASSWORD
 
     ask = keystore and keystore.is_file() and not os.environ.get(STORE_PASSWORD) and sys.stdin.isatty()
     built = build_app(

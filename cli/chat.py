@@ -15,17 +15,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from mobilize.base.printable import printable
+from mobilize.base.units import parse_tokens
 from mobilize.cli import streams
 from mobilize.cli.console import TerminalProgress, err, out
 from mobilize.cli.device_console import stop_cleanly_on_termination
 from mobilize.cli.flags import BundleArgument, RepetitionPenaltyOption
 from mobilize.errors import BadInputError, CheckFailedError, PlatformError
-from mobilize.text import printable
-from mobilize.units import parse_tokens
 
 if TYPE_CHECKING:
-    from mobilize.chat import Chat, ChatEngine, Chunk
-    from mobilize.messages import Message
+    from mobilize.chat.chat import Chat, ChatEngine, Chunk
+    from mobilize.chat.messages import Message
 
 COMMANDS = "/think switches thinking, /new starts over, /exit or Ctrl-D ends. Ctrl-C stops a reply."
 
@@ -61,12 +61,12 @@ def chat(
     ] = None,
 ) -> None:
     """Talk to a bundle, on this computer or on a phone."""
-    from mobilize.bundle import read_bundle
-    from mobilize.chat import penalties_for
-    from mobilize.messages import for_runtime, read_history
+    from mobilize.base.json_schema import read_schema
+    from mobilize.bundle.reader import read_bundle
+    from mobilize.chat.calls.tools import read_tools_file
+    from mobilize.chat.chat import penalties_for
+    from mobilize.chat.messages import for_runtime, read_history
     from mobilize.runtime import Engine
-    from mobilize.schemas import read_schema
-    from mobilize.tools import read_tools_file
 
     found = read_bundle(bundle, TerminalProgress())
     prompt = _one_message(prompt, file)
@@ -139,7 +139,7 @@ def chat(
 
 def _one_message(prompt: str | None, file: Path | None) -> str | None:
     """The only message of this chat. None if its messages are the lines of standard input."""
-    from mobilize.text_files import MAX_BYTES, read_text
+    from mobilize.base.data_files import MAX_BYTES, read_text
 
     is_unread = str(file) != "-" and (prompt is not None or file is not None)
     if is_unread and streams.input_may_come():

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
+from mobilize.base.units import format_bytes
 from mobilize.cli.console import JsonFlag, TerminalProgress, out, print_json, print_table
 from mobilize.cli.device_console import DeviceOption
 from mobilize.errors import BadInputError
-from mobilize.units import format_bytes
 
 
 def clean(
@@ -36,9 +36,9 @@ def clean(
 
 
 def _entries() -> list[dict[str, Any]]:
-    from mobilize import cache
-    from mobilize.files import cache_root
-    from mobilize.weight_cache import bundle_of, read_seal
+    from mobilize.base.files import cache_root
+    from mobilize.caches.folder import KINDS, entries
+    from mobilize.caches.weights import bundle_of, read_seal
 
     return [
         {
@@ -49,14 +49,14 @@ def _entries() -> list[dict[str, Any]]:
             "in_use": entry.in_use,
             "bundle": str(bundle_of(seal)) if (seal := read_seal(entry.path)) else None,
         }
-        for kind in cache.KINDS
-        for entry in cache.entries(cache_root() / kind)
+        for kind in KINDS
+        for entry in entries(cache_root() / kind)
     ]
 
 
 def _list_cache(as_json: bool) -> None:
-    from mobilize.cache import limit_bytes
-    from mobilize.files import cache_root
+    from mobilize.base.files import cache_root
+    from mobilize.caches.folder import limit_bytes
 
     entries, limit = _entries(), limit_bytes()
     if as_json:
@@ -78,10 +78,10 @@ def _list_cache(as_json: bool) -> None:
 
 
 def _empty_cache(as_json: bool) -> None:
-    from mobilize import cache
-    from mobilize.files import cache_root
+    from mobilize.base.files import cache_root
+    from mobilize.caches.folder import KINDS, empty
 
-    freed = sum(cache.empty(cache_root() / kind) for kind in cache.KINDS)
+    freed = sum(empty(cache_root() / kind) for kind in KINDS)
     kept = sum(entry["size_bytes"] for entry in _entries())
     if as_json:
         print_json({"schema": 1, "serial": "local", "freed_bytes": freed, "in_use_bytes": kept})

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
+from mobilize.base.printable import printable
 from mobilize.cli.console import JsonFlag, out, print_json, print_table
 from mobilize.errors import BadInputError, CheckFailedError
-from mobilize.text import printable
 
 
 def compare(

@@ -16,8 +16,8 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from mobilize.base.printable import printable
 from mobilize.progress import Advance, Progress, Unit
-from mobilize.text import printable
 
 
 class _Console(Console):

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from mobilize.base.printable import printable
 from mobilize.cli.console import STYLES, err, out, print_table
-from mobilize.text import printable
 
 if TYPE_CHECKING:
     from mobilize.device import Result

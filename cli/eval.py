@@ -34,9 +34,9 @@ def eval(
         if path.resolve() in (Path(given).resolve() for given in inputs if given):
             raise BadInputError(f"{path} is an input, and would be overwritten. Give another name.")
 
+    from mobilize.base.outputs import require_writable
     from mobilize.export import evaluate
     from mobilize.export.fidelity import report
-    from mobilize.outputs import require_writable
 
     if csv:
         require_writable(csv, report.CSV_SIGN, "--csv")

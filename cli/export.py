@@ -3,9 +3,9 @@
 from dataclasses import asdict
 from typing import Annotated, Any
 
+from mobilize.base.units import format_bytes, format_tokens
 from mobilize.cli.console import JsonFlag, TerminalProgress, err, out, print_json, quoted
 from mobilize.cli.flags import ConfigOption
-from mobilize.units import format_bytes, format_tokens
 
 
 def export(

@@ -68,7 +68,7 @@ def with_flags(verb: Verb, described: bool) -> Verb:
 
 def _parameters(settings: str) -> Iterator[inspect.Parameter]:
     """Values stay text, and None where not given. The settings parse them, and supply the defaults."""
-    from mobilize.settings import ARGUMENT, Flag
+    from mobilize.base.settings import ARGUMENT, Flag
 
     for key, field in pkgutil.resolve_name(settings).model_fields.items():
         for flag in (item for item in field.metadata if isinstance(item, Flag)):

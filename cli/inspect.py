@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
+from mobilize.base.units import format_bytes
 from mobilize.cli.console import JsonFlag, TerminalProgress, out, print_json
 from mobilize.cli.flags import BundleArgument
 from mobilize.errors import BadInputError, CheckFailedError
-from mobilize.units import format_bytes
 
 
 def inspect(
@@ -26,8 +26,8 @@ def inspect(
 ) -> None:
     """Show what a bundle holds, where it came from, and what it needs. Any tool may have made it."""
     from mobilize import export
+    from mobilize.bundle.locate import locate
     from mobilize.describe import describe
-    from mobilize.locate import locate
 
     if (fidelity or speeds) and not card:
         raise BadInputError("--fidelity and --speeds are for a model card. Add --card.")

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
+from mobilize.base.units import format_bytes, format_tokens
 from mobilize.cli.console import JsonFlag, TerminalProgress, err, out, print_json, print_table, quoted
 from mobilize.errors import BadInputError, CheckFailedError, PlatformError
-from mobilize.units import format_bytes, format_tokens
 
 COLUMNS = (
     "recipe",

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
+from mobilize.base.units import format_bytes
 from mobilize.cli.console import JsonFlag, TerminalProgress, out, print_json
 from mobilize.cli.device_console import DeviceOption, stop_cleanly_on_termination
-from mobilize.units import format_bytes
 
 
 def push(

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
+from mobilize.base.units import parse_tokens
 from mobilize.cli.console import TerminalProgress, err
 from mobilize.cli.device_console import DeviceOption, stop_cleanly_on_termination
 from mobilize.cli.flags import BundleArgument
-from mobilize.units import parse_tokens
 
 
 def serve(
@@ -26,7 +26,7 @@ def serve(
     threads: Annotated[int | None, typer.Option(min=1, help="CPU threads. Default: the runtime's.")] = None,
 ) -> None:
     """Serve OpenAI's API on this computer, for a model that runs on a phone."""
-    from mobilize.bundle import read_bundle
+    from mobilize.bundle.reader import read_bundle
     from mobilize.device import load
     from mobilize.server import serve
 

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from mobilize.bundle import read_bundle
+from mobilize.bundle.reader import read_bundle
 
 
 def describe(path: str | Path) -> dict[str, Any]:

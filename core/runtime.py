@@ -17,10 +17,14 @@ from typing import IO, Any
 
 import numpy as np
 
-from mobilize import native
-from mobilize.bundle import Bundle, read_bundle
-from mobilize.chat import Chat, ChatEngine, Chunk, ContextFullError, Usage, require_threads
-from mobilize.conversation import (
+from mobilize.base import native
+from mobilize.base.gpu_fallbacks import FALLBACK_WARNING, fallback_lines
+from mobilize.base.native import Handle, NativeError, configured, library_path
+from mobilize.bundle.manifest import Penalties
+from mobilize.bundle.reader import Bundle, read_bundle
+from mobilize.caches.weights import WeightCache, file_label
+from mobilize.chat.chat import Chat, ChatEngine, Chunk, ContextFullError, Usage, require_threads
+from mobilize.chat.conversation import (
     CALL_CHANNEL,
     CONSTRAINT_TYPES,
     MAX_VOCABULARY,
@@ -31,11 +35,7 @@ from mobilize.conversation import (
     Piece,
     RefusedError,
 )
-from mobilize.fallbacks import FALLBACK_WARNING, fallback_lines
-from mobilize.manifest import Penalties
-from mobilize.messages import Message
-from mobilize.native import Handle, NativeError, configured, library_path
-from mobilize.weight_cache import WeightCache, file_label
+from mobilize.chat.messages import Message
 
 __all__ = ["Chat", "Chunk", "ContextFullError", "Engine", "Usage", "native_logs_hidden"]
 

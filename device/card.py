@@ -10,19 +10,19 @@ from typing import Any
 import jinja2
 from pydantic import BaseModel, ValidationError
 
-from mobilize.bundle import Bundle, read_bundle
+from mobilize.base.native import RUNTIME_VERSION
+from mobilize.base.printable import printable
+from mobilize.bundle.integrity import verified_sha256
+from mobilize.bundle.manifest import Adapter, Source
+from mobilize.bundle.reader import Bundle, read_bundle
 from mobilize.device.results.comparison import Results
 from mobilize.device.results.files import read_results
 from mobilize.device.results.report import tables
 from mobilize.device.results.report.summary import escape
 from mobilize.device.results.result import Result
 from mobilize.errors import BadInputError, MobilizeError
-from mobilize.integrity import verified_sha256
-from mobilize.manifest import Adapter, Source
-from mobilize.native import RUNTIME_VERSION
 from mobilize.progress import SILENT, Progress
 from mobilize.tasks.answers import SCORING
-from mobilize.text import printable
 
 MAX_EVALUATION_BYTES = 200_000_000
 GALLERY_MAX_TOKENS = 4096  # the end of the slider in its import dialog
@@ -120,7 +120,7 @@ def _kotlin_string(text: str) -> str:
 
 def _licence(origin: Source | Adapter, progress: Progress) -> dict[str, Any]:
     """The keys of the original's own card that state its licence."""
-    from mobilize import hub
+    from mobilize.base import hub
 
     if origin.revision is None:
         progress.note(f"{origin.model} was a folder, so check `base_model` and `license` in the card's header.")

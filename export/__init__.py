@@ -31,7 +31,7 @@ def export(
 
 def check(bundle: str | Path, *, progress: Progress = SILENT) -> list[PromptCheck]:
     """Run export's checks on any bundle, as `mobilize inspect --check` does."""
-    from mobilize.bundle import read_bundle
+    from mobilize.bundle.reader import read_bundle
     from mobilize.export.bundle.checks import run_checks
 
     return run_checks(read_bundle(bundle, progress).path, None, None, progress)

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
-from mobilize import manifest as manifests
-from mobilize.bundle import DECODER, DRAFTER, EMBEDDER
-from mobilize.export import torch_engine
+from mobilize.base.files import sha256_file
+from mobilize.bundle import manifest as manifests
+from mobilize.bundle.reader import DECODER, DRAFTER, EMBEDDER
+from mobilize.export.architecture.families import architecture_of, read_shape
+from mobilize.export.architecture.shape import Shape
 from mobilize.export.bundle.checks import PromptCheck
 from mobilize.export.bundle.delivery import deliver, require_room, workspace
 from mobilize.export.bundle.pack import pack
@@ -28,14 +30,12 @@ from mobilize.export.model.forms import FORMS, Form
 from mobilize.export.preparation import ExportPlan, check_size, prepare
 from mobilize.export.settings import ExportSettings
 from mobilize.export.template.passages import SCORED_TOKENS
+from mobilize.export.torch_engine import engine as torch_engine
 from mobilize.export.weights.budget import weight_bytes
 from mobilize.export.weights.calibration import job
 from mobilize.export.weights.estimate import estimate_bases
 from mobilize.export.weights.stream import Weights
-from mobilize.families import architecture_of, read_shape
-from mobilize.files import sha256_file
 from mobilize.progress import SILENT, Progress
-from mobilize.shape import Shape
 
 _PACKAGES = ("mobilize", "litert-lm-builder", "ai-edge-litert", "transformers", "tokenizers")
 

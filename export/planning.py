@@ -6,10 +6,14 @@ from typing import TypeVar
 
 from pydantic import BaseModel
 
-from mobilize.child import in_child
-from mobilize.config import presets
+from mobilize.base.toml_files import presets
+from mobilize.base.units import format_bytes, format_tokens
+from mobilize.bundle.manifest import Precision
 from mobilize.errors import BadInputError, CheckFailedError, MobilizeError
+from mobilize.export.architecture.families import read_shape
+from mobilize.export.architecture.shape import Shape
 from mobilize.export.checkpoint.source import open_checkpoint, read_config
+from mobilize.export.child import in_child
 from mobilize.export.fidelity.verdict import usual_kld
 from mobilize.export.litert.matrix import INTEGER_FORMATS
 from mobilize.export.model.footprint import Footprint, bundle_bytes, footprint
@@ -17,11 +21,7 @@ from mobilize.export.model.forms import FORMS, Form
 from mobilize.export.settings import DEFAULT_REWIND, TEMPLATE_SECONDS, ExportSettings, PlanSettings, Target
 from mobilize.export.template.chat_format import ChatFormat, read_chat_format
 from mobilize.export.weights.recipe import Recipe, load_recipe
-from mobilize.families import read_shape
-from mobilize.memory import Precision
 from mobilize.progress import SILENT, Progress
-from mobilize.shape import Shape
-from mobilize.units import format_bytes, format_tokens
 
 CONTEXTS = (2048, 8192, 32768)  # and the model's limit
 USEFUL_CONTEXT = 8192  # int4 is recommended if only that reaches this cap

@@ -6,12 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mobilize.child import ChildError, in_child
+from mobilize.base.files import read_text
+from mobilize.base.units import format_bytes, format_tokens
 from mobilize.errors import BadInputError, CheckFailedError
-from mobilize.export import planning, torch_engine
+from mobilize.export import planning
+from mobilize.export.architecture.families import families, read_shape, unread_keys
+from mobilize.export.architecture.families.base import UnsupportedModelError
+from mobilize.export.architecture.shape import Shape
 from mobilize.export.bundle.delivery import require_replaceable
 from mobilize.export.checkpoint.source import Checkpoint, open_checkpoint
 from mobilize.export.checkpoint.text_half import decoder_config
+from mobilize.export.child import ChildError, in_child
 from mobilize.export.fidelity.compare import SAMPLE_TEXT, cut_chunks
 from mobilize.export.fidelity.weights_check import Sample
 from mobilize.export.model import drafter
@@ -20,15 +25,11 @@ from mobilize.export.model.forms import Form
 from mobilize.export.settings import CHUNK_TOKENS, CHUNKS, TEMPLATE_SECONDS, ExportSettings
 from mobilize.export.template.chat_format import ChatFormat, read_chat_format
 from mobilize.export.template.reference import Reference
+from mobilize.export.torch_engine import engine as torch_engine
 from mobilize.export.weights.budget import weight_bytes
 from mobilize.export.weights.calibration import job, own_text, require_torch
 from mobilize.export.weights.recipe import Recipe, load_recipe
-from mobilize.families import families, read_shape, unread_keys
-from mobilize.families.base import UnsupportedModelError
-from mobilize.files import read_text
 from mobilize.progress import SILENT, Progress
-from mobilize.shape import Shape
-from mobilize.units import format_bytes, format_tokens
 
 GPU_DEFAULT_CONTEXT = 4096
 MAX_TEMPLATE_BYTES = 1_000_000

@@ -10,12 +10,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from mobilize.config import AnyCase, parse_size
+from mobilize.base.phone_ram import APP_RAM_SHARE
+from mobilize.base.settings import ARGUMENT, Settings, setting
+from mobilize.base.units import parse_tokens
+from mobilize.base.validation import AnyCase, parse_size
+from mobilize.bundle.manifest import MAX_REPETITION_PENALTY, Precision
 from mobilize.errors import BadInputError
-from mobilize.manifest import MAX_REPETITION_PENALTY
-from mobilize.memory import APP_RAM_SHARE, Precision
-from mobilize.settings import ARGUMENT, Settings, setting
-from mobilize.units import parse_tokens
 
 MIN_CONTEXT = 32  # the shortest prefill
 MAX_CONTEXT = 1 << 20

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 import uvicorn
 
-from mobilize.chat import ChatEngine
+from mobilize.chat.chat import ChatEngine
 from mobilize.errors import BadInputError, PlatformError
 from mobilize.server.app import Service
 from mobilize.server.guard import KEY_VARIABLE, Guard, is_loopback

@@ -7,12 +7,12 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from mobilize.call_types import with_omitted
-from mobilize.chat import ChatEngine, Chunk, ContextFullError, Usage
+from mobilize.base.json_schema import checker
+from mobilize.chat.calls.argument_types import with_omitted
+from mobilize.chat.calls.tools import parameters_of
+from mobilize.chat.chat import ChatEngine, Chunk, ContextFullError, Usage
 from mobilize.errors import CheckFailedError
-from mobilize.schemas import checker
 from mobilize.server.questions import Question
-from mobilize.tools import parameters_of
 
 MAX_PREAMBLE = 200  # characters. A reply with more text than this before any call is taken to have none.
 

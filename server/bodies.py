@@ -6,10 +6,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from mobilize.config import suggestion
-from mobilize.manifest import MAX_REPETITION_PENALTY
+from mobilize.base.data_files import parse_json
+from mobilize.base.validation import suggestion
+from mobilize.bundle.manifest import MAX_REPETITION_PENALTY
 from mobilize.server.errors import ApiError
-from mobilize.text_files import parse_json
 
 MAX_MESSAGES = 2048
 MAX_TOOLS = 128

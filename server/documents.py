@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from mobilize.chat import ChatEngine, Chunk, Usage, joined
+from mobilize.chat.chat import ChatEngine, Chunk, Usage, joined
 from mobilize.server.answers import Update
 from mobilize.server.errors import ApiError
 from mobilize.server.worker import Ticket

@@ -5,9 +5,9 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
-from mobilize.chat import ContextFullError, RefusedError
+from mobilize.chat.chat import ContextFullError, RefusedError
+from mobilize.chat.prompts import TemplateError
 from mobilize.errors import BadInputError, CheckFailedError, PlatformError
-from mobilize.prompts import TemplateError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby, zip_longest
 from typing import Any
 
-from mobilize.bundle import Bundle
-from mobilize.chat import ChatEngine
-from mobilize.messages import Message
+from mobilize.bundle.reader import Bundle
+from mobilize.chat.calls.tools import call_schema, require_callable
+from mobilize.chat.chat import ChatEngine
+from mobilize.chat.messages import Message
 from mobilize.server.bodies import (
     MAX_CHOICES,
     ChatBody,
@@ -21,7 +22,6 @@ from mobilize.server.bodies import (
     ToolResult,
 )
 from mobilize.server.errors import ApiError
-from mobilize.tools import call_schema, require_callable
 
 THOUGHT_TOKENS = {"minimal": 128, "low": 512, "medium": 2048}  # by `reasoning_effort`. The others have no limit.
 _CALL: Any = {"id": True, "type": True, "function": {"name", "arguments"}}  # what a template gets of one

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 
-from mobilize.chat import ChatEngine
+from mobilize.chat.chat import ChatEngine
 from mobilize.server.answers import Update, answer
 from mobilize.server.errors import ApiError
 from mobilize.server.questions import Question

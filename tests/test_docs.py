@@ -20,16 +20,16 @@ import pytest
 import typer
 from markdown_it import MarkdownIt
 
+from mobilize.base.toml_files import read_toml
 from mobilize.cli.main import program
-from mobilize.config import read_toml
 from mobilize.device import bench
 from mobilize.device.farms.suite import Suite
 from mobilize.export import export
+from mobilize.export.architecture.families import read_shape
 from mobilize.export.fidelity.compare import SAMPLE_TEXT
 from mobilize.export.settings import ExportSettings
 from mobilize.export.weights.calibration.own_text import read_documents
 from mobilize.export.weights.recipe import load_recipe
-from mobilize.families import read_shape
 from mobilize.tasks.task_file import read_tasks
 from tests.conftest import SMOL
 from tests.device.helpers import QUICK
@@ -56,7 +56,7 @@ NOT_RUN = {
     r"lm_eval ": "it needs that harness, and tests/server/test_harness.py runs it",
     r"python dev\.py ": "it is what runs these tests",
     r"python -m benchmarks\.": "it takes minutes or hours",
-    r"hf upload |mobilize \w+ my-team/": "it needs the hub, and tests/core/test_locate.py has one of its own",
+    r"hf upload |mobilize \w+ my-team/": "it needs the hub, and tests/core/bundle/test_locate.py has one of its own",
     r"mobilize .* '>' ": "it needs a shell, and tests/device/test_card.py runs it",
     r"pip install ": "it would change the environment that the tests run in",
 }

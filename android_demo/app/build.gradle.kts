@@ -16,5 +16,6 @@ android {
     }
 
     androidResources { noCompress += "litertlm" }
-    externalNativeBuild { cmake { path = file("src/main/cpp/CMakeLists.txt") } }
+    sourceSets["main"].java.srcDir("../library/src/main/java")
+    externalNativeBuild { cmake { path = file("../library/src/main/cpp/CMakeLists.txt") } }
 }

@@ -7,9 +7,9 @@ from typing import Literal
 
 import numpy as np
 
-from mobilize.chat import ChatEngine, ContextFullError, RefusedError
+from mobilize.base.estimate import Estimate, mean
+from mobilize.chat.chat import ChatEngine, ContextFullError, RefusedError
 from mobilize.errors import BadInputError, PlatformError
-from mobilize.estimate import Estimate, mean
 from mobilize.progress import Advance, Progress
 from mobilize.tasks.answers import SCORING, Labels, verdict
 from mobilize.tasks.task_file import Task

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BeforeValidator, Field, StringConstraints, model_validator
 
+from mobilize.base.data_files import Entry, lower_keys, read_rows
+from mobilize.chat.messages import Message, read_history
 from mobilize.errors import BadInputError
-from mobilize.messages import Message, read_history
 from mobilize.progress import SILENT, Progress
-from mobilize.text_files import Entry, lower_keys, read_rows
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
 
-from mobilize.bundle import Bundle
+from mobilize.bundle.reader import Bundle
 from mobilize.device.benchmarking.settings import BenchSettings
 from mobilize.device.results.result import Accuracy, Result, TaskReply, TaskSetup
 from mobilize.errors import BadInputError, PlatformError

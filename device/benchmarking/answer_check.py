@@ -16,14 +16,14 @@ from typing import NamedTuple
 from filelock import FileLock
 from pydantic import TypeAdapter, ValidationError
 
-from mobilize.bundle import Bundle
-from mobilize.chat import Chunk, ContextFullError, RefusedError, joined
+from mobilize.base.files import cache_dir
+from mobilize.bundle.reader import Bundle
+from mobilize.chat.chat import Chunk, ContextFullError, RefusedError, joined
 from mobilize.device.results.files import write_file
 from mobilize.device.results.result import Answer, AnswerCheck, Probe, ProbeVerdict
 from mobilize.device.runner.engine import DeviceEngine
 from mobilize.device.runner.job import RunnerJob
 from mobilize.device.targets.computer import Computer
-from mobilize.files import cache_dir
 from mobilize.progress import Advance, Progress
 
 REPLY_TOKENS = 32

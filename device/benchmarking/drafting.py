@@ -4,7 +4,7 @@ import tomllib
 from importlib.resources import files
 from typing import get_args
 
-from mobilize.chat import ChatEngine, ContextFullError
+from mobilize.chat.chat import ChatEngine, ContextFullError
 from mobilize.device.benchmarking.answer_check import manner
 from mobilize.device.results.result import DraftedPrompt, PromptKind, TimedReply
 

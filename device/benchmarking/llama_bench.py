@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from mobilize.base.files import sha256_file
 from mobilize.device.benchmarking.recorder import Recorder
 from mobilize.device.benchmarking.settings import BenchSettings
 from mobilize.device.results.result import Run, RuntimeInfo
 from mobilize.errors import PlatformError
-from mobilize.files import sha256_file
 
 DEFAULT_THREADS = 4  # LiteRT-LM's default; llama-bench's own is every core
 

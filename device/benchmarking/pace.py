@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, Self
 
-from mobilize.bundle import Bundle
+from mobilize.bundle.reader import Bundle
 from mobilize.device.benchmarking.settings import BenchSettings
 from mobilize.device.runner.job import Event, RunnerJob
 from mobilize.progress import Advance, Progress

@@ -8,8 +8,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from mobilize.bundle import Bundle, read_bundle
-from mobilize.cache_size import cache_bytes
+from mobilize.base.phone_ram import APP_RAM_SHARE
+from mobilize.bundle.integrity import verified_sha256
+from mobilize.bundle.locate import locate
+from mobilize.bundle.reader import Bundle, read_bundle
+from mobilize.caches.weights_size import cache_bytes
 from mobilize.device.benchmarking import accuracy
 from mobilize.device.benchmarking.in_app.run import AppBuilder, measure_in_app, require_phone
 from mobilize.device.benchmarking.llama_bench import measure_gguf
@@ -24,9 +27,6 @@ from mobilize.device.targets.base import Device
 from mobilize.device.targets.discovery import using
 from mobilize.device.targets.models import is_gguf
 from mobilize.errors import BadInputError, PlatformError
-from mobilize.integrity import verified_sha256
-from mobilize.locate import locate
-from mobilize.memory import APP_RAM_SHARE
 from mobilize.progress import SILENT, Progress
 
 SHOWN_FRAMES = 4  # of a backtrace, in the error. The result has all of them.

@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, StrictBool, model_validator
 
-from mobilize.config import AnyCase
+from mobilize.base.settings import Settings, setting
+from mobilize.base.units import parse_tokens
+from mobilize.base.validation import AnyCase
 from mobilize.device.transport.android import RECONNECT_S
 from mobilize.errors import BadInputError
-from mobilize.settings import Settings, setting
-from mobilize.units import parse_tokens
 
 DEFAULT_PROMPT = 256
 QUICK_COOLDOWN = "10s"

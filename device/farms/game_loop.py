@@ -8,6 +8,7 @@ import zipfile
 from importlib import resources
 from pathlib import Path
 
+from mobilize.base.outputs import begins_with, free_name, is_own, keeping, require_writable
 from mobilize.device.benchmarking.in_app.plan import PLAN_PATH, Case, Plan, make_plan, plan_case, unrecorded
 from mobilize.device.benchmarking.in_app.record import DamagedRecordError, RecordReader, unmeasured
 from mobilize.device.benchmarking.in_app.run import AppBuilder
@@ -19,7 +20,6 @@ from mobilize.device.results.folder import holding, make_output_folder
 from mobilize.device.results.result import Result
 from mobilize.device.targets.phone import MODELS
 from mobilize.errors import BadInputError
-from mobilize.outputs import begins_with, free_name, is_own, keeping, require_writable
 from mobilize.progress import SILENT, Progress
 
 ABI = "arm64-v8a"

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 
+from mobilize.base.native import RUNTIME_VERSION
 from mobilize.device.benchmarking.in_app.run import AppBuilder
 from mobilize.device.benchmarking.run import BenchCase, run_case, running_order
 from mobilize.device.benchmarking.settings import BenchSettings
@@ -32,7 +33,6 @@ from mobilize.device.targets.discovery import connect, distinct_devices, no_devi
 from mobilize.device.transport.android import is_address
 from mobilize.device.transport.local import LOCAL
 from mobilize.errors import BadInputError, MobilizeError
-from mobilize.native import RUNTIME_VERSION
 from mobilize.progress import SILENT, Advance, Progress
 from mobilize.tasks.answers import SCORING
 

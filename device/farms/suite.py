@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
-from mobilize.config import parse_size
+from mobilize.base.validation import parse_size
 from mobilize.device.benchmarking.settings import BenchSettings, Listed, Prompt, Seconds
 from mobilize.device.results.comparison import TOLERANCE_PERCENT
 from mobilize.device.results.result import DeviceInfo, Setup

@@ -9,9 +9,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from mobilize.base.files import replacing
 from mobilize.device.results.result import Result
 from mobilize.errors import BadInputError
-from mobilize.files import replacing
 
 SCHEMA = 1
 FILE_NAME = "result.json"

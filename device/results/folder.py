@@ -11,11 +11,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from mobilize.base.files import WriteError, cache_dir, require_space
+from mobilize.base.outputs import EARLIER, begins_with, is_own, is_plain_file, keeping, require_folder, require_writable
 from mobilize.device.results.files import FILE_NAME, read_results, write_results
 from mobilize.device.results.result import Result
 from mobilize.errors import BadInputError
-from mobilize.files import WriteError, cache_dir, require_space
-from mobilize.outputs import EARLIER, begins_with, is_own, is_plain_file, keeping, require_folder, require_writable
 from mobilize.progress import Progress
 
 REPORT_BYTES = 2_000_000  # of a short run, with its traces

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Protocol
 
-from mobilize.bundle import Bundle
-from mobilize.chat import ChatEngine
-from mobilize.conversation import (
+from mobilize.bundle.reader import Bundle
+from mobilize.chat.chat import ChatEngine
+from mobilize.chat.conversation import (
     CONSTRAINT_TYPES,
     MAX_VOCABULARY,
     ChatSetup,
@@ -19,9 +19,9 @@ from mobilize.conversation import (
     Piece,
     RefusedError,
 )
+from mobilize.chat.messages import Message
 from mobilize.device.runner.job import Event, clean_reason
 from mobilize.errors import PlatformError
-from mobilize.messages import Message
 
 SLOTS = 8  # for conversations, in the worker
 MAX_POSTED = 8  # a job remembers 16 steps

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from typing import Any, Self
 from urllib.parse import quote
 
-from mobilize.chat import RefusedError
+from mobilize.base.units import format_bytes
+from mobilize.chat.chat import RefusedError
 from mobilize.device.results.result import RuntimeInfo
 from mobilize.device.transport.base import Transport
 from mobilize.errors import PlatformError
-from mobilize.units import format_bytes
 
 Event = dict[str, Any]
 

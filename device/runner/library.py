@@ -10,9 +10,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from mobilize.base.files import cache_dir, replacing, sha256_file
+from mobilize.base.native import RUNTIME_VERSION
 from mobilize.errors import BadInputError, PlatformError
-from mobilize.files import cache_dir, replacing, sha256_file
-from mobilize.native import RUNTIME_VERSION
 from mobilize.progress import SILENT, Progress
 
 SETTING = "MOBILIZE_ANDROID_RUNTIME"

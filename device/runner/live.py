@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Self
 
-from mobilize.bundle import Bundle
+from mobilize.bundle.reader import Bundle
 from mobilize.device.runner.engine import DeviceEngine
 from mobilize.device.runner.job import Event, Runner, RunnerJob
 from mobilize.errors import PlatformError

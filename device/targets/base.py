@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from mobilize.bundle import Bundle
-from mobilize.cache_size import cache_bytes
+from mobilize.bundle.reader import Bundle
+from mobilize.caches.weights_size import cache_bytes
 from mobilize.device.results.result import DeviceInfo
 from mobilize.device.runner.job import Runner
 from mobilize.device.transport.base import Transport

@@ -7,18 +7,18 @@ from pathlib import Path
 
 import psutil
 
-from mobilize import cache
-from mobilize.bundle import Bundle
+from mobilize.base.files import cache_dir, cache_root, replacing, require_space, sha256_file
+from mobilize.base.native import RUNTIME_VERSION, library_path
+from mobilize.bundle.reader import Bundle
+from mobilize.caches.folder import WEIGHTS, empty, prune, remove_folder, size_of
+from mobilize.caches.weights import WeightCache, is_useless
 from mobilize.device.results.result import DeviceInfo, RuntimeInfo
 from mobilize.device.runner.build import TARGETS, runner_binary
 from mobilize.device.runner.job import Runner
 from mobilize.device.targets.base import Device, PushedFile
 from mobilize.device.transport.local import LOCAL, Local
 from mobilize.errors import PlatformError
-from mobilize.files import cache_dir, cache_root, replacing, require_space, sha256_file
-from mobilize.native import RUNTIME_VERSION, library_path
 from mobilize.progress import Progress
-from mobilize.weight_cache import WeightCache, is_useless
 
 
 class Computer(Device):
@@ -62,14 +62,14 @@ class Computer(Device):
 
     def require_room(self, needed: int, what: str) -> None:
         if self.free_bytes() < needed:
-            cache.prune(cache_dir(cache.WEIGHTS), needed, is_useless)
+            prune(cache_dir(WEIGHTS), needed, is_useless)
         require_space(Path(self.home), needed, what, "or set MOBILIZE_CACHE to a folder on another disk")
 
     def remove_files(self) -> int:
         """Calibrations stay, and so does a weight cache that is in use."""
-        freed, self.runner = cache.size_of(Path(self.home)), None
-        cache.remove_folder(Path(self.home))
-        return freed + cache.empty(cache_root() / cache.WEIGHTS)
+        freed, self.runner = size_of(Path(self.home)), None
+        remove_folder(Path(self.home))
+        return freed + empty(cache_root() / WEIGHTS)
 
     def program(self, file: Path, progress: Progress, cores: Sequence[int] = ()) -> list[str]:
         """The runtime chooses its cores only on a phone. Here, every program inherits the same ones."""
@@ -80,4 +80,4 @@ class Computer(Device):
         return shutil.disk_usage(self.home).free
 
     def used_bytes(self) -> int:
-        return cache.size_of(Path(self.home)) + cache.size_of(cache_root() / cache.WEIGHTS)
+        return size_of(Path(self.home)) + size_of(cache_root() / WEIGHTS)

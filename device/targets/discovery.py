@@ -10,6 +10,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 
 from filelock import FileLock, Timeout
 
+from mobilize.base.files import cache_dir
 from mobilize.device.targets.base import Device
 from mobilize.device.targets.computer import Computer
 from mobilize.device.targets.phone import Phone
@@ -18,7 +19,6 @@ from mobilize.device.transport.adb import AttachedDevice
 from mobilize.device.transport.android import RECONNECT_S, AndroidTransport, LinkError, is_address, unauthorized
 from mobilize.device.transport.local import LOCAL
 from mobilize.errors import BadInputError, PlatformError
-from mobilize.files import cache_dir
 from mobilize.progress import SILENT, Progress
 
 READY_WAIT_S = 5.0  # for a device that is still "connecting" or "authorizing"

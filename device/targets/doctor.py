@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from mobilize.base.phone_ram import APP_RAM_SHARE
+from mobilize.base.units import format_bytes
 from mobilize.device.runner.job import RunnerJob
 from mobilize.device.targets.base import Device
 from mobilize.device.targets.discovery import NO_ADB, connect, default_serials, sees_usb
@@ -13,9 +15,7 @@ from mobilize.device.targets.readings import THERMAL_STATUS
 from mobilize.device.transport import adb
 from mobilize.device.transport.local import LOCAL
 from mobilize.errors import MobilizeError
-from mobilize.memory import APP_RAM_SHARE
 from mobilize.progress import SILENT, Progress
-from mobilize.units import format_bytes
 
 # What an int8 model of a billion parameters needs: the bundle and its weight cache on disk, the weights in RAM.
 LOW_SPACE_BYTES = 2_500_000_000

@@ -6,18 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from mobilize.bundle import Bundle, read_bundle
-from mobilize.cache_size import cache_bytes
-from mobilize.chat import require_threads
+from mobilize.base.gpu_fallbacks import FALLBACK_WARNING
+from mobilize.bundle.integrity import verified_sha256
+from mobilize.bundle.locate import locate
+from mobilize.bundle.reader import Bundle, read_bundle
+from mobilize.caches.weights_size import cache_bytes
+from mobilize.chat.chat import require_threads
 from mobilize.device.runner.engine import DeviceEngine
 from mobilize.device.runner.job import RunnerJob
 from mobilize.device.runner.live import LiveEngine
 from mobilize.device.targets.base import Device, PushedFile
 from mobilize.device.targets.discovery import using
 from mobilize.device.targets.readings import find_fallbacks
-from mobilize.fallbacks import FALLBACK_WARNING
-from mobilize.integrity import verified_sha256
-from mobilize.locate import locate
 from mobilize.progress import SILENT, Progress
 
 

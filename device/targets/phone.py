@@ -8,8 +8,12 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from mobilize.bundle import Bundle
-from mobilize.cache_size import cache_bytes
+from mobilize.base.files import sha256_file
+from mobilize.base.native import RUNTIME_VERSION
+from mobilize.base.units import format_bytes
+from mobilize.bundle.reader import Bundle
+from mobilize.caches.weights import variant
+from mobilize.caches.weights_size import cache_bytes
 from mobilize.device.results.result import DeviceInfo, RuntimeInfo
 from mobilize.device.runner.build import runner_binary
 from mobilize.device.runner.job import Runner
@@ -21,11 +25,7 @@ from mobilize.device.targets.phone_models import PhoneModels
 from mobilize.device.targets.transfer import Transfer, holds
 from mobilize.device.transport.android import STORAGE, AndroidTransport
 from mobilize.errors import PlatformError
-from mobilize.files import sha256_file
-from mobilize.native import RUNTIME_VERSION
 from mobilize.progress import SILENT, Progress
-from mobilize.units import format_bytes
-from mobilize.weight_cache import variant
 
 MIN_API_LEVEL = 26  # Android 8, the first with sha256sum
 HOME = f"{STORAGE}/mobilize"

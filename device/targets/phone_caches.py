@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from shlex import quote
 
+from mobilize.caches.weights import FULL_DISK_BYTES
 from mobilize.device.targets.transfer import SLOWEST_HASH_BYTES_PER_S
 from mobilize.device.transport.android import COMMAND_TIMEOUT_S, AndroidTransport
 from mobilize.errors import PlatformError
-from mobilize.weight_cache import FULL_DISK_BYTES
 
 LIMIT_BYTES = 8_000_000_000
 

@@ -12,10 +12,10 @@ from collections.abc import Callable
 from pathlib import Path
 from shlex import quote
 
+from mobilize.bundle.locate import SUFFIX
 from mobilize.device.targets.base import PushedFile
 from mobilize.device.targets.transfer import holds, remote_sha256, remote_size
 from mobilize.device.transport.android import AndroidTransport
-from mobilize.locate import SUFFIX
 
 VERSIONS_LIMIT_BYTES = 8_000_000_000
 

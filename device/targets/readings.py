@@ -3,8 +3,8 @@
 import math
 import re
 
+from mobilize.base.gpu_fallbacks import fallback_lines
 from mobilize.device.results.result import Battery, DeviceInfo
-from mobilize.fallbacks import fallback_lines
 
 # android.os.Temperature.TYPE_*. Types 6 to 8 are voltages, currents and percentages in the same list.
 TEMPERATURE_TYPES = {0: "cpu", 1: "gpu", 2: "battery", 3: "skin", 9: "npu", 13: "soc"}

@@ -11,9 +11,9 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from mobilize.base.units import format_bytes
 from mobilize.device.transport.base import Channel, Output, Transport
 from mobilize.errors import PlatformError
-from mobilize.units import format_bytes
 
 STORAGE = "/data/local/tmp"  # the one place where the shell user may both write and execute
 COMMAND_TIMEOUT_S = 60.0

@@ -17,11 +17,11 @@ from adb_shell.auth.sign_pythonrsa import PythonRSASigner
 from adb_shell.transport.base_transport import BaseTransport
 from filelock import FileLock
 
+from mobilize.base.files import cache_dir
 from mobilize.device.transport.adb import AttachedDevice
 from mobilize.device.transport.android import CHANNEL_STALL_S, AndroidTransport, LinkError, is_address, unauthorized
 from mobilize.device.transport.base import Channel
 from mobilize.errors import PlatformError
-from mobilize.files import cache_dir
 
 STALL_S = 15.0  # of silence in a transfer
 AUTHORIZE_S = 10.0  # to tap "Allow"

@@ -12,13 +12,17 @@ from math import inf
 from pathlib import Path
 from typing import Any, Literal
 
-from mobilize.bundle import Bundle, read_bundle
-from mobilize.chat import RefusedError
-from mobilize.child import ChildError, KilledError, in_child
-from mobilize.control_tokens import NO_WIDTH
-from mobilize.conversation import ChatSetup, Conversation, Decoding, Piece
+from mobilize.base.native import library_path
+from mobilize.bundle.integrity import is_verifiable, verified_sha256
+from mobilize.bundle.reader import Bundle, read_bundle
+from mobilize.chat.chat import RefusedError
+from mobilize.chat.control_tokens import NO_WIDTH
+from mobilize.chat.conversation import ChatSetup, Conversation, Decoding, Piece
+from mobilize.chat.messages import for_runtime, read_history
+from mobilize.chat.reply import chunks_of
 from mobilize.errors import BadInputError, MobilizeError
 from mobilize.export.checkpoint.chat_files import ChatFiles
+from mobilize.export.child import ChildError, KilledError, in_child
 from mobilize.export.template.marks import control_tokens
 from mobilize.export.template.reference import (
     ANSWER,
@@ -32,11 +36,7 @@ from mobilize.export.template.reference import (
     user,
 )
 from mobilize.export.template.tool_use import CALL_ID
-from mobilize.integrity import is_verifiable, verified_sha256
-from mobilize.messages import for_runtime, read_history
-from mobilize.native import library_path
 from mobilize.progress import Progress
-from mobilize.reply import chunks_of
 from mobilize.runtime import Engine
 
 SAMPLE = "Voilà: é ñ 😊 你好 1234567, isn't  it?\n\tx = [1, 2]"

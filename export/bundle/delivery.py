@@ -10,8 +10,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from litert_lm_builder.litertlm_core import HEADER_MAGIC_BYTES
 
+from mobilize.base.files import replacing, require_space
 from mobilize.errors import BadInputError, PlatformError
-from mobilize.files import replacing, require_space
 
 _BUNDLE = re.compile(re.escape(HEADER_MAGIC_BYTES) + rb".*", re.DOTALL)
 _CHECKSUM = re.compile(rb"\\?[0-9a-fA-F]{64}([ \t].*)?\s*")  # one line, as sha256sum writes it

@@ -12,12 +12,12 @@ import litert_lm_builder as lm
 from litert_lm_builder import litertlm_core as container
 from litert_lm_builder import litertlm_header_schema_py_generated as schema
 
-from mobilize import manifest as manifests
-from mobilize.bundle import DECODER, Bundle, read_bundle
+from mobilize.bundle import manifest as manifests
+from mobilize.bundle.integrity import AUTHOR, NO_TIME, content_uuid
+from mobilize.bundle.reader import DECODER, Bundle, read_bundle
 from mobilize.export.model.forms import FORMS
 from mobilize.export.template import reference
 from mobilize.export.template.chat_format import ChatFormat
-from mobilize.integrity import AUTHOR, NO_TIME, content_uuid
 
 EXECUTOR_METADATA = "executor_metadata"
 

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from mobilize.base.units import format_tokens
+from mobilize.bundle.manifest import Manifest
 from mobilize.errors import CheckFailedError
 from mobilize.export.bundle.checks import PromptCheck, run_checks
 from mobilize.export.checkpoint.chat_files import ChatFiles
@@ -15,9 +17,7 @@ from mobilize.export.fidelity.verdict import WeightsCheck
 from mobilize.export.fidelity.weights_check import MadeFrom, Sample, measure
 from mobilize.export.litert.interpreter import UnsupportedGraphError
 from mobilize.export.weights.recipe import Recipe
-from mobilize.manifest import Manifest
 from mobilize.progress import Progress
-from mobilize.units import format_tokens
 
 FLOAT16_MAX = float(np.finfo(np.float16).max)
 

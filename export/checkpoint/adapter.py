@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from mobilize.base.files import sha256_file
 from mobilize.errors import BadInputError
 from mobilize.export.checkpoint.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MERGE_IT, AdapterConfig
 from mobilize.export.checkpoint.edits import Edit, LowRank, TrainedRows
 from mobilize.export.checkpoint.names import EMBEDDING, HEAD, place, unwrapped
 from mobilize.export.checkpoint.tensors import WeightTensor, read_file
-from mobilize.files import sha256_file
 
 # A module, and what peft saved of it. Scripts that save the state themselves leave the adapter's name, `default`, in.
 _NAME = re.compile(

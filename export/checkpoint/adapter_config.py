@@ -8,9 +8,10 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, NonNegativeInt, PositiveInt
 
-from mobilize.config import read_json, validate
+from mobilize.base.patterns import matches
+from mobilize.base.validation import validate
 from mobilize.errors import BadInputError
-from mobilize.patterns import matches
+from mobilize.export.checkpoint.json_files import read_json
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MAX_PATTERNS = 10_000

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mobilize.config import read_json
+from mobilize.export.checkpoint.json_files import read_json
 
 VOCABULARY = ("tokenizer.json", "tokenizer.model", "vocab.json")  # each is enough
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")

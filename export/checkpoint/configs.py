@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from mobilize.errors import BadInputError
+from mobilize.export.architecture.families import families, read_shape
+from mobilize.export.architecture.shape import Shape
 from mobilize.export.checkpoint.adapter import Adapter
 from mobilize.export.checkpoint.names import EMBEDDING, HEAD, place, unwrapped
 from mobilize.export.checkpoint.tensors import read_tensors, same_values
 from mobilize.export.checkpoint.text_half import decoder_config
-from mobilize.families import families, read_shape
-from mobilize.shape import Shape
 
 # Keys that a trainer may change and then save beside an adapter.
 _ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta")

@@ -10,7 +10,7 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from mobilize.arrays import Floats
+from mobilize.export.arrays import Floats
 from mobilize.export.checkpoint.tensors import WeightTensor, same_values
 
 

@@ -3,11 +3,11 @@
 import re
 from typing import Any
 
+from mobilize.base.hub import EMBEDDING_MODULES
 from mobilize.errors import BadInputError
+from mobilize.export.architecture.families import architecture_of, families
 from mobilize.export.checkpoint.repository import Repository
 from mobilize.export.checkpoint.text_half import TEXT_CLASSES, decoder_config
-from mobilize.families import architecture_of, families
-from mobilize.hub import EMBEDDING_MODULES
 
 # Keys that only the config of such a model has.
 _VISION_KEYS = ("vision_config", "vision_encoder_config", "mm_vision_tower", "image_size", "backbone_config")

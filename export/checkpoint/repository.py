@@ -9,13 +9,15 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from mobilize import hub
-from mobilize.config import presets, read_json, read_toml, suggestion
+from mobilize.base import hub
+from mobilize.base.toml_files import presets, read_toml
+from mobilize.base.validation import suggestion
+from mobilize.bundle.locate import HUB_PREFIX
 from mobilize.errors import BadInputError
 from mobilize.export.checkpoint import chat_files
 from mobilize.export.checkpoint.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from mobilize.export.checkpoint.json_files import read_json
 from mobilize.export.checkpoint.tensors import INDEX
-from mobilize.locate import HUB_PREFIX
 from mobilize.progress import SILENT, Progress
 
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mobilize.config import read_json
+from mobilize.base.files import require_space
 from mobilize.errors import BadInputError
 from mobilize.export.checkpoint import configs
 from mobilize.export.checkpoint.adapter import Adapter, read_adapter
@@ -22,12 +22,12 @@ from mobilize.export.checkpoint.adapter_config import (
     read_adapter_config,
 )
 from mobilize.export.checkpoint.chat_files import VOCABULARY, ChatFiles
+from mobilize.export.checkpoint.json_files import read_json
 from mobilize.export.checkpoint.kinds import require_text_generator
 from mobilize.export.checkpoint.names import standard_names
 from mobilize.export.checkpoint.repository import HUB_ID, Repository, open_configs, open_repository
 from mobilize.export.checkpoint.tensors import WeightTensor, read_tensors, weight_files, write_tensors
 from mobilize.export.checkpoint.text_half import decoder_config, text_config, text_tensors
-from mobilize.files import require_space
 from mobilize.progress import SILENT, Progress
 
 

@@ -17,11 +17,11 @@ import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from mobilize.arrays import Floats
-from mobilize.config import read_json
 from mobilize.errors import BadInputError
-from mobilize.parallel import Outcome, ordered_map
-from mobilize.shape import Shape
+from mobilize.export.architecture.shape import Shape
+from mobilize.export.arrays import Floats
+from mobilize.export.checkpoint.json_files import read_json
+from mobilize.export.parallel import Outcome, ordered_map
 
 SLICE_VALUES = 1 << 17  # 512 kB of float32, which stays in a core's cache between the passes over it
 INDEX = "model.safetensors.index.json"

@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from mobilize.export.architecture.families import architecture_of
 from mobilize.export.checkpoint.names import HEAD
 from mobilize.export.checkpoint.tensors import WeightTensor
-from mobilize.families import architecture_of
 
 # transformers' class for the decoder alone, by the class of the whole model.
 TEXT_CLASSES = {

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from mobilize.arrays import Floats
-from mobilize.export import decoder
+from mobilize.export.architecture import decoder
+from mobilize.export.architecture.rope import Rope
+from mobilize.export.architecture.shape import Attention, Block, Linear, Norm, Projection, Shape, ShortConv
+from mobilize.export.arrays import Floats
 from mobilize.export.checkpoint.tensors import WeightTensor
-from mobilize.rope import Rope
-from mobilize.shape import Attention, Block, Linear, Norm, Projection, Shape, ShortConv
 
 SLICE_VALUES = 1 << 20  # enough rows for an efficient product
 

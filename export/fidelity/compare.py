@@ -12,18 +12,18 @@ from typing import Any
 
 import numpy as np
 
-from mobilize.arrays import Floats
-from mobilize.bundle import Bundle
-from mobilize.config import read_json
+from mobilize.base.data_files import read_text
+from mobilize.bundle.reader import Bundle
 from mobilize.errors import BadInputError, CheckFailedError
+from mobilize.export.architecture.families import architecture_of, families, read_shape
+from mobilize.export.arrays import Floats
+from mobilize.export.checkpoint.json_files import read_json
 from mobilize.export.checkpoint.tensors import check_tensors, read_tensors
 from mobilize.export.fidelity.checkpoint_logits import CheckpointPass
 from mobilize.export.fidelity.scores import Doubles, Fidelity, score_token, summarize
 from mobilize.export.litert.interpreter import GraphRunner
-from mobilize.families import architecture_of, families, read_shape
 from mobilize.progress import Progress
 from mobilize.runtime import native_logs_hidden
-from mobilize.text_files import read_text
 
 SAMPLE_TEXT = Path(__file__).with_name("sample.txt")
 MAX_LOADED_BYTES = 1_500_000_000  # of bundles that share one pass of the original

@@ -6,8 +6,11 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from mobilize.bundle import Bundle, read_bundle
-from mobilize.chat import ChatEngine
+from mobilize.base.data_files import read_text
+from mobilize.base.files import sha256_file
+from mobilize.bundle.integrity import require_whole
+from mobilize.bundle.reader import Bundle, read_bundle
+from mobilize.chat.chat import ChatEngine
 from mobilize.errors import BadInputError
 from mobilize.export.checkpoint.source import Checkpoint, open_checkpoint
 from mobilize.export.checkpoint.tensors import weight_files
@@ -18,13 +21,10 @@ from mobilize.export.settings import EvalSettings
 from mobilize.export.template.reference import Reference
 from mobilize.export.weights.calibration import require_torch
 from mobilize.export.weights.recipe import Recipe
-from mobilize.files import sha256_file
-from mobilize.integrity import require_whole
 from mobilize.progress import Progress
 from mobilize.runtime import Engine
 from mobilize.tasks.scoring import Accuracy, Manner, run_tasks
 from mobilize.tasks.task_file import read_tasks
-from mobilize.text_files import read_text
 
 Load = Callable[..., AbstractContextManager[ChatEngine]]  # takes a bundle and `backend`
 

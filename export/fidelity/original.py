@@ -9,8 +9,8 @@ from torch.nn.utils import parametrize
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
-from mobilize.arrays import Floats
 from mobilize.errors import BadInputError
+from mobilize.export.arrays import Floats
 from mobilize.export.checkpoint.tensors import read_tensors
 from mobilize.export.weights.calibration.model import best_device
 

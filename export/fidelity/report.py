@@ -9,11 +9,11 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from mobilize.estimate import Estimate
+from mobilize.base.estimate import Estimate
+from mobilize.base.outputs import begins_with, superseding
+from mobilize.base.units import format_bytes
 from mobilize.export.fidelity.evaluation import BundleResult, Evaluation
-from mobilize.outputs import begins_with, superseding
 from mobilize.progress import SILENT, Progress
-from mobilize.units import format_bytes
 
 SCHEMA = 1
 MAX_CHART_BYTES = 10_000_000

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mobilize.arrays import Floats
-from mobilize.estimate import Estimate, mean
+from mobilize.base.estimate import Estimate, mean
+from mobilize.export.arrays import Floats
 
 Doubles = NDArray[np.float64]
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from mobilize.bundle.manifest import Precision
+from mobilize.export.architecture.shape import Shape
 from mobilize.export.fidelity.scores import Fidelity
 from mobilize.export.litert.matrix import INT4_FORMATS, INTEGER_FORMATS, Format
 from mobilize.export.weights.recipe import Recipe
-from mobilize.memory import Precision
-from mobilize.shape import Shape
 
 WRECKED_KLD = 1.0
 TOLERATED_RATIO = 3  # to the usual KLD. The sample is short, and healthy models differ by a factor of two.

@@ -9,18 +9,18 @@ from pathlib import Path
 
 import numpy as np
 
-from mobilize.arrays import Floats
-from mobilize.bundle import DECODER
-from mobilize.child import in_child
+from mobilize.bundle.reader import DECODER
 from mobilize.errors import BadInputError
+from mobilize.export.architecture.shape import Shape
+from mobilize.export.arrays import Floats
 from mobilize.export.checkpoint.tensors import WeightTensor
+from mobilize.export.child import in_child
 from mobilize.export.fidelity.checkpoint_logits import CheckpointPass
 from mobilize.export.fidelity.compare import score_passage
 from mobilize.export.fidelity.scores import Fidelity, summarize
 from mobilize.export.litert.interpreter import GraphRunner
-from mobilize.parallel import THREADS
+from mobilize.export.parallel import THREADS
 from mobilize.progress import Progress
-from mobilize.shape import Shape
 
 HEAD_ROWS = 256  # the most tokens whose logits are held at a time
 

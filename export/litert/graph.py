@@ -18,7 +18,7 @@ from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 from numpy.typing import ArrayLike
 
-from mobilize.arrays import Floats
+from mobilize.export.arrays import Floats
 from mobilize.export.litert.flatbuffer import STORED_AS, ModelFile
 from mobilize.export.litert.matrix import INTEGER_FORMATS, Matrix
 

@@ -14,9 +14,9 @@ from ai_edge_litert.compiled_model import CompiledModel
 from ai_edge_litert.cpu_options import CpuOptions
 from ai_edge_litert.options import Options
 
-from mobilize.arrays import Floats
-from mobilize.bundle import DECODER, EMBEDDER, Bundle
+from mobilize.bundle.reader import DECODER, EMBEDDER, Bundle
 from mobilize.errors import BadInputError
+from mobilize.export.arrays import Floats
 from mobilize.runtime import native_logs_hidden
 
 MASKED = -0.7  # times the largest number of its type is what LiteRT-LM puts in a mask

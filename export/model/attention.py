@@ -8,11 +8,11 @@ from functools import cached_property
 
 import numpy as np
 
+from mobilize.bundle.manifest import Precision
+from mobilize.export.architecture.shape import Attention
 from mobilize.export.litert.graph import Graph, Tensor, Types
 from mobilize.export.model.cache import Cache, TiledCache
 from mobilize.export.model.positions import TILE, NewTokens
-from mobilize.memory import Precision
-from mobilize.shape import Attention
 
 MANY_TILES = 4  # that one turn of a loop reads, since each turn has a cost of its own
 MAX_STEP_VALUES = 1 << 19  # the scores or the keys of one turn, so that they stay in the processor's cache

@@ -8,11 +8,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mobilize.bundle.manifest import Precision
+from mobilize.export.architecture.shape import Attention
 from mobilize.export.litert.graph import Tensor, Types
 from mobilize.export.model.positions import TILE, NewTokens
 from mobilize.export.weights.basis import hadamard
-from mobilize.memory import Precision
-from mobilize.shape import Attention
 
 DTYPES = {"f32": "float32", "f16": "float16", "int8": "int8"}
 

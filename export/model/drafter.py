@@ -9,16 +9,17 @@ The runtime has no way to leave a guess out. So a token that no reply needs stan
 never picks that one.
 """
 
+import json
 from collections.abc import Collection
 
 import numpy as np
 
+from mobilize.bundle.vocabulary import BYTE_LETTERS, is_byte_level, token_ids
 from mobilize.errors import BadInputError
 from mobilize.export.litert.flatbuffer import ModelFile
 from mobilize.export.litert.graph import Graph, Tensor
 from mobilize.export.model.positions import LONGEST_STEP, TILE
 from mobilize.export.template.chat_format import ChatFormat
-from mobilize.spelling import needless_tokens
 
 # A passage scores these points for matching the last token, the one before it, and so on.
 POINTS = (6, 4, 3, 2, 1, 1, 1, 1)
@@ -131,3 +132,12 @@ def _worth_checking(
     barred_so_far = g.reduce("REDUCE_MAX", barred * np.tri(GUESSES)).reshape(-1)
     kept: Tensor = fits * likely * (1 - barred_so_far)
     return (guesses - no_guess) * kept + no_guess
+
+
+def needless_tokens(tokenizer: bytes) -> list[int]:
+    """Those that no reply needs: first the bytes that UTF-8 never has, and then obsolete control characters."""
+    document = json.loads(tokenizer)
+    vocabulary, byte_level = token_ids(document), is_byte_level(document)
+    unused = [*range(0xFF, 0xF4, -1), 0xC0, 0xC1, *range(0x0E, 0x1B)]
+    spellings = (BYTE_LETTERS[byte] if byte_level else f"<0x{byte:02X}>" for byte in unused)
+    return [vocabulary[text] for text in spellings if text in vocabulary]

@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from mobilize.export.architecture.shape import Shape
 from mobilize.export.litert.matrix import INTEGER_FORMATS, ROW_FORMATS, Format, stored_bytes
 from mobilize.export.model.forms import Form
 from mobilize.export.weights.budget import weight_bytes
-from mobilize.shape import Shape
 
 # Measured with LiteRT-LM 0.18.1 on a Linux host.
 RUNTIME_BYTES = 88_000_000  # its code and heap, with a model of no size

@@ -9,14 +9,14 @@ from typing import ClassVar
 
 import numpy as np
 
+from mobilize.bundle.manifest import Precision
+from mobilize.export.architecture.rope import Rope
+from mobilize.export.architecture.shape import Attention, Norm, Shape, ShortConv
 from mobilize.export.litert.graph import Dims, Tensor
 from mobilize.export.litert.matrix import stored_bytes
 from mobilize.export.model.attention import AttentionWriter, TiledAttention, WholeAttention
 from mobilize.export.model.positions import LONGEST_STEP, TILE, NewTokens
 from mobilize.export.weights import shortlist
-from mobilize.memory import Precision
-from mobilize.rope import Rope
-from mobilize.shape import Attention, Norm, Shape, ShortConv
 
 # The runtime cuts a prompt into these lengths, longest first, and pads what is left to the shortest.
 PREFILL_LENGTHS = (LONGEST_STEP, 32)

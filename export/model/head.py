@@ -1,9 +1,9 @@
 """Two other ways to multiply by an int8 head on the CPU: a cheaper one and a more exact one."""
 
+from mobilize.export.architecture.shape import Linear
 from mobilize.export.litert.graph import Tensor
 from mobilize.export.litert.matrix import Matrix
 from mobilize.export.weights.stream import Weights
-from mobilize.shape import Linear
 
 
 def shortlisted(x: Tensor, offsets: Tensor, head: Linear, weights: Weights, length: int) -> tuple[Tensor, ...]:

@@ -6,7 +6,9 @@ With a drafter there is `verify` too, which gives the logits after a token and a
 from functools import reduce
 from operator import add
 
-from mobilize.export import decoder
+from mobilize.export.architecture import decoder
+from mobilize.export.architecture.rope import Rope
+from mobilize.export.architecture.shape import Attention, Block, GatedMlp, Linear, Norm, Projection, Shape, ShortConv
 from mobilize.export.litert.flatbuffer import ModelFile
 from mobilize.export.litert.graph import Graph, Tensor
 from mobilize.export.model import drafter
@@ -15,8 +17,6 @@ from mobilize.export.model.forms import Form
 from mobilize.export.model.head import shortlisted, unrounded_product
 from mobilize.export.model.positions import TILE, NewTokens, Ring, rewound_too_far
 from mobilize.export.weights.stream import Weights
-from mobilize.rope import Rope
-from mobilize.shape import Attention, Block, GatedMlp, Linear, Norm, Projection, Shape, ShortConv
 
 NEVER = -1e9  # a logit
 

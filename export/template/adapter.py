@@ -8,8 +8,8 @@ from dataclasses import asdict, dataclass
 from importlib import resources
 from typing import Any
 
-from mobilize.call_format import CallFormat
-from mobilize.control_tokens import Breaks
+from mobilize.bundle.call_format import CallFormat
+from mobilize.chat.control_tokens import Breaks
 from mobilize.errors import BadInputError
 from mobilize.export.template.marks import Marks
 from mobilize.export.template.minijinja import PYTHON_MACROS, literal, translate

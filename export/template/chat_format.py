@@ -9,19 +9,20 @@ from typing import Annotated, Any
 from litert_lm_builder.runtime.proto import llm_metadata_pb2, sampler_params_pb2
 from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt
 
-from mobilize.call_format import CallFormat
-from mobilize.chat import MAX_PENALTY
-from mobilize.config import read_json, validate
-from mobilize.control_tokens import MARK
+from mobilize.base.native import RUNTIME_VERSION
+from mobilize.base.validation import validate
+from mobilize.bundle.call_format import CallFormat
+from mobilize.bundle.manifest import MAX_REPETITION_PENALTY, Penalties
+from mobilize.chat.chat import MAX_PENALTY
+from mobilize.chat.control_tokens import MARK
 from mobilize.errors import BadInputError
 from mobilize.export.checkpoint.chat_files import ChatFiles
+from mobilize.export.checkpoint.json_files import read_json
 from mobilize.export.template.adapter import completion_template, first_prompts, set_template, set_thinking
 from mobilize.export.template.marks import find_marks
 from mobilize.export.template.passages import sample_passages
 from mobilize.export.template.reference import BORROW_FILES, Reference
 from mobilize.export.template.tokenizer import for_runtime, strips_a_space
-from mobilize.manifest import MAX_REPETITION_PENALTY, Penalties
-from mobilize.native import RUNTIME_VERSION
 
 DEFAULT_TOP_K = 50  # transformers' own. The runtime's is 1, which would make every reply greedy.
 MAX_TOP_K = 1024  # stands in for "no limit": the runtime sorts this many candidates at every token

@@ -1,9 +1,9 @@
-"""Where the template puts the mark that keeps control tokens text, as `mobilize.control_tokens` describes."""
+"""Where the template puts the mark that keeps control tokens text, as `mobilize.chat.control_tokens` describes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mobilize.control_tokens import MARK, NO_WIDTH, Breaks, ControlTokens, breaks
+from mobilize.chat.control_tokens import MARK, NO_WIDTH, Breaks, ControlTokens, breaks
 from mobilize.export.template.reference import ANSWER, FOLLOW_UP, QUESTION, SYSTEM, Reference, assistant, user
 
 

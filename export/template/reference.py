@@ -13,10 +13,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from mobilize.bundle import Bundle
-from mobilize.config import read_json
+from mobilize.bundle.reader import Bundle
 from mobilize.errors import BadInputError
 from mobilize.export.checkpoint.chat_files import VOCABULARY, ChatFiles
+from mobilize.export.checkpoint.json_files import read_json
 from mobilize.export.template.tool_use import CALL_ID, ToolUse, find_tool_use
 
 SECTION_NAME = "mobilize.source_template"

@@ -4,8 +4,8 @@ import json
 from collections.abc import Collection
 from typing import Any
 
-from mobilize.control_tokens import MARK
-from mobilize.spelling import BYTE_LETTERS
+from mobilize.bundle.vocabulary import BYTE_LETTERS
+from mobilize.chat.control_tokens import MARK
 
 
 def _steps(component: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from mobilize.call_format import CallFormat
+from mobilize.bundle.call_format import CallFormat
 
 Message = dict[str, Any]
 Render = Callable[[Sequence[Message], dict[str, Any]], str]  # from messages and variables; empty if it refuses

@@ -11,7 +11,7 @@ from functools import cached_property
 
 import numpy as np
 
-from mobilize.arrays import Floats
+from mobilize.export.arrays import Floats
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from mobilize.export.architecture.shape import Shape
 from mobilize.export.litert.matrix import INT4_FORMATS, Format, stored_bytes
-from mobilize.shape import Shape
 
 
 def weight_bytes(shape: Shape, formats: Mapping[str, Format]) -> int:

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mobilize.arrays import Floats
-from mobilize.export import decoder
+from mobilize.export.architecture import decoder
+from mobilize.export.architecture.rope import Rope
+from mobilize.export.architecture.shape import Attention, Block, Norm, Projection, Shape, ShortConv
+from mobilize.export.arrays import Floats
 from mobilize.export.checkpoint.tensors import WeightTensor
 from mobilize.export.litert.matrix import INTEGER_FORMATS, Format
 from mobilize.export.weights.basis import Basis
 from mobilize.export.weights.shortlist import sampled_rows
 from mobilize.progress import Advance
-from mobilize.rope import Rope
-from mobilize.shape import Attention, Block, Norm, Projection, Shape, ShortConv
 
 MAX_SCALE = 8  # and 1 / 8 at least, since the estimate can be far off for a single channel
 

@@ -7,12 +7,13 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, model_validator
 
-from mobilize.config import AnyCase, presets, read_toml, suggestion
+from mobilize.base.data_files import lower_keys
+from mobilize.base.toml_files import presets, read_toml
+from mobilize.base.validation import AnyCase, suggestion
 from mobilize.errors import BadInputError
+from mobilize.export.architecture.shape import Shape
 from mobilize.export.litert.matrix import BLOCK, INT4_FORMATS, INTEGER_FORMATS, Format
 from mobilize.export.weights.budget import upgrades, weight_bytes
-from mobilize.shape import Shape
-from mobilize.text_files import lower_keys
 
 MAX_RULES = 4096
 SMALL_MODEL = 500_000_000  # parameters. Such a model loses the most in int4, and is quick to calibrate.

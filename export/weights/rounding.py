@@ -4,8 +4,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from mobilize.arrays import Floats
 from mobilize.errors import BadInputError
+from mobilize.export.arrays import Floats
 from mobilize.export.litert.matrix import BLOCK, Format, Packed
 
 # XNNPACK refuses a scale that is zero or subnormal. A row that needs a smaller one holds nothing that matters.

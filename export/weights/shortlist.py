@@ -6,10 +6,10 @@ only widen the steps of the rounding.
 
 import numpy as np
 
-from mobilize.arrays import Floats
+from mobilize.export.architecture.shape import Linear
+from mobilize.export.arrays import Floats
 from mobilize.export.checkpoint.tensors import WeightTensor
 from mobilize.export.litert.matrix import Format
-from mobilize.shape import Linear
 
 FORMAT: Format = "int4-row"
 TABLE_ROWS = 4096  # of the embedding or the head, where a sample will do

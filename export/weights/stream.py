@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from mobilize.arrays import Floats
+from mobilize.export.architecture.shape import Linear
+from mobilize.export.arrays import Floats
 from mobilize.export.checkpoint.tensors import WeightTensor
 from mobilize.export.litert.matrix import Format, Matrix, Packed
 from mobilize.export.weights import shortlist
 from mobilize.export.weights.basis import Basis
 from mobilize.export.weights.rounding import round_rows
-from mobilize.shape import Linear
 
 
 @dataclass(frozen=True)

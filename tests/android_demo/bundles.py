@@ -6,8 +6,8 @@ import shutil
 import litert_lm_builder as lm
 from transformers import AutoTokenizer
 
-from mobilize.bundle import BACKENDS, read_bundle
-from mobilize.cache_size import cache_bytes
+from mobilize.bundle.reader import BACKENDS, read_bundle
+from mobilize.caches.weights_size import cache_bytes
 from mobilize.export import export
 from mobilize.export.template.chat_format import read_chat_format
 from mobilize.runtime import Engine

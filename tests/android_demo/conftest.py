@@ -4,9 +4,9 @@ from unittest import mock
 
 import pytest
 
-from mobilize.android_demo import signing
-from mobilize.android_demo.toolchain import run
-from mobilize.files import cache_dir
+from mobilize.android_demo.builder import signing
+from mobilize.android_demo.builder.toolchain import run
+from mobilize.base.files import cache_dir
 from tests.android_demo.tools import app_tools, without_sdk
 from tests.rig.fixtures import any_rig, rig, rig_image  # noqa: F401
 from tests.rig.image import RigUnavailableError

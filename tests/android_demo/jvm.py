@@ -8,13 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
-from mobilize.android_demo import apk
-from mobilize.android_demo.jni import jni_library
-from mobilize.android_demo.toolchain import QUICK_START, find_toolchain, run
+from mobilize.android_demo.builder import apk
+from mobilize.android_demo.builder.jni import jni_library
+from mobilize.android_demo.builder.toolchain import QUICK_START, find_toolchain, run
+from mobilize.base.files import sha256_file
+from mobilize.base.native import library_path
+from mobilize.base.phone_ram import APP_RAM_SHARE
 from mobilize.device.runner.library import android_library
-from mobilize.files import sha256_file
-from mobilize.memory import APP_RAM_SHARE
-from mobilize.native import library_path
 from mobilize.progress import SILENT
 from tests.release.surface import RELEASES
 

@@ -3,7 +3,7 @@
 import json
 import zipfile
 
-from mobilize.android_demo.toolchain import find_toolchain, run
+from mobilize.android_demo.builder.toolchain import find_toolchain, run
 
 PHONE = {"supportedAbis": ["arm64-v8a"], "supportedLocales": ["de-DE"], "screenDensity": 420, "sdkVersion": 35}
 

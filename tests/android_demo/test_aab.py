@@ -11,12 +11,13 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from mobilize import BadInputError, PlatformError
-from mobilize.android_demo import aab, build_app, signing, toolchain
-from mobilize.android_demo.toolchain import find_toolchain
-from mobilize.bundle import read_bundle
+from mobilize.android_demo import build_app
+from mobilize.android_demo.builder import aab, signing, toolchain
+from mobilize.android_demo.builder.toolchain import find_toolchain
+from mobilize.base.files import sha256_file
+from mobilize.bundle.reader import read_bundle
 from mobilize.device.runner.library import SHA256, android_library
 from mobilize.export import export
-from mobilize.files import sha256_file
 from tests.android_demo.conftest import PASSWORDS
 from tests.android_demo.play import apks_for_a_phone, assets, bundletool
 from tests.android_demo.test_apk import PAGE, data_offset, lay_out_sdk, only, tool

@@ -14,12 +14,13 @@ from pathlib import Path
 import pytest
 
 from mobilize import BadInputError, PlatformError
-from mobilize.android_demo import apk, build_app, delivery, jni, signing, toolchain
-from mobilize.android_demo.toolchain import find_toolchain, run
-from mobilize.bundle import read_bundle
+from mobilize.android_demo import build_app
+from mobilize.android_demo.builder import apk, delivery, jni, signing, toolchain
+from mobilize.android_demo.builder.toolchain import find_toolchain, run
+from mobilize.base.files import sha256_file
+from mobilize.bundle.reader import read_bundle
 from mobilize.device.runner.library import SHA256
 from mobilize.device.targets.phone import MIN_API_LEVEL, MODELS
-from mobilize.files import sha256_file
 from tests.android_demo.conftest import PASSWORDS
 from tests.device.conftest import wheel  # noqa: F401
 from tests.rig.phones import wait_until
@@ -209,9 +210,8 @@ def test_the_dex_is_whole_and_every_native_method_has_its_symbol(built, tmp_path
     assert "DEX version '038'" in dump  # that of Android 8
     assert "invoke-custom" not in dump  # a lambda that was not made into a class, which Android can't run
     classes = set(re.findall(r"Class descriptor +: 'L(\S+);'", dump))
-    sources = {
-        file.relative_to(apk.SOURCES / "java").with_suffix("").as_posix() for file in apk.SOURCES.rglob("*.java")
-    }
+    roots = apk.SOURCES / "java", apk.LIBRARY / "main/java"
+    sources = {file.relative_to(root).with_suffix("").as_posix() for root in roots for file in root.rglob("*.java")}
     assert {name.partition("$")[0] for name in classes} == sources | {"mobilize/chat/R"}
 
     natives = re.findall(r"\(in L(\S+);\)\n +name +: '(\w+)'\n.*\n +access .*NATIVE", dump)
@@ -232,13 +232,13 @@ def test_the_dex_is_whole_and_every_native_method_has_its_symbol(built, tmp_path
 
 def test_the_cmake_project_links_the_runtime_by_name_with_a_real_jni_header(from_sdk, tmp_path):
     """As far as Android Studio's build can be followed here: the host's compiler, and the JDK's jni.h."""
-    for part in ("android_demo/app/src/main/cpp", "device/runner"):
+    for part in ("android_demo/library/src/main/cpp", "device/runner"):
         shutil.copytree(ROOT / part, tmp_path / part)
     with zipfile.ZipFile(next(from_sdk.glob("*.apk"))) as archive:
         archive.extract("lib/x86_64/liblitert-lm.so", tmp_path / "android_demo/app")
     include = Path(shutil.which("javac")).resolve().parents[1] / "include"
     flags = f"-DCMAKE_C_FLAGS=-Wall -Werror -I{include} -I{include}/linux"
-    tool("cmake", "-S", "android_demo/app/src/main/cpp", "-B", "build", "-DANDROID_ABI=x86_64", flags, cwd=tmp_path)
+    tool("cmake", "-S", "android_demo/library/src/main/cpp", "-B", "build", "-DANDROID_ABI=x86_64", flags, cwd=tmp_path)
     tool("cmake", "--build", "build", cwd=tmp_path)
     assert "Shared library: [liblitert-lm.so]" in tool("readelf", "-d", tmp_path / "build/libchat_jni.so")
 

@@ -14,7 +14,8 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from mobilize.android_demo import aab, build_app
+from mobilize.android_demo import build_app
+from mobilize.android_demo.builder import aab
 from mobilize.export import export
 from tests.android_demo.bundles import SYSTEM, write_bundles
 from tests.android_demo.jvm import Desktop, junit_tests

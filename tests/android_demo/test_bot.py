@@ -4,8 +4,8 @@ import pytest
 
 from mobilize import BadInputError
 from mobilize.android_demo import build_app
-from mobilize.android_demo.bot import Bot, require_system_is_seen
-from mobilize.bundle import Bundle, read_bundle
+from mobilize.android_demo.builder.bot import Bot, require_system_is_seen
+from mobilize.bundle.reader import Bundle, read_bundle
 from mobilize.export import export
 from tests.support.checkpoints import tiny_checkpoint, write_json
 from tests.support.notes import Notes

@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 
 from mobilize import PlatformError
-from mobilize.android_demo import apk, build_app, delivery, signing
+from mobilize.android_demo import build_app
+from mobilize.android_demo.builder import apk, delivery, signing
+from mobilize.base.files import sha256_file
 from mobilize.device import connect, push
 from mobilize.device.targets import transfer
-from mobilize.files import sha256_file
 from tests.rig.links import Link
 from tests.rig.phones import HOME
 from tests.support.cli import mobilize

@@ -9,7 +9,7 @@ import zipfile
 from pathlib import Path
 from unittest import mock
 
-from mobilize.android_demo import toolchain
+from mobilize.android_demo.builder import toolchain
 from mobilize.device.runner.library import SHA256, android_library
 from tests.rig.image import RigUnavailableError, cached, run, unpack_packages
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from mobilize import PlatformError
-from mobilize.cache import Claim
+from mobilize.caches.folder import Claim
 from mobilize.device import clean
 from mobilize.runtime import Engine
 from tests.support.cli import mobilize

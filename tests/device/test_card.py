@@ -8,11 +8,11 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 from mobilize import BadInputError
-from mobilize.bundle import read_bundle
+from mobilize.base.files import sha256_file
+from mobilize.bundle.manifest import Adapter
+from mobilize.bundle.reader import read_bundle
 from mobilize.device import model_card
 from mobilize.device.results.files import write_results
-from mobilize.files import sha256_file
-from mobilize.manifest import Adapter
 from tests.release.surface import RELEASE
 from tests.support.cli import mobilize
 from tests.support.hub import closed_port, hub  # noqa: F401

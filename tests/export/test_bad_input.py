@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from mobilize.child import in_child
 from mobilize.errors import BadInputError, PlatformError
 from mobilize.export import export
+from mobilize.export.child import in_child
 from mobilize.progress import Progress
 from tests.support.checkpoints import edit_json, tiny_checkpoint, write_json
 

@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 
-from mobilize.bundle import read_bundle
-from mobilize.config import presets
+from mobilize.base.toml_files import presets
+from mobilize.bundle.reader import read_bundle
 from mobilize.export import evaluate, export, plan
 from mobilize.export.litert.interpreter import GraphRunner
 from tests.export.model.test_logits import GEMMA, MODELS, PHI, TOLERANCE, largest_error, long_rope

@@ -8,7 +8,7 @@ import litert_lm
 import numpy as np
 import pytest
 
-from mobilize.bundle import read_bundle
+from mobilize.bundle.reader import read_bundle
 from mobilize.export import export
 from mobilize.export.checkpoint.tensors import read_tensors
 from mobilize.runtime import Engine

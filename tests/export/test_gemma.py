@@ -6,7 +6,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from mobilize.bundle import read_bundle
+from mobilize.bundle.reader import read_bundle
 from mobilize.export import evaluate, export
 from mobilize.export.checkpoint.source import open_checkpoint
 from mobilize.export.fidelity.original import OriginalModel

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mobilize.bundle import read_bundle
+from mobilize.bundle.reader import read_bundle
 from mobilize.errors import BadInputError, CheckFailedError
 from mobilize.export import export, plan
 from mobilize.export.fidelity.verdict import USUAL_KLD

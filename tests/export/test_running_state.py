@@ -9,8 +9,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3_5Config, Qwen3_5ForConditionalGeneration
 
-from mobilize.bundle import read_bundle
-from mobilize.conversation import ChatSetup, Decoding, RefusedError
+from mobilize.bundle.reader import read_bundle
+from mobilize.chat.conversation import ChatSetup, Decoding, RefusedError
 from mobilize.errors import BadInputError
 from mobilize.export import evaluate, export
 from mobilize.export.checkpoint.source import open_checkpoint

@@ -9,11 +9,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, Olmo2Config, Phi3Config
 
-from mobilize.bundle import read_bundle
+from mobilize.bundle.reader import read_bundle
 from mobilize.errors import BadInputError, PlatformError
-from mobilize.export import export, torch_engine
+from mobilize.export import export
 from mobilize.export.fidelity.evaluation import remedy
 from mobilize.export.litert.interpreter import GraphRunner
+from mobilize.export.torch_engine import engine as torch_engine
 from tests.support import tokenizers
 from tests.support import training as known
 from tests.support.checkpoints import TINY, tiny_checkpoint

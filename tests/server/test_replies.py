@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from mobilize.bundle import read_bundle
-from mobilize.chat import Chunk
+from mobilize.bundle.reader import read_bundle
+from mobilize.chat.chat import Chunk
 from mobilize.runtime import Engine
 from mobilize.server.answers import _trimmed
 from mobilize.server.bodies import ChatBody

@@ -14,7 +14,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from mobilize.families import read_shape
+from mobilize.export.architecture.families import read_shape
 from tests.support import tokenizers
 from tests.support.needs import shared_file
 

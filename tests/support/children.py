@@ -1,8 +1,8 @@
-"""A quick stand-in for `mobilize.child.in_child`."""
+"""A quick stand-in for `mobilize.export.child.in_child`."""
 
 import pickle
 
-from mobilize.child import in_child
+from mobilize.export.child import in_child
 
 
 def without_a_child(task, function, *arguments, **options):

@@ -3,7 +3,7 @@
 import torch
 from transformers import AutoModelForCausalLM, GraniteConfig, GraniteForCausalLM
 
-from mobilize.config import read_json
+from mobilize.export.checkpoint.json_files import read_json
 
 
 def transformers_model(folder):

@@ -8,12 +8,12 @@ in every turn, was right.
 import numpy as np
 from litert_lm_builder.runtime.proto import llm_metadata_pb2
 
-from mobilize.bundle import DECODER, DRAFTER, EMBEDDER
+from mobilize.bundle.manifest import Manifest, Source
+from mobilize.bundle.reader import DECODER, DRAFTER, EMBEDDER
 from mobilize.export.bundle.pack import pack
 from mobilize.export.litert.flatbuffer import ModelFile
 from mobilize.export.litert.graph import Graph
 from mobilize.export.model import drafter
-from mobilize.manifest import Manifest, Source
 
 SLOTS = 4096
 

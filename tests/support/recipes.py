@@ -1,6 +1,6 @@
 """Recipe files made from the presets."""
 
-from mobilize.config import presets
+from mobilize.base.toml_files import presets
 
 
 def preset_with(folder, preset, **keys):

@@ -2,9 +2,9 @@
 
 from contextlib import AbstractContextManager
 
-from mobilize.conversation import ChatSetup, Decoding
-from mobilize.messages import for_runtime, read_history
-from mobilize.reply import chunks_of
+from mobilize.chat.conversation import ChatSetup, Decoding
+from mobilize.chat.messages import for_runtime, read_history
+from mobilize.chat.reply import chunks_of
 
 
 class AppChat(AbstractContextManager):

@@ -11,9 +11,11 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from mobilize.bundle import Bundle
-from mobilize.cache_size import cache_bytes
-from mobilize.conversation import ChatSetup, Conversation, Decoding
+from mobilize.base.native import RUNTIME_VERSION
+from mobilize.bundle.reader import Bundle
+from mobilize.caches.weights_size import cache_bytes
+from mobilize.chat.conversation import ChatSetup, Conversation, Decoding
+from mobilize.chat.messages import Message, for_runtime
 from mobilize.device.benchmarking import answer_check
 from mobilize.device.benchmarking.accuracy import Tasks
 from mobilize.device.benchmarking.answer_check import Question
@@ -25,8 +27,6 @@ from mobilize.device.runner.job import Event, encode_step
 from mobilize.device.runner.library import SHA256
 from mobilize.device.targets.phone import HOME
 from mobilize.errors import PlatformError
-from mobilize.messages import Message, for_runtime
-from mobilize.native import RUNTIME_VERSION
 from mobilize.progress import Progress
 
 SCHEMA = 1

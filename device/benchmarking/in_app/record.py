@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
-from mobilize.chat import CONTEXT_FULL, RefusedError
+from mobilize.base.units import format_bytes
+from mobilize.chat.chat import CONTEXT_FULL, RefusedError
+from mobilize.chat.reply import chunks_of
 from mobilize.device.benchmarking import accuracy, answer_check
 from mobilize.device.benchmarking.in_app.plan import SCHEMA, Action, Case, Job, Plan
 from mobilize.device.benchmarking.measurement import read_run, sustained, thinking_warnings
@@ -17,10 +19,8 @@ from mobilize.device.targets import readings
 from mobilize.device.targets.base import Conditions, Sensor
 from mobilize.device.targets.readings import find_fallbacks
 from mobilize.errors import PlatformError
-from mobilize.reply import chunks_of
 from mobilize.tasks.answers import Labels
 from mobilize.tasks.scoring import Cut, judge
-from mobilize.units import format_bytes
 
 
 class DamagedRecordError(PlatformError):

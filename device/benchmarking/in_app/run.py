@@ -7,8 +7,9 @@ from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
-from mobilize.bundle import Bundle
-from mobilize.cache_size import cache_bytes
+from mobilize.base.files import sha256_file
+from mobilize.bundle.reader import Bundle
+from mobilize.caches.weights_size import cache_bytes
 from mobilize.device.benchmarking.accuracy import Tasks
 from mobilize.device.benchmarking.in_app.plan import PLAN_PATH, Case, Plan, make_plan, plan_case
 from mobilize.device.benchmarking.in_app.record import RecordReader
@@ -21,7 +22,6 @@ from mobilize.device.targets import apps
 from mobilize.device.targets.base import Device
 from mobilize.device.targets.phone import Phone
 from mobilize.errors import BadInputError, PlatformError
-from mobilize.files import sha256_file
 from mobilize.progress import Progress
 
 AppBuilder = Callable[[str, Progress], Path]  # gives the benchmark's APK for an ABI

@@ -4,13 +4,13 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from mobilize.base.outputs import free_name
 from mobilize.device.results import folder
 from mobilize.device.results.files import FILE_NAME, write_file, write_results
 from mobilize.device.results.folder import ATTACHMENTS, JUNIT, PAGE, REPORT, SIGNS, SUMMARY, TABLE
 from mobilize.device.results.report import tables
 from mobilize.device.results.report.summary import render_markdown
 from mobilize.device.results.result import Result
-from mobilize.outputs import free_name
 from mobilize.progress import SILENT, Progress
 
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from mobilize.base.phone_ram import APP_RAM_SHARE
 from mobilize.device.results.result import Result, Series
-from mobilize.memory import APP_RAM_SHARE
 
 WIDTH, HEIGHT = 500, 200  # of the grid that points are rounded to
 COLOURS = tuple(f"c{index}" for index in range(8))

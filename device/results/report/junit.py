@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import junitparser
 
+from mobilize.base.printable import printable
 from mobilize.device.results.report import tables
 from mobilize.device.results.result import Result
-from mobilize.text import printable
 
 OUTCOMES = {"failed": junitparser.Failure, "error": junitparser.Error, "skipped": junitparser.Skipped}
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import jinja2
 
+from mobilize.base.phone_ram import APP_RAM_SHARE
+from mobilize.base.printable import printable
 from mobilize.device.results.folder import ATTACHMENTS
 from mobilize.device.results.report import charts, review, tables
 from mobilize.device.results.result import Result, exit_code
-from mobilize.memory import APP_RAM_SHARE
-from mobilize.text import printable
 
 CHARTED_RESULTS = 64  # the worst. The others have their figures, and links to their traces.
 OPEN_RESULTS = 8

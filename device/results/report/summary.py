@@ -4,9 +4,9 @@ import itertools
 import re
 from collections.abc import Iterable, Sequence
 
+from mobilize.base.printable import printable
 from mobilize.device.results.report import review, tables
 from mobilize.device.results.result import Result
-from mobilize.text import printable
 
 OPEN_LINES = 20  # of a list or a table. The rest is folded.
 PART_BYTES = 200_000  # of each of the four. GitHub drops a summary that is larger than 1 MiB.

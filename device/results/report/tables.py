@@ -8,11 +8,11 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from mobilize.base.phone_ram import APP_RAM_SHARE
+from mobilize.base.printable import printable
+from mobilize.base.units import format_bytes
 from mobilize.device.results.result import Accuracy, DeviceInfo, Result, Speed, Spread
-from mobilize.memory import APP_RAM_SHARE
 from mobilize.tasks.answers import SCORING
-from mobilize.text import printable
-from mobilize.units import format_bytes
 
 UNKNOWN = "unknown"
 SHELL_NOTE = (

@@ -11,10 +11,13 @@ import numpy as np
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
-from mobilize.cache import prune
-from mobilize.child import in_child
+from mobilize.base.files import require_space, sha256_file
+from mobilize.bundle.manifest import Calibration
+from mobilize.caches.folder import prune
+from mobilize.export.architecture.shape import Shape
 from mobilize.export.checkpoint.chat_files import ChatFiles
 from mobilize.export.checkpoint.tensors import WeightTensor
+from mobilize.export.child import in_child
 from mobilize.export.litert.matrix import Format
 from mobilize.export.template.chat_format import ChatFormat
 from mobilize.export.weights.budget import upgrades, weight_bytes
@@ -22,10 +25,7 @@ from mobilize.export.weights.calibration import own_text, script
 from mobilize.export.weights.calibration.store import VERSION, Store, calibrated_weights, digest, parts
 from mobilize.export.weights.recipe import Recipe
 from mobilize.export.weights.stream import Weights
-from mobilize.files import require_space, sha256_file
-from mobilize.manifest import Calibration
 from mobilize.progress import Progress
-from mobilize.shape import Shape
 
 if TYPE_CHECKING:
     from mobilize.export.weights.calibration.worker import Worker

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mobilize.export import decoder
+from mobilize.export.architecture import decoder
+from mobilize.export.architecture.shape import Block
 from mobilize.export.litert.matrix import Format
 from mobilize.export.weights import shortlist
 from mobilize.export.weights.calibration.balancing import FittedBasis, round_inputs
 from mobilize.export.weights.calibration.correction import Moments, correction
 from mobilize.export.weights.calibration.gptq import Feedback, Rounded
 from mobilize.export.weights.calibration.model import Original, Stacked
-from mobilize.shape import Block
 
 Formats = Mapping[str, Format]  # by the name of the weights
 

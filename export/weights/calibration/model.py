@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mobilize.export import decoder
+from mobilize.export.architecture import decoder
+from mobilize.export.architecture.rope import Rope
+from mobilize.export.architecture.shape import Attention, Block, Linear, Norm, Projection, Shape, ShortConv
 from mobilize.export.checkpoint.tensors import WeightTensor
-from mobilize.rope import Rope
-from mobilize.shape import Attention, Block, Linear, Norm, Projection, Shape, ShortConv
 
 Multiply = Callable[[Tensor], Tensor]  # by all the matrices of a projection, stacked
 HEAD_SLICE_VALUES = 1 << 23

@@ -8,11 +8,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from mobilize.config import AnyCase
+from mobilize.base.data_files import Entry, read_rows, read_text
+from mobilize.base.validation import AnyCase
 from mobilize.errors import BadInputError
 from mobilize.export.checkpoint.chat_files import ChatFiles
 from mobilize.export.template.reference import Reference
-from mobilize.text_files import Entry, read_rows, read_text
 
 MIN_TOKENS = 1024
 PIECE_CHARACTERS = 6000  # a long text is drawn from in pieces, so that all of it has a chance

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from mobilize.export.architecture.shape import Attention, Block, Shape, ShortConv
 from mobilize.export.weights.calibration.model import Original, rms_norm
 from mobilize.export.weights.calibration.script import Script
 from mobilize.progress import Advance
-from mobilize.shape import Attention, Block, Shape, ShortConv
 
 TEMPERATURE = 0.9
 MAX_ROWS, MAX_CACHE_BYTES = 48, 2_400_000_000  # for the rows that advance together

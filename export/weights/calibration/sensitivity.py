@@ -7,13 +7,13 @@ drawn from the model itself. The size of the noise follows from the weights, the
 import torch
 from torch import Tensor
 
-from mobilize.export import decoder
+from mobilize.export.architecture import decoder
+from mobilize.export.architecture.shape import Block
 from mobilize.export.weights.calibration.correction import Moments
 from mobilize.export.weights.calibration.gptq import Feedback
 from mobilize.export.weights.calibration.layers import DAMPING, choose_basis
 from mobilize.export.weights.calibration.model import Original, Stacked
 from mobilize.progress import Progress
-from mobilize.shape import Block
 
 ROWS = 12
 INT4_NOISE = 0.006  # the variance of a weight's rounding error, over the mean square of its block

@@ -16,14 +16,14 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save_file
 
-from mobilize.cache import CALIBRATION, Claim
+from mobilize.base.files import cache_dir, replacing
+from mobilize.caches.folder import CALIBRATION, Claim
 from mobilize.errors import PlatformError
+from mobilize.export.architecture.shape import Shape
 from mobilize.export.litert.matrix import Packed
 from mobilize.export.weights.basis import Basis
 from mobilize.export.weights.shortlist import coarse_copy
 from mobilize.export.weights.stream import Weights
-from mobilize.files import cache_dir, replacing
-from mobilize.shape import Shape
 
 # Raise one of these when the method or the files change, so that no stale weights are used.
 VERSION, FILES_VERSION = 2, 2

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from mobilize.errors import BadInputError
+from mobilize.export.architecture.shape import Shape
 from mobilize.export.checkpoint.tensors import WeightTensor
 from mobilize.export.litert.matrix import INT4_FORMATS, INTEGER_FORMATS, Format
 from mobilize.export.weights.calibration import sampling, sensitivity
@@ -18,7 +19,6 @@ from mobilize.export.weights.calibration.script import Script
 from mobilize.export.weights.calibration.store import Arrays, Store, parts
 from mobilize.export.weights.rounding import pack_nibbles
 from mobilize.progress import Advance, Progress
-from mobilize.shape import Shape
 
 SAVE_SECONDS = 60.0  # work in progress is large, so it is saved no more often than this
 

@@ -9,10 +9,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
-from mobilize.android_demo import apk, benchmark_apk
-from mobilize.android_demo.toolchain import QUICK_START, find_toolchain, run
-from mobilize.files import cache_dir
-from mobilize.native import library_path
+from mobilize.android_demo import benchmark_apk
+from mobilize.android_demo.builder import apk
+from mobilize.android_demo.builder.toolchain import QUICK_START, find_toolchain, run
+from mobilize.base.files import cache_dir
+from mobilize.base.native import library_path
 from tests.android_demo.jvm import point_at, robolectric_options
 from tests.rig.phones import wait_until
 

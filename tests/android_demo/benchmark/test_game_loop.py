@@ -16,9 +16,9 @@ import pytest
 import yaml
 
 from mobilize import BadInputError
-from mobilize.android_demo import jni
-from mobilize.android_demo.toolchain import find_toolchain, run
-from mobilize.bundle import DECODER, read_bundle
+from mobilize.android_demo.builder import jni
+from mobilize.android_demo.builder.toolchain import find_toolchain, run
+from mobilize.bundle.reader import DECODER, read_bundle
 from mobilize.device import bench, compare, farm, prepare_test_lab, read_results, read_test_lab
 from mobilize.device.benchmarking.in_app import run as in_app
 from mobilize.device.benchmarking.in_app.record import RecordReader

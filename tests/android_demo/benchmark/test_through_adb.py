@@ -5,10 +5,10 @@ import threading
 from contextlib import contextmanager
 
 from mobilize.android_demo import benchmark_apk
+from mobilize.base.files import sha256_file
 from mobilize.device import bench, farm, read_results
 from mobilize.device.benchmarking.in_app import run as in_app
 from mobilize.device.benchmarking.in_app.plan import PLAN_PATH
-from mobilize.files import sha256_file
 from tests.android_demo.benchmark.suites import SHORT, command, short_loop, write_suite
 from tests.device.helpers import QUICK, QUICK_FLAGS, in_background
 from tests.rig.phones import HOME

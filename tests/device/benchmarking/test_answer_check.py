@@ -1,5 +1,6 @@
 import pytest
 
+from mobilize.base.files import sha256_file
 from mobilize.device import bench, read_results
 from mobilize.device.benchmarking import answer_check, measurement
 from mobilize.device.results.result import Answer
@@ -7,7 +8,6 @@ from mobilize.device.targets.phone import Phone
 from mobilize.device.targets.readings import find_fallbacks
 from mobilize.export import export
 from mobilize.export.litert.graph import Graph
-from mobilize.files import sha256_file
 from tests.conftest import SMOL
 from tests.device.helpers import QUICK
 from tests.support.cli import mobilize

@@ -8,12 +8,12 @@ from google.protobuf import text_format
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import TraceConfig
 
 from mobilize import BadInputError
+from mobilize.base.files import sha256_file
 from mobilize.device import bench, load, read_results
 from mobilize.device.benchmarking.run import conclude, plan_cases
 from mobilize.device.benchmarking.settings import BenchSettings
 from mobilize.device.results.files import write_results
 from mobilize.device.runner.library import SHA256
-from mobilize.files import sha256_file
 from mobilize.progress import SILENT, Progress
 from tests.device.helpers import QUICK, QUICK_FLAGS
 from tests.rig import dumps

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mobilize import BadInputError, PlatformError
-from mobilize.config import read_toml
+from mobilize.base.toml_files import read_toml
 from mobilize.device import farm, read_results
 from mobilize.device.benchmarking.settings import BenchSettings, parse_seconds
 from mobilize.device.farms.suite import Suite

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
-from mobilize.bundle import read_bundle
+from mobilize.base.files import sha256_file
+from mobilize.bundle.reader import read_bundle
 from mobilize.device.runner.library import SHA256
 from mobilize.export import export
 from mobilize.export.litert.interpreter import GraphRunner
@@ -15,7 +16,6 @@ from mobilize.export.model.attention import MANY_TILES
 from mobilize.export.model.drafter import GUESSES
 from mobilize.export.model.positions import TILE
 from mobilize.export.model.signatures import NEVER
-from mobilize.files import sha256_file
 from tests.export.weights.calibration.helpers import edited_weights
 from tests.rig.arm.cores import CORES, ArmPhone, image_for
 from tests.rig.image import RigUnavailableError

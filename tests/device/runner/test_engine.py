@@ -1,4 +1,4 @@
-"""What is particular to a chat on a device. tests/core/test_chat.py has what holds everywhere."""
+"""What is particular to a chat on a device. tests/core/chat/test_chat.py has what holds everywhere."""
 
 from pathlib import Path
 from unittest import mock
@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from mobilize import BadInputError, PlatformError
-from mobilize.bundle import read_bundle
-from mobilize.chat import RefusedError
+from mobilize.bundle.reader import read_bundle
+from mobilize.chat.chat import RefusedError
 from mobilize.device import connect, load
 from mobilize.device.runner.engine import DeviceEngine
 from mobilize.device.runner.job import RunnerJob

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 import pytest
 
 from mobilize import BadInputError, PlatformError
+from mobilize.base.files import sha256_file
 from mobilize.device import connect, push
 from mobilize.device.targets import transfer
 from mobilize.device.targets.phone_caches import PhoneCaches
 from mobilize.device.transport import adb, direct
-from mobilize.files import sha256_file
 from mobilize.progress import SILENT, Progress
 from tests.device.helpers import gguf_like
 from tests.rig.links import Link

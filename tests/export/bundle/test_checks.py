@@ -7,7 +7,7 @@ import pytest
 from litert_lm_builder.runtime.proto import llm_metadata_pb2
 
 from mobilize import PlatformError
-from mobilize.bundle import DECODER, read_bundle
+from mobilize.bundle.reader import DECODER, read_bundle
 from mobilize.export import check, export
 from mobilize.export.bundle.checks import run_checks
 from mobilize.export.bundle.pack import pack

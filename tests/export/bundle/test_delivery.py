@@ -13,7 +13,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from mobilize.bundle import read_bundle
+from mobilize.bundle.reader import read_bundle
 from mobilize.errors import BadInputError, CheckFailedError
 from mobilize.export import export
 from mobilize.progress import Progress

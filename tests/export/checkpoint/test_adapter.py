@@ -9,10 +9,10 @@ from safetensors.numpy import load_file, save_file
 from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 
 from mobilize import BadInputError
+from mobilize.export.architecture.families import read_shape
 from mobilize.export.checkpoint.source import open_checkpoint, read_config
 from mobilize.export.checkpoint.tensors import check_tensors, decoder_tensors
 from mobilize.export.fidelity.checkpoint_logits import CheckpointPass
-from mobilize.families import read_shape
 from mobilize.progress import SILENT
 from tests.export.model.test_logits import GEMMA, MODELS
 from tests.support.adapters import ALL_LAYERS, peft_logits, random_adapter

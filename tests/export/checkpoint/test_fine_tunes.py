@@ -13,14 +13,14 @@ from safetensors.numpy import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, Olmo2Config
 
 from mobilize import BadInputError
-from mobilize.bundle import read_bundle
+from mobilize.base.files import sha256_file
+from mobilize.bundle.reader import read_bundle
 from mobilize.export import check, evaluate, export, plan
 from mobilize.export.checkpoint.source import open_checkpoint
 from mobilize.export.fidelity.compare import SAMPLE_TEXT
 from mobilize.export.litert.interpreter import GraphRunner
 from mobilize.export.template.chat_format import read_chat_format
 from mobilize.export.template.reference import Reference, user
-from mobilize.files import sha256_file
 from mobilize.progress import SILENT
 from mobilize.runtime import Engine
 from tests.conftest import SMOL

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from mobilize.bundle import read_bundle
+from mobilize.bundle.reader import read_bundle
 from mobilize.errors import BadInputError
 from mobilize.export import export
 from mobilize.export.checkpoint.source import open_checkpoint

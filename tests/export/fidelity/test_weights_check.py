@@ -8,16 +8,16 @@ import numpy as np
 import pytest
 import torch
 
-from mobilize.config import read_json
 from mobilize.errors import CheckFailedError
 from mobilize.export import export
+from mobilize.export.architecture.families import read_shape
+from mobilize.export.checkpoint.json_files import read_json
 from mobilize.export.checkpoint.tensors import read_tensors
 from mobilize.export.fidelity.checkpoint_logits import CheckpointPass
 from mobilize.export.fidelity.verdict import remedy
 from mobilize.export.template.passages import SCORED_TOKENS, sample_passages
 from mobilize.export.template.reference import Reference
 from mobilize.export.weights.recipe import Recipe
-from mobilize.families import read_shape
 from tests.export.model.test_logits import MODELS, PHI, long_rope
 from tests.export.weights.calibration.helpers import edited_weights
 from tests.support.checkpoints import tiny_checkpoint, tiny_minicpm5

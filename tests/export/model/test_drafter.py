@@ -1,4 +1,4 @@
-"""The drafter's graph and `verify`, each run alone. tests/core/test_drafting.py has them in the runtime."""
+"""The drafter's graph and `verify`, each run alone. tests/core/chat/test_drafting.py has them in the runtime."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from mobilize.bundle import read_bundle
+from mobilize.bundle.reader import read_bundle
 from mobilize.errors import BadInputError
 from mobilize.export import export
 from mobilize.export.litert.interpreter import GraphRunner, UnsupportedGraphError

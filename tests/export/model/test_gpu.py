@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from mobilize.bundle import read_bundle
+from mobilize.bundle.reader import read_bundle
 from mobilize.export import export
 from mobilize.export.litert.interpreter import GraphRunner
 from mobilize.runtime import Engine

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
 
-from mobilize.bundle import read_bundle
+from mobilize.bundle.reader import read_bundle
 from mobilize.errors import BadInputError
 from mobilize.export import export, plan
 from mobilize.export.litert.flatbuffer import ModelFile

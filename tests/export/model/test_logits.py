@@ -5,11 +5,11 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
-from mobilize.bundle import read_bundle
+from mobilize.bundle.reader import read_bundle
 from mobilize.export import export
+from mobilize.export.architecture.families import families
 from mobilize.export.litert.interpreter import GraphRunner
 from mobilize.export.model.positions import TILE
-from mobilize.families import families
 from tests.support.checkpoints import TINY, tiny_checkpoint
 from tests.support.originals import transformers_model
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from mobilize.bundle import read_bundle
+from mobilize.bundle.reader import read_bundle
 from mobilize.export import export, plan
 from mobilize.export.litert.interpreter import GraphRunner, UnsupportedGraphError
 from mobilize.export.model.positions import TILE

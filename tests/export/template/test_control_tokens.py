@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, normalizers
 from transformers import AutoTokenizer
 
-from mobilize.bundle import read_bundle
-from mobilize.control_tokens import MARK, NO_WIDTH
+from mobilize.bundle.reader import read_bundle
+from mobilize.chat.control_tokens import MARK, NO_WIDTH
 from mobilize.export import export
 from mobilize.runtime import Engine
 from tests.release.surface import RELEASES

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from mobilize.bundle import read_bundle
-from mobilize.call_finder import with_calls
-from mobilize.control_tokens import MARK
+from mobilize.bundle.reader import read_bundle
+from mobilize.chat.calls.finder import with_calls
+from mobilize.chat.control_tokens import MARK
 from mobilize.export import check, export
 from mobilize.export.template.chat_format import read_chat_format
 from mobilize.runtime import Chunk, Engine

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mobilize.bundle import read_bundle
+from mobilize.bundle.reader import read_bundle
 from mobilize.export import evaluate, export
 from mobilize.export.litert.interpreter import GraphRunner
 from mobilize.export.weights.basis import Basis

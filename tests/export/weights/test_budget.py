@@ -3,9 +3,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mobilize.export.architecture.families import read_shape
 from mobilize.export.weights.budget import upgrades, weight_bytes
 from mobilize.export.weights.recipe import load_recipe
-from mobilize.families import read_shape
 from tests.support.checkpoints import TINY
 
 SHAPE = read_shape(TINY | {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 4}, "tiny")

@@ -2,11 +2,11 @@
 
 import pytest
 
-from mobilize.config import presets
+from mobilize.base.toml_files import presets
 from mobilize.errors import BadInputError
+from mobilize.export.architecture.families import read_shape
 from mobilize.export.settings import ExportSettings
 from mobilize.export.weights.recipe import load_recipe
-from mobilize.families import read_shape
 from tests.support.checkpoints import TINY
 
 OWN = """format = "int4"

@@ -7,10 +7,10 @@ import torch
 from ai_edge_litert import schema_py_generated as schema
 from safetensors.numpy import load_file, save_file
 
-from mobilize.bundle import read_bundle
+from mobilize.bundle.reader import read_bundle
+from mobilize.export.architecture.families import read_shape
 from mobilize.export.checkpoint.tensors import read_json, read_tensors
 from mobilize.export.weights.calibration.model import Original
-from mobilize.families import read_shape
 from mobilize.progress import Progress
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.recipes import preset_with

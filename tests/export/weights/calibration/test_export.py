@@ -9,13 +9,13 @@ import sys
 
 import pytest
 
-from mobilize import cache
-from mobilize.bundle import read_bundle
+from mobilize.base.files import cache_root
+from mobilize.bundle.reader import read_bundle
+from mobilize.caches import folder as cache
 from mobilize.errors import CheckFailedError
 from mobilize.export import evaluate, export
 from mobilize.export.template.reference import Reference
 from mobilize.export.weights.calibration import worker
-from mobilize.files import cache_root
 from tests.export.model.test_gpu import on_gpu
 from tests.export.model.test_logits import family
 from tests.export.weights.calibration.helpers import Recorded, edited_weights, quick, stored_matrices, with_outliers

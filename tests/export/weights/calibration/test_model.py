@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from mobilize.export.architecture.families import read_shape
 from mobilize.export.template.reference import Reference
 from mobilize.export.weights.calibration import sampling
 from mobilize.export.weights.calibration.model import best_device
 from mobilize.export.weights.calibration.script import Script, write_script
-from mobilize.families import read_shape
 from tests.export.model.test_logits import MODELS
 from tests.export.weights.calibration.helpers import original
 from tests.support import training as known

@@ -1,0 +1,1 @@
+"""Builds, signs and installs the app, with neither Gradle nor the NDK."""

@@ -1,0 +1,234 @@
+"""Files from the Hugging Face hub, through its cache."""
+
+import io
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urljoin
+
+import httpx
+import huggingface_hub as hub
+import yaml
+from huggingface_hub import errors as hub_errors
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils.tqdm import disable_progress_bars
+from tqdm import tqdm
+
+from mobilize.base.files import require_space
+from mobilize.base.validation import suggestion
+from mobilize.errors import BadInputError, PlatformError
+from mobilize.progress import SILENT, Advance, Progress
+
+LISTED_FILES = 20  # in an error
+EMBEDDING_MODULES = "modules.json"  # where sentence-transformers lists the pooling that follows a model
+
+_CONFIGS = frozenset({"config.json", "adapter_config.json", EMBEDDING_MODULES})
+_FAILURES = (httpx.HTTPError, hub_errors.OfflineModeIsEnabled, hub_errors.LocalEntryNotFoundError)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A repository at one commit."""
+
+    name: str
+    commit: str
+    files: frozenset[str]  # fetched or not
+
+    def fetch(self, names: Sequence[str], progress: Progress) -> Path:
+        """Download those of `names` that aren't cached yet. Returns the folder that holds them."""
+        with _errors(self.name, self.commit):
+            if missing := [name for name in names if not _cached(self.name, name, self.commit)]:
+                self.download(missing, progress)
+            return Path(hub.hf_hub_download(self.name, names[0], revision=self.commit)).parents[names[0].count("/")]
+
+    def download(self, names: Sequence[str], progress: Progress) -> None:
+        urls = (hub.hf_hub_url(self.name, name, revision=self.commit) for name in names)
+        total, cache = sum(hub.get_hf_file_metadata(url).size or 0 for url in urls), Path(hub.constants.HF_HUB_CACHE)
+        require_space(cache, total, f"downloading {self.name}", "or set HF_HOME to a folder on another disk")
+        with progress.task("download", total, "bytes") as advance:
+            for name in names:
+                hub.hf_hub_download(self.name, name, revision=self.commit, tqdm_class=_file_bar(advance))
+
+
+def _file_bar(advance: Advance) -> type:
+    """A class for huggingface_hub's bar of one file, which passes each byte to `advance` once.
+
+    Xet counts the bytes that it has received and those that it has written, in two bars unless the class has
+    `update_transfer`. Either count can lag far behind the other, so the larger one is shown.
+    """
+
+    class Bar(tqdm):  # type: ignore[misc]
+        def __init__(self, *_: Any, total: int | None = None, initial: int = 0, **__: Any) -> None:
+            super().__init__(file=io.StringIO(), total=total)
+            self.written = self.received = initial
+            self.shown = 0
+            self._show()
+
+        def update(self, n: int = 1) -> None:
+            self.written += n
+            self._show()
+
+        def update_transfer(self, n: int = 1) -> None:
+            self.received += n
+            self._show()
+
+        def set_transfer_postfix_str(self, *_: Any, **__: Any) -> None:
+            pass
+
+        def _show(self) -> None:
+            done = max(self.written, min(self.received, self.total or 0))
+            advance(done - self.shown)
+            self.shown = done
+
+    return Bar
+
+
+def open_snapshot(name: str, revision: str | None, main_files: Sequence[str], progress: Progress) -> Snapshot:
+    """When the hub is out of reach, the cached snapshot is used if it holds one of `main_files`."""
+    with _errors(name, revision), disable_progress_bars():
+        try:
+            snapshot = _list(name, revision)
+        except _FAILURES as error:
+            if cached := next(filter(None, (_cached(name, file, revision) for file in main_files)), None):
+                _note_old_copy(name, revision, cached.parent.name, error, progress)
+                return Snapshot(name, cached.parent.name, frozenset(path.name for path in cached.parent.iterdir()))
+            raise
+        for file in sorted(snapshot.files & _CONFIGS):  # downloading by a branch's name records it for use offline
+            hub.hf_hub_download(name, file, revision=revision)
+        return snapshot
+
+
+def _list(name: str, revision: str | None) -> Snapshot:
+    info = hub.model_info(name, revision=revision, timeout=30)
+    return Snapshot(name, str(info.sha), frozenset(file.rfilename for file in info.siblings or ()))
+
+
+def _note_old_copy(name: str, revision: str | None, commit: str, error: Exception, progress: Progress) -> None:
+    if revision != commit and not hub.constants.HF_HUB_OFFLINE:
+        refused = isinstance(error, hub_errors.HfHubHTTPError)
+        progress.note(
+            f"The hub {f'refused {name}' if refused else 'is out of reach'}, so this uses the copy of "
+            f"{name} that was downloaded earlier (commit {commit[:7]}). It may be out of date."
+        )
+
+
+def fetch_model(
+    name: str, revision: str | None, file: str | None, endings: Sequence[str], progress: Progress
+) -> tuple[str, Path]:
+    """A file of a repository, or its only one with the first of `endings` that it has. Returns its name and its path.
+
+    Its .sha256 file comes too. When the hub is out of reach, what the cache holds is used.
+    """
+    with _errors(name, revision, "file", "give the path of a file that exists"), disable_progress_bars():
+        try:
+            snapshot = _list(name, revision)
+        except _FAILURES as error:
+            folder = _cached_snapshot(name, revision)
+            held = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+            if not any(each == file if file else each.endswith(tuple(endings)) for each in held):
+                raise
+            _note_old_copy(name, revision, commit := folder.name, error, progress)
+            path = folder / (file := _choose(name, revision, file, held, endings))
+        else:
+            commit, file = snapshot.commit, _choose(name, revision, file, snapshot.files, endings)
+            wanted = [each for each in (file, f"{file}.sha256") if each in snapshot.files]
+            if missing := [each for each in wanted if not _cached(name, each, commit)]:
+                snapshot.download(missing, progress)
+            path = Path(hub.hf_hub_download(name, file, revision=commit))
+            if _cached(name, file, revision) != path:  # a download by a branch's name records it, for use offline
+                hub.hf_hub_download(name, file, revision=revision)
+    progress.announce(f"Using {name}/{file} from the hub, at commit {commit[:7]}.")
+    return file, path
+
+
+def _cached_snapshot(name: str, revision: str | None) -> Path:
+    """The folder, which may not exist."""
+    home = Path(hub.constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
+    branch = home / "refs" / (revision := revision or "main")
+    return home / "snapshots" / (branch.read_text().strip() if branch.is_file() else revision)
+
+
+def _choose(name: str, revision: str | None, file: str | None, files: Collection[str], endings: Sequence[str]) -> str:
+    kinds = [sorted(each for each in files if each.endswith(ending)) for ending in endings]
+    models = [each for kind in kinds for each in kind] if file else next(filter(None, kinds), [])
+    if file in models or (not file and len(models) == 1):
+        return file or models[0]
+    place = f"{name}@{revision}" if revision else name
+    listed = "".join(f"\n  hf://{place}/{each}" for each in models[:LISTED_FILES])
+    listed += f"\n  and {len(models) - LISTED_FILES} more" * (len(models) > LISTED_FILES)
+    if not models:
+        checkpoint = f" It is a checkpoint, and `mobilize export {name}` makes one." * (not _CONFIGS.isdisjoint(files))
+        raise BadInputError(f"{place} on the hub has no {endings[0]} file.{checkpoint or ' Check its name.'}")
+    problem = f"has no bundle {file}.{suggestion(file, models)}" if file else f"has {len(models)} models."
+    raise BadInputError(f"{place} on the hub {problem} Give one of these:{listed}")
+
+
+def licence(name: str, commit: str) -> dict[str, Any]:
+    """The keys of a model's card that state its licence, with `license` as a list. Empty if it states none."""
+    with _errors(name, commit, instead="look at its files"), disable_progress_bars():
+        card = _cached(name, "README.md", commit)
+        # A download would try for half a minute to reach a hub that is away.
+        if not card and "README.md" in _list(name, commit).files:
+            card = Path(hub.hf_hub_download(name, "README.md", revision=commit))
+    try:
+        header = (card and hub.metadata_load(card)) or {}
+    except (yaml.YAMLError, ValueError):
+        return {}
+    if not (stated := header.get("license")):
+        return {}
+    found: dict[str, Any] = {key: str(header[key]) for key in ("license_name", "license_link") if header.get(key)}
+    if "license_link" in found:  # it may be a file of that repository
+        found["license_link"] = urljoin(f"https://huggingface.co/{name}/blob/{commit}/", found["license_link"])
+    return {"license": list(map(str, stated if isinstance(stated, list) else [stated]))} | found
+
+
+def has_file(name: str, config: str, revision: str | None) -> bool:
+    """Whether a repository has one of the config files. They are cached together, so the hub is asked only once."""
+    if any(_cached(name, file, revision) for file in _CONFIGS):
+        return _cached(name, config, revision) is not None
+    return config in open_snapshot(name, revision, (), SILENT).files
+
+
+def small_file(name: str, file: str, revision: str | None) -> Path:
+    """Once the file is cached, the hub isn't asked again."""
+    with _errors(name, revision), disable_progress_bars():
+        return _cached(name, file, revision) or Path(hub.hf_hub_download(name, file, revision=revision))
+
+
+def _cached(name: str, file: str, revision: str | None) -> Path | None:
+    found = hub.try_to_load_from_cache(name, file, revision=revision)
+    return Path(found) if isinstance(found, str) else None
+
+
+@contextmanager
+def _errors(
+    name: str,
+    revision: str | None,
+    local: str = "folder",
+    instead: str = "export from a folder that holds the checkpoint",
+) -> Iterator[None]:
+    """`local` is what the name could also have meant, and `instead` is how to do without the hub."""
+    token = "set HF_TOKEN to a token that may read it"
+    try:
+        yield
+    except hub_errors.GatedRepoError as error:
+        raise BadInputError(f"{name} is gated. Accept its terms at huggingface.co/{name}, then {token}.") from error
+    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
+        raise BadInputError(
+            f"There is no model {name} on the hub, and no such {local}. Check the spelling; if it is private, {token}."
+        ) from error
+    except hub_errors.RevisionNotFoundError as error:
+        raise BadInputError(f"{name} has no revision {revision}. Give one of its branches, tags or commits.") from error
+    except _FAILURES as error:
+        answer = error.__cause__ if isinstance(error, hub_errors.LocalEntryNotFoundError) else error
+        if isinstance(answer, hub_errors.HfHubHTTPError) and answer.response.status_code in (401, 403, 404):
+            raise BadInputError(
+                f"The hub refused {name} (HTTP {answer.response.status_code}). Check the spelling, {token}, or "
+                f"{instead}."
+            ) from error
+        raise PlatformError(
+            f"Can't fetch {name} from the hub: {str(error).strip().splitlines()[0]} Check the connection and run "
+            f"the command again, or {instead}."
+        ) from error

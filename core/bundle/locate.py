@@ -1,0 +1,83 @@
+"""Finding a bundle that a user names: a file, or [hf://]ORG/REPO[@REVISION][/FILE] on the Hugging Face hub.
+
+`build/out/model.litertlm` reads as a path and as a name on the hub, where anyone may own `build/out`. So a name
+without `hf://` goes to the hub only where it can't be a mistyped path that leads to a stranger's model.
+"""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from mobilize.errors import BadInputError
+from mobilize.progress import Progress
+
+SUFFIX = ".litertlm"
+HUB_PREFIX = "hf://"
+RUNTIME_PUBLISHER = "litert-community"  # Google's organization for LiteRT's models
+_ON_HUB = re.compile(r"(?P<org>\w[\w.-]*)/(?P<repo>\w[\w.-]*)(@(?P<revision>[\w.-]+))?(/(?P<file>.+)?)?", re.ASCII)
+_FILE_ENDINGS = (SUFFIX, ".gguf")
+
+
+class Located(NamedTuple):
+    path: Path
+    name: Path  # the same for a file. On the hub it is ORG/REPO/FILE, which doesn't change with each commit.
+
+
+def locate(model: str | os.PathLike[str], progress: Progress, home: Path = Path(), or_gguf: bool = False) -> Located:
+    """Find a model's file, and download it if it is on the hub.
+
+    A relative path starts at `home`. Only text can name the hub.
+    """
+    path = home / os.path.expanduser(model)  # noqa: PTH111  pathlib's fails on a name such as ~draft.litertlm
+    if not isinstance(model, str) or not (named := _name_on_hub(model, home)):
+        return Located(path, path)
+    from mobilize.base import hub  # takes a moment to import
+
+    repo, endings = f"{named['org']}/{named['repo']}", _FILE_ENDINGS if or_gguf else (SUFFIX,)
+    file, fetched = hub.fetch_model(repo, named["revision"], named["file"], endings, progress)
+    return Located(fetched, Path(repo + f"@{named['revision']}" * bool(named["revision"]), file))
+
+
+def _name_on_hub(text: str, home: Path) -> re.Match[str] | None:
+    """The parts of a name on the hub, or None for a path. Text that could be either, and is no file, is refused."""
+    named = _ON_HUB.fullmatch(text.removeprefix(HUB_PREFIX))
+    if text.startswith(HUB_PREFIX):
+        if not named:
+            raise BadInputError(f"{text} names nothing on the hub. Write {HUB_PREFIX}ORG/REPO[@REVISION][/FILE].")
+        return named
+    if not named or os.path.lexists(home / named["org"]):
+        return None
+    if not named["file"] and named["repo"].lower().endswith(_FILE_ENDINGS):
+        return None
+    org, repo = named["org"], f"{named['org']}/{named['repo']}"
+    if named["revision"] or org == RUNTIME_PUBLISHER or _was_downloaded(repo) or org.lower() in _own_accounts():
+        return named
+    raise BadInputError(
+        f"Can't read {home / text}: No such file or directory. Check the path. "
+        f"For a model on the hub, write {HUB_PREFIX}{text}."
+    )
+
+
+def _was_downloaded(repo: str) -> bool:
+    """Whether the hub's cache holds a model of this repository, which the user has therefore chosen before."""
+    from huggingface_hub import constants, file_download
+
+    folder = Path(constants.HF_HUB_CACHE, file_download.repo_folder_name(repo_id=repo, repo_type="model"))
+    return any(file.name.endswith(_FILE_ENDINGS) for file in folder.glob("snapshots/**/*"))
+
+
+def _own_accounts() -> set[str]:
+    """The user who is logged in to the hub, and their organizations. Empty with no token, or no answer from the hub."""
+    import httpx
+    from huggingface_hub import constants, errors, get_session, get_token
+
+    if not (token := get_token()):
+        return set()
+    try:  # the library's own `whoami` would wait without end for a hub that is silent
+        url, headers = f"{constants.ENDPOINT}/api/whoami-v2", {"Authorization": f"Bearer {token}"}
+        answer = get_session().get(url, headers=headers, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        user = answer.raise_for_status().json()
+        return {account["name"].lower() for account in (user, *user.get("orgs", ()))}
+    except (httpx.HTTPError, errors.OfflineModeIsEnabled, ValueError, KeyError):
+        return set()

@@ -1,0 +1,1 @@
+"""What mobilize keeps on this computer between runs, such as the runtime's weight caches."""

@@ -1,0 +1,1 @@
+"""Tools, and reading the calls that a model writes in its reply."""

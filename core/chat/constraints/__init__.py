@@ -1,0 +1,1 @@
+"""Holding a reply to a JSON Schema or a regular expression."""

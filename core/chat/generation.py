@@ -1,0 +1,213 @@
+"""One reply, from a rendered prompt to its last chunk and its count of tokens."""
+
+import math
+import threading
+from collections.abc import Iterator, Sequence
+
+from mobilize.bundle.call_format import fence_of
+from mobilize.chat.calls.finder import with_calls
+from mobilize.chat.conversation import ChatSetup, Decoding, Piece
+from mobilize.chat.messages import Message
+from mobilize.chat.prefix_cache import PrefixCache, Seat
+from mobilize.chat.prompts import Prompt
+from mobilize.chat.reply import (
+    Chunk,
+    Ending,
+    StopTexts,
+    Usage,
+    chunk_tokens,
+    joined,
+    with_markers,
+    within,
+    without_leading_space,
+)
+from mobilize.chat.workarounds.unfencing import Unfencing
+
+MARKER_TOKENS = 16  # more than the start or the end of a thought takes
+SURELY_COUNTED = 32  # tokens. In a longer drafted reply, a word that the model spelt in pieces may pass for one token.
+
+
+class Generation:
+    def __init__(
+        self, cache: PrefixCache, setup: ChatSetup, prompt: Prompt, decoding: Decoding, cap: int | None
+    ) -> None:
+        self._cache, self.model, self.cap = cache, cache.model, cap
+        self.setup, self.prompt, self.decoding = setup, prompt, decoding
+        self._overshoot = 0  # by how many tokens the runtime may pass a limit
+        self.given: list[Chunk] = []  # what the caller has passed on
+        self.token_count = 0  # the conversation's, if the reply ran to its end
+        self.seen = prompt.text
+        self._written: list[Chunk] = []  # what the model has written, within the limit
+        self._seat: Seat | None = None
+        self._goes_on = False
+        self._ending: Ending = "complete"
+        self._first: Piece | None = None
+        self._prompt_tokens, self._reused = len(prompt.tokens), 0
+
+    def run(
+        self, own: Seat | None, stops: Sequence[str], cancel: threading.Event, parsed: bool, tools: Sequence[Message]
+    ) -> Iterator[Chunk]:
+        """Takes over the chat's own seat. Unless `parsed`, a thought is text, with its markers."""
+        self._began_at = self.model.clock()
+        self._seat = self._cache.seat(self.setup, self.prompt, own, cancel.is_set)
+        self._ended_at, self._reused = self.model.clock(), self._seat.reused
+        self._overshoot = self.model.bundle.guesses + 1 if self._seat.setup.drafts else 0
+        stop_texts = StopTexts(stops)
+        chunks = self._limited(self._chunks(self._seat, cancel))
+        for chunk in self._parsed(chunks, tools) if parsed else self._as_text(chunks):
+            passed = stop_texts.passed(chunk)
+            if stop_texts.found:
+                self._ending = "stop"
+                self.close()
+                yield from passed
+                return
+            yield from passed
+        yield from stop_texts.flushed()
+
+    def _chunks(self, seat: Seat, cancel: threading.Event) -> Iterator[Chunk]:
+        if not cancel.is_set():
+            tokens, unfencing = seat.rest_tokens, Unfencing(fence_of(self.model.bundle.metadata.llm_model_type))
+            self._prompt_tokens = len(seat.tokens) + len(tokens)
+            seat.reach = self._prompt_tokens + (self.decoding.max_tokens or math.inf) + self._overshoot
+            for piece in seat.conversation.send({"role": "user", "content": seat.rest}, self.decoding):
+                self._ended_at = piece.at
+                if cancel.is_set():
+                    break
+                for chunk in unfencing.chunks(piece.message):
+                    if self._first is None:
+                        self._first = piece
+                        self._cache.extend(seat, tokens)  # only now is it certain that they were prefilled
+                    yield chunk
+            else:
+                self.token_count = seat.conversation.token_count()
+                seat.reach = self.token_count + self._overshoot
+                if self._first is None:
+                    self._cache.extend(seat, tokens)
+                return
+        self._ending = "cancelled"
+        self.close()  # a device would let the reply finish before it took any other step
+
+    def _limited(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+        """A drafted reply can pass its limit, so once it may have, its last chunks are held back."""
+        waiting, most, kind = list[Chunk](), 0.0, "thought" if self.prompt.opens_thought else "text"
+        for chunk in chunks:
+            waiting.append(chunk)
+            # The tokens can't be counted while the model writes, but each has a byte or more.
+            most += len(chunk.text.encode())
+            most, kind = most + MARKER_TOKENS * (chunk.kind != kind), chunk.kind
+            while len(waiting) > self._overshoot * (most > self._limit):
+                self._written.append(waiting.pop(0))
+                yield self._written[-1]
+        if self._ending == "cancelled":
+            return
+        generated, limit, every = self.token_count - self._prompt_tokens, self._limit, [*self._written, *waiting]
+        if generated >= self._room and self._room == limit:
+            self._ending = "context full"
+        elif generated >= limit and not self._stopped_within(limit, generated, every):
+            self._ending = "max_tokens"
+        if self._ending != "complete" and generated > limit:
+            # Tokens that the text doesn't account for may lie anywhere, so they count against the limit too.
+            spare = int(limit) - self._uncounted(generated, every)
+            waiting = within(self.model, every, spare, self.prompt.opens_thought, self._drafts)[len(self._written) :]
+        self._written += waiting
+        yield from waiting
+
+    @property
+    def _drafts(self) -> bool:
+        return self._overshoot > 0
+
+    @property
+    def _room(self) -> float:
+        return self.cap - self._prompt_tokens if self.cap else math.inf
+
+    @property
+    def _limit(self) -> float:
+        return min(self.decoding.max_tokens or math.inf, self._room)
+
+    def _tokens(self, chunks: Sequence[Chunk]) -> list[list[int]]:
+        return chunk_tokens(self.model, with_markers(self.model, chunks, self.prompt.opens_thought), self._drafts)
+
+    def _stopped_within(self, limit: float, generated: int, chunks: Sequence[Chunk]) -> bool:
+        """The runtime doesn't say whether a reply that reached its limit had a stop token, which gives no text."""
+        if chunks and chunks[-1].kind == "thought":
+            return False
+        if chunks and chunks[-1].text.endswith("\ufffd"):  # a part of a character, whose tokens can't be counted
+            return False
+        tokens = self._tokens(chunks)
+        if chunks and self._drafts:
+            return generated == limit and _drafted_to_a_stop(generated, tokens)
+        visible = sum(map(len, tokens))
+        return visible + 1 == limit or visible < limit < generated
+
+    def _uncounted(self, generated: int, chunks: Sequence[Chunk]) -> int:
+        if not (chunks and self._drafts):
+            return 0
+        tokens = self._tokens(chunks)
+        return max(0, generated - sum(map(len, tokens)) - _drafted_to_a_stop(generated, tokens))
+
+    def doubt_the_stop(self) -> None:
+        """Call this if the text can't have ended. Its tokens were then miscounted, if the reply is at its limit."""
+        if self._ending == "complete" and self.token_count - self._prompt_tokens >= self._limit:
+            self._ending = "max_tokens"
+
+    def _parsed(self, chunks: Iterator[Chunk], tools: Sequence[Message]) -> Iterator[Chunk]:
+        """The reply as transformers would decode it, with each tool call as a chunk of its own."""
+        bundle = self.model.bundle
+        if bundle.manifest and bundle.manifest.leading_space and not self.decoding.constraint:
+            chunks = without_leading_space(chunks)
+        if not (tools and (calls := bundle.call_format)) or self.decoding.constraint:
+            return chunks
+        markers = next(((channel.start, channel.end) for channel in bundle.metadata.channels), ("", ""))
+        return with_calls(chunks, calls, tools, markers)
+
+    def _as_text(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+        channels, text = self.model.bundle.metadata.channels, self.prompt.text
+        thinks = any(text.rfind(channel.start) > text.rfind(channel.end) for channel in channels[:1])
+        for chunk in chunks:
+            yield from (Chunk("text", each.text) for each in with_markers(self.model, [chunk], thinks))
+            thinks = chunk.kind == "thought"
+
+    def usage(self, dropped: int) -> Usage:
+        """After the last chunk. It also tells the prefix cache what the model wrote, where that is certain."""
+        written = with_markers(self.model, self._written, self.prompt.opens_thought)
+        tokens = chunk_tokens(self.model, written, self._drafts)
+        thought = [each for chunk, each in zip(written, tokens, strict=True) if chunk.kind == "thought"]
+        visible, at_stop, text = sum(map(len, tokens)), self._ending == "complete", joined(written, "text")
+        generated = visible if self._ending in ("stop", "cancelled") else self.token_count - self._prompt_tokens
+        plain = all(chunk.kind == "text" for chunk in written) and {"\0", "\ufffd"}.isdisjoint(text)
+        if self._seat and self.token_count and plain and generated == visible + at_stop:
+            self._cache.extend(self._seat, [token for each in tokens for token in each])
+            self._seat.at_stop, self._goes_on = at_stop, self._ending != "context full"
+            self.seen = self._seat.text = self.prompt.text + text
+        reply_tokens = int(min(max(generated, at_stop), self._limit))
+        # The runtime streams a token only once it has written the next, and a drafted chunk holds several.
+        first_chunk = with_markers(self.model, self._written[:1], self.prompt.opens_thought)
+        early_tokens = sum(map(len, tokens[: len(first_chunk)])) + 1
+        return Usage(
+            ending=self._ending,
+            prompt_tokens=self._prompt_tokens,
+            reused_tokens=self._reused,
+            reply_tokens=reply_tokens,
+            thought_tokens=sum(map(len, thought)),
+            dropped_messages=dropped,
+            first_token_s=self._first.at - self._began_at if self._first else None,
+            total_s=self._ended_at - self._began_at,
+            early_tokens=min(early_tokens, reply_tokens),
+        )
+
+    def take_seat(self) -> Seat | None:
+        """The conversation, if the next prompt can go on from it."""
+        if not self._goes_on:
+            return None
+        seat, self._seat = self._seat, None
+        return seat
+
+    def close(self) -> None:
+        seat, self._seat = self._seat, None
+        if seat:
+            self._cache.release(seat)
+
+
+def _drafted_to_a_stop(generated: int, tokens: Sequence[list[int]]) -> bool:
+    """One token that the text doesn't show is a stop token, or a miscount. Without a stop, the last one comes alone."""
+    return sum(map(len, tokens)) + 1 == generated and (len(tokens[-1]) > 1 or generated <= SURELY_COUNTED)

@@ -1,0 +1,240 @@
+"""Getting a prompt into the model's cache without prefilling what is there already.
+
+A conversation that has seen the start of the prompt simply goes on. All else here rewinds the cache, and nothing
+outside this module does. Where the bundle can't be rewound far enough, the prompt is prefilled from its start.
+
+LiteRT-LM's conversations have no call that rewinds, so this is done with clones. An *anchor* is a conversation that
+stays at the second token or so of the last prompt. Its clone is fed the tokens that the new prompt shares with the
+cache, which the runtime recognises and skips. The runtime always decodes after a prefill, so the last of those tokens
+is held back, and forced as the reply. The cache now ends where the prompts part, and the clone is fed the rest.
+
+Two shorter ways fail. Fed the whole prompt at once, the clone copies the whole cache at the first token that differs.
+And the runtime can drop the cache of an anchor at position 0. The runtime compares the tokens itself, so a wrong guess
+here costs time and memory, but never changes what the model sees.
+
+With the drafter on, the runtime decodes two tokens at least, so one can't be forced. A conversation that drafts is
+therefore never rewound, and a prompt that shares a long start goes without the drafter.
+"""
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
+
+from mobilize.chat.conversation import ChatSetup, Conversation, Decoding, Model, RefusedError
+from mobilize.chat.prompts import Prompt, opens_thought, shared_length, tokens_of
+from mobilize.chat.reply import chunks_of
+
+MIN_REUSED_TOKENS = 8  # rewinding costs a step of decoding
+# The runtime can't be stopped in a prefill, so a long one is fed in parts. This is a multiple of the graphs' sizes.
+PART_TOKENS = 1024
+LONG_START = 256  # tokens. Reusing so many saves about what drafting does on a typical reply.
+_STEPS_BACK = (*range(8), *(round(8 * 1.5**power) for power in range(20)))  # in search of a place to split
+
+
+@dataclass(eq=False)
+class Seat:
+    """A conversation, and what its cache holds."""
+
+    conversation: Conversation
+    setup: ChatSetup
+    tokens: list[int] = field(default_factory=list)
+    rest: str = ""  # the text that it still needs of the prompt
+    rest_tokens: list[int] = field(default_factory=list)
+    reused: int = 0  # the prompt's tokens that were not prefilled for it
+    reach: float = 0  # it has written nothing past this position
+    text: str = ""  # after a reply: the prompt and the reply
+    at_stop: bool = False  # a stop token follows `text` and `tokens`
+    has_constraint: bool = False  # the runtime keeps a conversation's constraint for its later replies
+
+
+@dataclass(frozen=True)
+class _Split:
+    """A place where a conversation can be left: it is fed `lead`, and then made to write the token at `end - 1`."""
+
+    end: int
+    lead: str
+    last: str
+    rest: str
+
+
+class PrefixCache:
+    """`rewind` is the most tokens that the cache can go back from the furthest that it has reached. None is any."""
+
+    def __init__(self, model: Model, rewind: int | None) -> None:
+        self.model, self.rewind = model, rewind
+        self._anchor: Seat | None = None
+        self._held: list[int] = []  # the tokens known to be in the anchor's cache
+        self._last: list[int] = []  # the last prompt
+        self._reach: float = 0  # of the anchor's closed clones
+        self._writer: Seat | None = None  # the open clone that shares the anchor's cache
+        self._parked: Seat | None = None  # of the chat that was closed last
+        self._lock = threading.RLock()
+
+    def seat(self, setup: ChatSetup, prompt: Prompt, own: Seat | None, cancelled: Callable[[], bool]) -> Seat:
+        """A conversation that holds the start of the prompt. Takes over `own`."""
+        with self._lock:
+            seat = own = self._unparked(own)
+            # Clones share one random generator, and a forced token draws from it, so a seed rules out both.
+            rewinds = self.rewind != 0 and setup.seed is None and "\0" not in prompt.text
+            try:
+                constrained, last, self._last = setup.constrained, self._last, prompt.tokens
+                reuses = rewinds and shared_length(last, prompt.tokens) >= LONG_START
+                wanted = self._for_reuse(setup) if reuses else setup
+                suits = own and own.setup in (setup, wanted) and (constrained or not own.has_constraint)
+                if own and not (suits and self._goes_on(own, prompt)):
+                    seat = None
+                    self.release(own)
+                setup = seat.setup if seat else wanted
+                rewinds &= not setup.drafts
+                seat = seat or (self._rewound(setup, prompt) if rewinds else None) or self._fresh(setup, prompt)
+                while seat and rewinds and not cancelled() and (split := self._next_part(seat, prompt)):
+                    seat = self._advanced(seat, prompt, split)
+                seat = seat or self._fresh(setup, prompt)
+                seat.has_constraint = constrained
+            except BaseException:
+                if seat:
+                    self.release(seat)
+                self.forget()
+                raise
+            return seat
+
+    def _for_reuse(self, setup: ChatSetup) -> ChatSetup:
+        """The setup that can be rewound. An anchor that allows constraints also serves a reply without one."""
+        plain = replace(setup, drafts=False)
+        allowing = replace(plain, constrained=True)
+        return allowing if self._anchor and self._anchor.setup == allowing else plain
+
+    def _fresh(self, setup: ChatSetup, prompt: Prompt) -> Seat:
+        self.forget()  # or the runtime would keep a second cache
+        return Seat(self.model.converse(setup), setup, rest=prompt.text, rest_tokens=prompt.tokens)
+
+    def extend(self, seat: Seat, tokens: Sequence[int]) -> None:
+        """Record what a conversation has been fed, or has written."""
+        with self._lock:
+            seat.tokens = [*seat.tokens, *tokens]
+            if seat is self._writer:
+                self._held = seat.tokens
+
+    def release(self, seat: Seat) -> None:
+        seat.conversation.close()
+        with self._lock:
+            if seat is self._writer:
+                self._writer, self._reach = None, max(self._reach, seat.reach)
+
+    def park(self, seat: Seat) -> None:
+        """Keep a closed chat's conversation, in case the next chat sends its history again. That needs no rewind."""
+        with self._lock:
+            self._release_parked()
+            self._parked = seat
+            if seat.setup.seed is not None:  # its generator has moved on, so the same request would get another reply
+                self._release_parked()
+
+    def _unparked(self, own: Seat | None) -> Seat | None:
+        if not own:
+            own, self._parked = self._parked, None
+        self._release_parked()
+        return own
+
+    def _release_parked(self) -> None:
+        parked, self._parked = self._parked, None
+        if parked:
+            self.release(parked)
+
+    def forget(self) -> None:
+        with self._lock:
+            self._release_parked()
+            anchor, self._anchor, self._writer, self._held, self._reach = self._anchor, None, None, [], 0
+            if anchor:
+                anchor.conversation.close()
+
+    def _goes_on(self, seat: Seat, prompt: Prompt) -> bool:
+        """Whether the prompt only adds to what a conversation holds. If so, the seat is made ready for the rest.
+
+        The text alone doesn't settle that, because a model can spell its reply in other tokens than the tokenizer does.
+        """
+        endings = {(token,): text for token, text in self.model.stop_texts.items()} if seat.at_stop else {(): ""}
+        for stop, text in endings.items():
+            rest = prompt.text[len(seen := seat.text + text) :]
+            if rest and prompt.text.startswith(seen) and self._opens(prompt, rest):
+                tokens = tokens_of(self.model, rest)
+                if prompt.tokens == [*seat.tokens, *stop, *tokens]:
+                    self.extend(seat, stop)
+                    seat.at_stop, seat.reused, seat.rest, seat.rest_tokens = False, len(seat.tokens), rest, tokens
+                    return True
+        return False
+
+    def _opens(self, prompt: Prompt, rest: str) -> bool:
+        """The runtime knows that a reply begins in a thought only if the text that it was fed last has the marker."""
+        return not prompt.opens_thought or opens_thought(self.model, rest)
+
+    def _rewound(self, setup: ChatSetup, prompt: Prompt) -> Seat | None:
+        anchor, shared = self._anchor, shared_length(self._held, prompt.tokens[:-1])
+        fits = anchor and anchor.setup == setup and shared >= len(anchor.tokens) + MIN_REUSED_TOKENS
+        if anchor and fits and (split := self._split(anchor, prompt, _back_from(shared))) and self._can_rewind(split):
+            return self._advanced(self._clone(anchor, split.end), prompt, split)
+        self.forget()
+        first = len(self.model.start_ids) + 2
+        if len(prompt.tokens) < first + MIN_REUSED_TOKENS:
+            return None
+        anchor = self._anchor = Seat(self.model.converse(setup), setup)
+        split = self._split(anchor, prompt, range(first, first + MIN_REUSED_TOKENS))
+        if split and self._advanced(anchor, prompt, split):
+            return self._clone(anchor, 0)
+        return None
+
+    def _can_rewind(self, split: _Split) -> bool:
+        """The last token of the lead is decoded again. Two open clones could rewind each other by any distance."""
+        return self.rewind is None or (self._writer is None and self._reach - (split.end - 2) <= self.rewind)
+
+    def _clone(self, anchor: Seat, reused: int) -> Seat:
+        """While another clone is open, the runtime leaves the cache to that one and the anchor, and copies it."""
+        seat = replace(anchor, conversation=anchor.conversation.clone(), reused=reused)
+        self._writer = self._writer or seat
+        return seat
+
+    def _next_part(self, seat: Seat, prompt: Prompt) -> _Split | None:
+        """Where the part that is fed next ends. None if the rest is fed whole."""
+        end = len(seat.tokens) + PART_TOKENS
+        return self._split(seat, prompt, _back_from(end)) if end + MIN_REUSED_TOKENS < len(prompt.tokens) else None
+
+    def _split(self, seat: Seat, prompt: Prompt, ends: Iterable[int]) -> _Split | None:
+        """The runtime takes text, not tokens, so both parts must come out as the tokens that they have in the whole."""
+        start = max(len(seat.tokens), len(self.model.start_ids))
+        for end in takewhile(lambda end: end > start + 1, ends):
+            last = self.model.detokenize(prompt.tokens[end - 1 : end])
+            if not last or prompt.tokens[end - 1] in self.model.stop_texts or not set(last).isdisjoint("<>\ufffd"):
+                continue  # the runtime would parse this token, or hold it back
+            parts = prompt.tokens[start : end - 1], prompt.tokens[end:]
+            texts = self.model.detokenize_each(parts)
+            if (mark := self.model.text_mark) and mark in prompt.text:  # decoding doesn't bring the marks back
+                after = len(texts[1])
+                texts = [prompt.stretch(len(texts[0]), len(last) + after, mark), prompt.stretch(after, 0, mark)]
+            lead, rest = self.model.exact_texts(texts, parts)
+            if lead and rest and self._opens(prompt, rest):
+                return _Split(end, lead, last, rest)
+        return None
+
+    def _advanced(self, seat: Seat, prompt: Prompt, split: _Split) -> Seat | None:
+        """Move a conversation on to a split. None, with the conversation closed, if it didn't get there."""
+        forced = Decoding(max_tokens=1, forced=prompt.tokens[split.end - 1])
+        arrived = False
+        try:
+            with suppress(RefusedError):  # if the prompt is at fault, the reply fails too and says why
+                pieces = seat.conversation.send({"role": "user", "content": split.lead}, forced)
+                written = "".join(chunk.text for piece in pieces for chunk in chunks_of(piece.message))
+                same = written.removeprefix(" ") == split.last.removeprefix(" ")
+                arrived = same and seat.conversation.token_count() == split.end
+        finally:
+            if not arrived:
+                self.release(seat)
+        if not arrived:
+            return None
+        self.extend(seat, prompt.tokens[len(seat.tokens) : split.end])
+        seat.rest, seat.rest_tokens, seat.reach = split.rest, prompt.tokens[split.end :], split.end
+        return seat
+
+
+def _back_from(end: int) -> Iterable[int]:
+    return (end - steps for steps in _STEPS_BACK)
