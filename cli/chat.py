@@ -24,8 +24,9 @@ from mobilize.cli.flags import BundleArgument, RepetitionPenaltyOption
 from mobilize.errors import BadInputError, CheckFailedError, PlatformError
 
 if TYPE_CHECKING:
-    from mobilize.chat.chat import Chat, ChatEngine, Chunk
+    from mobilize.chat.chat import Chat, ChatEngine
     from mobilize.chat.messages import Message
+    from mobilize.chat.reply import Chunk
 
 COMMANDS = "/think switches thinking, /new starts over, /exit or Ctrl-D ends. Ctrl-C stops a reply."
 

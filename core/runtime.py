@@ -23,7 +23,7 @@ from mobilize.base.native import Handle, NativeError, configured, library_path
 from mobilize.bundle.manifest import Penalties
 from mobilize.bundle.reader import Bundle, read_bundle
 from mobilize.caches.weights import WeightCache, file_label
-from mobilize.chat.chat import Chat, ChatEngine, Chunk, ContextFullError, Usage, require_threads
+from mobilize.chat.chat import Chat, ChatEngine, ContextFullError, require_threads
 from mobilize.chat.conversation import (
     CALL_CHANNEL,
     CONSTRAINT_TYPES,
@@ -36,8 +36,9 @@ from mobilize.chat.conversation import (
     RefusedError,
 )
 from mobilize.chat.messages import Message
+from mobilize.chat.reply import Chunk, Usage
 
-__all__ = ["Chat", "Chunk", "ContextFullError", "Engine", "Usage", "native_logs_hidden"]
+__all__ = ["Chat", "Chunk", "ContextFullError", "Engine", "Usage"]
 
 _NO_FILES = (":nocache", ":memory")  # the runtime's names for keeping the repacked weights in RAM
 _TOP_P, _LLGUIDANCE = 2, 1  # a type of sampler, and a provider of constraints

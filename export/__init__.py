@@ -1,12 +1,11 @@
 """Checkpoint to bundle."""
 
-from __future__ import annotations
-
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Unpack
 
 from mobilize.errors import PlatformError
+from mobilize.export.keywords import EvalKeywords, ExportKeywords, PlanKeywords
 from mobilize.progress import SILENT, Progress
 
 if TYPE_CHECKING:
@@ -19,8 +18,12 @@ __all__ = ["check", "evaluate", "export", "plan"]
 
 
 def export(
-    model: str | Path | None = None, *, config: str | Path | None = None, progress: Progress = SILENT, **settings: Any
-) -> Exported:
+    model: str | Path | None = None,
+    *,
+    config: str | Path | None = None,
+    progress: Progress = SILENT,
+    **settings: Unpack[ExportKeywords],
+) -> "Exported":
     """Write a bundle, as `mobilize export` does. `settings` are its flags; one that is None counts as not given."""
     _require_litert("Export on {}, and copy the bundle here.")
     from mobilize.export.pipeline import run
@@ -29,7 +32,7 @@ def export(
     return run(ExportSettings.read({"model": model, **settings}, config), progress)
 
 
-def check(bundle: str | Path, *, progress: Progress = SILENT) -> list[PromptCheck]:
+def check(bundle: str | Path, *, progress: Progress = SILENT) -> list["PromptCheck"]:
     """Run export's checks on any bundle, as `mobilize inspect --check` does."""
     from mobilize.bundle.reader import read_bundle
     from mobilize.export.bundle.checks import run_checks
@@ -38,8 +41,8 @@ def check(bundle: str | Path, *, progress: Progress = SILENT) -> list[PromptChec
 
 
 def evaluate(
-    *bundles: str | Path, load: Load | None = None, progress: Progress = SILENT, **settings: Any
-) -> Evaluation:
+    *bundles: str | Path, load: "Load | None" = None, progress: Progress = SILENT, **settings: Unpack[EvalKeywords]
+) -> "Evaluation":
     """Measure bundles, as `mobilize eval` does. A bundle that misses `max_kld` has `passed` False in its result.
 
     With `load=functools.partial(mobilize.device.load, device=SERIAL)`, the tasks run on that device.
@@ -51,7 +54,7 @@ def evaluate(
     return run(bundles, EvalSettings.read(settings), progress, load)
 
 
-def plan(model: str | Path | None = None, *, progress: Progress = SILENT, **settings: Any) -> Plan:
+def plan(model: str | Path | None = None, *, progress: Progress = SILENT, **settings: Unpack[PlanKeywords]) -> "Plan":
     """Predict size, memory and speed from a model's config.json, as `mobilize plan` does."""
     _require_litert("Plan on {}.")
     from mobilize.export.planning import run

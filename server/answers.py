@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from mobilize.base.json_schema import checker
 from mobilize.chat.calls.argument_types import with_omitted
 from mobilize.chat.calls.tools import parameters_of
-from mobilize.chat.chat import ChatEngine, Chunk, ContextFullError, Usage
+from mobilize.chat.chat import ChatEngine, ContextFullError
+from mobilize.chat.reply import Chunk, Usage
 from mobilize.errors import CheckFailedError
 from mobilize.server.questions import Question
 

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from mobilize.chat.chat import ChatEngine, Chunk, Usage, joined
+from mobilize.chat.chat import ChatEngine
+from mobilize.chat.reply import Chunk, Usage, joined
 from mobilize.server.answers import Update
 from mobilize.server.errors import ApiError
 from mobilize.server.worker import Ticket

@@ -5,7 +5,8 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
-from mobilize.chat.chat import ContextFullError, RefusedError
+from mobilize.chat.chat import ContextFullError
+from mobilize.chat.conversation import RefusedError
 from mobilize.chat.prompts import TemplateError
 from mobilize.errors import BadInputError, CheckFailedError, PlatformError
 

@@ -3,7 +3,8 @@
 import json
 from collections.abc import Iterator
 
-from mobilize.chat.chat import ChatEngine, Chunk, Usage
+from mobilize.chat.chat import ChatEngine
+from mobilize.chat.reply import Chunk, Usage
 from mobilize.server.answers import Update
 from mobilize.server.documents import Document, Reply, arguments_of, new_id
 from mobilize.server.errors import ApiError

@@ -6,6 +6,7 @@ from hypothesis import settings
 
 from mobilize.export import export, preparation
 from mobilize.export.bundle import checks
+from mobilize.export.child import in_child
 from tests.support.checkpoints import tiny_checkpoint, write_json
 from tests.support.children import without_a_child
 from tests.support.vulkan import software_vulkan
@@ -37,6 +38,12 @@ def quick_exports():
         for module in (preparation, checks):
             patch.setattr(module, "in_child", without_a_child)
         yield
+
+
+@pytest.fixture
+def real_children(monkeypatch):
+    for module in (preparation, checks):
+        monkeypatch.setattr(module, "in_child", in_child)
 
 
 @pytest.fixture(scope="session")

@@ -41,6 +41,7 @@ from tests.support.training import QUESTION, TOOL
 
 PAGES = sorted(path for glob in ("README.md", "*/README.md", "docs/*.md", "skills/*/*.md") for path in ROOT.glob(glob))
 PAGES = [page for page in PAGES if not page.parent.name.startswith(".")]
+FOLDERS = "android_demo|benchmarks|configs|core|device|docs|export|server|skills|tests"
 app = program()
 VERBS = typer.main.get_command(app).commands
 DEV_JOBS = runpy.run_path(str(ROOT / "dev.py"))["JOBS"]
@@ -125,6 +126,10 @@ def check_without_running(command, whole=True):
         case ["pip", "install", *_]:
             extras = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["optional-dependencies"]
             assert {name for group in re.findall(r"\[(.*?)\]", command) for name in group.split(",")} <= set(extras)
+        case ["lm_eval" | "gcloud" | "hf" | "unzip", *_] if whole:
+            pass  # other people's programs, which NOT_RUN accounts for
+        case _:
+            raise AssertionError(f"Nothing checks `{command}`.")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=page_id)
@@ -143,9 +148,11 @@ def test_the_demos_commands_parse():
         parse(arguments)
 
 
-@pytest.mark.parametrize("command", ["mobilize bench a --repeat 2", "mobilize bench", "mobilize push a b"])
+@pytest.mark.parametrize(
+    "command", ["mobilize bench a --repeat 2", "mobilize bench", "mobilize push a b", "python demo.py", "pip upgrade"]
+)
 def test_a_command_that_has_drifted_is_caught(command):
-    with pytest.raises(Exception, match="No such option|Missing|unexpected extra"):
+    with pytest.raises(Exception, match="No such option|Missing|unexpected extra|Nothing checks"):
         check_without_running(command)
 
 
@@ -197,7 +204,7 @@ def test_links_and_paths_lead_somewhere(page):
                 headings = re.findall(r"^#+ (.*)", file.read_text("utf-8"), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], target
     for span in inline(page, "code_inline"):
-        if re.fullmatch(r"(benchmarks|configs|docs|skills|tests)/[\w./-]+", span.content):
+        if re.fullmatch(rf"({FOLDERS})/[\w./-]+", span.content):
             assert (ROOT / span.content).exists()
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from mobilize.bundle.reader import Bundle
-from mobilize.chat.chat import RefusedError
+from mobilize.chat.conversation import RefusedError
 from mobilize.chat.messages import read_history
 from mobilize.errors import BadInputError, PlatformError
 from mobilize.progress import Progress

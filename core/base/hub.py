@@ -12,7 +12,6 @@ import httpx
 import huggingface_hub as hub
 import yaml
 from huggingface_hub import errors as hub_errors
-from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from tqdm import tqdm
 
@@ -125,8 +124,7 @@ def fetch_model(
         try:
             snapshot = _list(name, revision)
         except _FAILURES as error:
-            folder = _cached_snapshot(name, revision)
-            held = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+            folder, held = _cached_files(name, revision)
             if not any(each == file if file else each.endswith(tuple(endings)) for each in held):
                 raise
             _note_old_copy(name, revision, commit := folder.name, error, progress)
@@ -143,11 +141,13 @@ def fetch_model(
     return file, path
 
 
-def _cached_snapshot(name: str, revision: str | None) -> Path:
-    """The folder, which may not exist."""
-    home = Path(hub.constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
-    branch = home / "refs" / (revision := revision or "main")
-    return home / "snapshots" / (branch.read_text().strip() if branch.is_file() else revision)
+def _cached_files(name: str, revision: str | None) -> tuple[Path, list[str]]:
+    """Finds the folder of a repository's snapshot in the hub's cache, and its files. There are none if it has none."""
+    try:
+        folder = Path(str(hub.snapshot_download(name, revision=revision, local_files_only=True, allow_patterns=[])))
+    except (hub_errors.LocalEntryNotFoundError, hub_errors.HFValidationError):
+        return Path(), []
+    return folder, [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
 
 
 def _choose(name: str, revision: str | None, file: str | None, files: Collection[str], endings: Sequence[str]) -> str:

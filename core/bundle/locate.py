@@ -61,10 +61,14 @@ def _name_on_hub(text: str, home: Path) -> re.Match[str] | None:
 
 def _was_downloaded(repo: str) -> bool:
     """Whether the hub's cache holds a model of this repository, which the user has therefore chosen before."""
-    from huggingface_hub import constants, file_download
+    from huggingface_hub import constants, errors, scan_cache_dir
 
-    folder = Path(constants.HF_HUB_CACHE, file_download.repo_folder_name(repo_id=repo, repo_type="model"))
-    return any(file.name.endswith(_FILE_ENDINGS) for file in folder.glob("snapshots/**/*"))
+    try:
+        cached = scan_cache_dir(constants.HF_HUB_CACHE).repos
+    except errors.CacheNotFound:
+        return False
+    revisions = [revision for each in cached if each.repo_id == repo for revision in each.revisions]
+    return any(file.file_name.endswith(_FILE_ENDINGS) for revision in revisions for file in revision.files)
 
 
 def _own_accounts() -> set[str]:

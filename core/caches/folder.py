@@ -117,8 +117,7 @@ def size_of(folder: Path) -> int:
     for parent, _, names in os.walk(folder):
         for name in names:
             with suppress(FileNotFoundError):  # its user may be replacing it
-                status = Path(parent, name).lstat()
-                total += status.st_size // (status.st_nlink or 1)  # a weight cache can have two names
+                total += Path(parent, name).lstat().st_size
     return total
 
 

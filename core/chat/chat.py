@@ -29,8 +29,6 @@ from mobilize.chat.workarounds.spelling import Spelling
 from mobilize.chat.workarounds.suppression import suppressed_tokens
 from mobilize.errors import BadInputError, CheckFailedError
 
-__all__ = ["Chat", "ChatEngine", "Chunk", "ContextFullError", "RefusedError", "Usage", "joined", "require_threads"]
-
 MAX_TEMPERATURE = 1e9
 MAX_THREADS = 256
 MAX_PENALTY = 2
@@ -178,7 +176,7 @@ class Chat(AbstractContextManager["Chat"]):
 
     def send(
         self,
-        message: str | Message | Sequence[str | Message] | None = None,
+        message: str | Message | Sequence[str | Message],
         *,
         think: bool | None = None,
         budget: int | None = None,
@@ -190,9 +188,8 @@ class Chat(AbstractContextManager["Chat"]):
         presence_penalty: float | None = None,
         frequency_penalty: float | None = None,
         cancel: threading.Event | None = None,
-        text: str | None = None,
     ) -> Generator[Chunk, None, None]:
-        """Stream the reply to a message, or to a list of them. `text` is another name for `message`.
+        """Stream the reply to a message, or to a list of them.
 
         `budget` caps the tokens of thought, and the penalties default to the bundle's. The answer ends before any text
         in `stop`. Leaving the loop early, sending another message, or setting `cancel` from any thread stops the
@@ -201,12 +198,12 @@ class Chat(AbstractContextManager["Chat"]):
         """
         if max_tokens is not None and not 0 < max_tokens < 2**31:
             raise BadInputError(f"`max_tokens` is {max_tokens}. Give 1 to {2**31 - 1}, or None for no limit.")
-        if (given := text if message is None else message) in (None, []) or (message is not None and text is not None):
+        if message in (None, []):
             raise BadInputError("Give `send` one message.")
         penalties = penalties_for(self._engine.bundle, repetition_penalty, presence_penalty, frequency_penalty)
         if not all(stops := [stop] if isinstance(stop, str) else list(stop)):
             raise BadInputError("A text in `stop` is empty, so every reply would be. Leave it out.")
-        added = read_history(given if isinstance(given, list | tuple) else [given])  # type: ignore[list-item]
+        added = read_history(message if isinstance(message, list | tuple) else [message])  # type: ignore[list-item]
         constraint, (think, budget) = Constraint.of(json_schema, regex), self._thinking(think, budget)
         self._interrupt()
         self._require_open()

@@ -8,7 +8,8 @@ from typing import Literal
 import numpy as np
 
 from mobilize.base.estimate import Estimate, mean
-from mobilize.chat.chat import ChatEngine, ContextFullError, RefusedError
+from mobilize.chat.chat import ChatEngine, ContextFullError
+from mobilize.chat.conversation import RefusedError
 from mobilize.errors import BadInputError, PlatformError
 from mobilize.progress import Advance, Progress
 from mobilize.tasks.answers import SCORING, Labels, verdict

@@ -18,7 +18,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from mobilize.base.files import cache_dir
 from mobilize.bundle.reader import Bundle
-from mobilize.chat.chat import Chunk, ContextFullError, RefusedError, joined
+from mobilize.chat.chat import ContextFullError
+from mobilize.chat.conversation import RefusedError
+from mobilize.chat.reply import Chunk, joined
 from mobilize.device.results.files import write_file
 from mobilize.device.results.result import Answer, AnswerCheck, Probe, ProbeVerdict
 from mobilize.device.runner.engine import DeviceEngine

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from mobilize.base.phone_ram import APP_RAM_SHARE
 from mobilize.bundle.integrity import verified_sha256
@@ -15,6 +15,7 @@ from mobilize.bundle.reader import Bundle, read_bundle
 from mobilize.caches.weights_size import cache_bytes
 from mobilize.device.benchmarking import accuracy
 from mobilize.device.benchmarking.in_app.run import AppBuilder, measure_in_app, require_phone
+from mobilize.device.benchmarking.keywords import BenchKeywords
 from mobilize.device.benchmarking.llama_bench import measure_gguf
 from mobilize.device.benchmarking.measurement import Measurement
 from mobilize.device.benchmarking.recorder import STAY_AWAKE, Recorder
@@ -66,7 +67,7 @@ def bench(
     config: str | Path | None = None,
     in_app: AppBuilder | None = None,
     progress: Progress = SILENT,
-    **settings: Any,
+    **settings: Unpack[BenchKeywords],
 ) -> list[Result]:
     """Push and measure bundles, and GGUFs beside them, on one device. With no phone attached, on this computer.
 

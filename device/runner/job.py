@@ -14,7 +14,7 @@ from typing import Any, Self
 from urllib.parse import quote
 
 from mobilize.base.units import format_bytes
-from mobilize.chat.chat import RefusedError
+from mobilize.chat.conversation import RefusedError
 from mobilize.device.results.result import RuntimeInfo
 from mobilize.device.transport.base import Transport
 from mobilize.errors import PlatformError

@@ -15,9 +15,8 @@ from typing import Any, Literal
 from mobilize.base.native import library_path
 from mobilize.bundle.integrity import is_verifiable, verified_sha256
 from mobilize.bundle.reader import Bundle, read_bundle
-from mobilize.chat.chat import RefusedError
 from mobilize.chat.control_tokens import NO_WIDTH
-from mobilize.chat.conversation import ChatSetup, Conversation, Decoding, Piece
+from mobilize.chat.conversation import ChatSetup, Conversation, Decoding, Piece, RefusedError
 from mobilize.chat.messages import for_runtime, read_history
 from mobilize.chat.reply import chunks_of
 from mobilize.errors import BadInputError, MobilizeError

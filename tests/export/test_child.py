@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from mobilize.chat.chat import RefusedError
+from mobilize.chat.conversation import RefusedError
 from mobilize.export.child import ChildError, KilledError, in_child
 from tests.support.needs import ROOT
 

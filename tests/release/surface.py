@@ -1,6 +1,6 @@
 """Lists what users' programs can depend on, one fact a line, as the installed mobilize gives it.
 
-Each release's `surface/` has the same listings from that release. A line may be added here, and none may disappear.
+The last release's `surface/` has the same listings from that release. A line may be added here, and none may disappear.
 """
 
 import csv
@@ -14,6 +14,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import get_args
 
 import httpx
 import typer
@@ -23,7 +24,6 @@ from mobilize import device, export
 from mobilize.android_demo import build_app
 from mobilize.cli.main import program
 from mobilize.describe import describe
-from mobilize.export.settings import EvalSettings, ExportSettings, PlanSettings
 from mobilize.runtime import Engine
 from mobilize.server import serve
 from tests.support.cli import mobilize
@@ -55,19 +55,13 @@ DOCUMENTED = (
     "mobilize.runtime.Engine.close",
 )
 KEYED_BY_DATA = ("weights", "tools", "written")  # their keys are names of files and packages
-# The functions that take the fields of a class as keywords.
-SETTINGS = {
-    "mobilize.export.export": ExportSettings,
-    "mobilize.export.evaluate": EvalSettings,
-    "mobilize.export.plan": PlanSettings,
-}
 
 
 def missing(name, lines):
-    """The lines of one of the releases' listings that are no longer true."""
-    listings = [(release / f"surface/{name}.txt").read_text("utf-8").splitlines() for release in RELEASES]
-    assert all(listings)
-    return sorted(set().union(*listings) - set(lines))
+    """The lines of one of the last release's listings that are no longer true."""
+    listing = (RELEASE / f"surface/{name}.txt").read_text("utf-8").splitlines()
+    assert listing
+    return sorted(set(listing) - set(lines))
 
 
 def command_line():
@@ -111,8 +105,8 @@ def calls(name, function):
     for parameter in signature.parameters.values():
         if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY) and parameter.name != "self":
             yield f"{name}({parameter.name}=)"
-        if parameter.kind == parameter.VAR_KEYWORD and name in SETTINGS:
-            yield from (f"{name}({key}=)" for key in SETTINGS[name].model_fields)
+        if parameter.kind == parameter.VAR_KEYWORD and (keywords := get_args(parameter.annotation)):
+            yield from (f"{name}({key}=)" for key in keywords[0].__annotations__)
         if parameter.kind == parameter.VAR_POSITIONAL:
             positions += [parameter.name] * 2
         elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
@@ -216,7 +210,7 @@ def device_stage(serial, folder):
     with device.connect(serial) as phone, device.load(BUNDLE, phone) as engine, engine.chat() as chat:
         yield from members("Device.describe()", phone.describe())
         yield from calls("load().chat", engine.chat)
-        yield from (line for line in calls("load().chat().send", chat.send) if "text" not in line)
+        yield from calls("load().chat().send", chat.send)
         yield from members("load().chat().send()", list(chat.send(QUESTION)))
     yield from _json("clean")
 

@@ -12,7 +12,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from mobilize.bundle.reader import read_bundle
-from mobilize.chat.chat import Chunk
+from mobilize.chat.reply import Chunk
 from mobilize.runtime import Engine
 from mobilize.server.answers import _trimmed
 from mobilize.server.bodies import ChatBody

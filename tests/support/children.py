@@ -2,13 +2,7 @@
 
 import pickle
 
-from mobilize.export.child import in_child
-
 
 def without_a_child(task, function, *arguments, **options):
-    """Runs the function in this process. If it raises, a real child runs it again, so errors are the real ones."""
-    try:
-        items = list(function(*pickle.loads(pickle.dumps(arguments))))
-    except Exception:
-        items = in_child(task, function, *arguments, **options)
-    yield from items
+    """Runs the function in this process. A test of how a child fails needs the fixture `real_children`."""
+    yield from list(function(*pickle.loads(pickle.dumps(arguments))))

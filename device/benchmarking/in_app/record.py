@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 
 from mobilize.base.units import format_bytes
-from mobilize.chat.chat import CONTEXT_FULL, RefusedError
+from mobilize.chat.chat import CONTEXT_FULL
+from mobilize.chat.conversation import RefusedError
 from mobilize.chat.reply import chunks_of
 from mobilize.device.benchmarking import accuracy, answer_check
 from mobilize.device.benchmarking.in_app.plan import SCHEMA, Action, Case, Job, Plan

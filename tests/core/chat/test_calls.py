@@ -13,7 +13,7 @@ from mobilize.bundle.call_format import CallFormat
 from mobilize.chat.calls import finder as call_finder
 from mobilize.chat.calls.argument_types import with_omitted
 from mobilize.chat.calls.finder import with_calls
-from mobilize.chat.chat import Chunk
+from mobilize.chat.reply import Chunk
 
 DATA = json.loads(Path(__file__).with_name("tool_calls.json").read_text("utf-8"))
 FORMATS = {name: CallFormat(**fields, parser="mobilize") for name, fields in DATA["formats"].items()}

@@ -203,7 +203,7 @@ def test_a_message_that_does_not_fit_is_left_out_and_the_chat_goes_on(start, tra
         for words in (400, 110):  # more than the cap, and more than is left of it
             with pytest.raises(ContextFullError, match="doesn't fit, and was left out"):
                 list(chat.send("7 " * words))
-        assert collect(chat.send(text=FOLLOW_UP))[1] == SECOND_ANSWER
+        assert collect(chat.send(message=FOLLOW_UP))[1] == SECOND_ANSWER
         count = chat.token_count
         history = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
         with engine.chat(history) as clean:

@@ -8,7 +8,7 @@ import pytest
 
 from mobilize import BadInputError, PlatformError
 from mobilize.bundle.reader import read_bundle
-from mobilize.chat.chat import RefusedError
+from mobilize.chat.conversation import RefusedError
 from mobilize.device import connect, load
 from mobilize.device.runner.engine import DeviceEngine
 from mobilize.device.runner.job import RunnerJob

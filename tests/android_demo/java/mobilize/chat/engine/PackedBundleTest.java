@@ -85,7 +85,7 @@ public final class PackedBundleTest {
 
     private void killAt(Packs packs, long position) {
         packs.dieAt = position;
-        ModelStore store = new ModelStore(folder.getRoot(), file("cache").toFile(), null, packs.bundle(), 0);
+        ModelStore store = new ModelStore(folder.getRoot(), null, packs.bundle(), 0);
         assertThrows(Killed.class, () -> store.find((phase, percent) -> {}));
         assertFalse(Files.exists(file("model.litertlm")));
         packs.dieAt = -1;

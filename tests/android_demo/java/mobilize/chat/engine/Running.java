@@ -18,7 +18,7 @@ final class Running {
     private int asked;
 
     Running(File folder, File pushed, PackedBundle packed, long installedAt, long ramBytes) {
-        ModelStore store = new ModelStore(folder, new File(folder, "cache"), pushed, packed, installedAt);
+        ModelStore store = new ModelStore(folder, pushed, packed, installedAt);
         controller = new ChatController(folder, store, new Bot("", List.of(new Calculator()), false, 0), ramBytes);
         controller.addListener(() -> {
             State state = controller.state();

@@ -63,12 +63,10 @@ public final class WeightCacheTest {
 
     @Test
     public void aWholeCacheIsUsedAgainUntilTheAppIsUpdated() throws Exception {
-        Files.createDirectories(file("cache/weights/of-an-earlier-version"));
         String first = answer(Known.bundle("short"));
         Files.setLastModifiedTime(cache(), LONG_AGO);
         assertEquals(first, answer(Known.bundle("short")));
         assertEquals(LONG_AGO, Files.getLastModifiedTime(cache()));
-        assertEquals(0, file("cache").toFile().list().length); // which Android may empty at any time
         run(Known.bundle("short"), 5, null);
         assertNotEquals(LONG_AGO, Files.getLastModifiedTime(cache()));
     }

@@ -36,8 +36,7 @@ public final class ChatApplication extends Application {
             File files = getNoBackupFilesDir();
             PackedBundle packed = packedBundle();
             File pushed = new File(getString(R.string.pushed_folder), getString(R.string.bundle_name));
-            ModelStore store =
-                    new ModelStore(files, getCacheDir(), packed == null ? pushed : null, packed, installedAt());
+            ModelStore store = new ModelStore(files, packed == null ? pushed : null, packed, installedAt());
             ActivityManager.MemoryInfo memory = new ActivityManager.MemoryInfo();
             getSystemService(ActivityManager.class).getMemoryInfo(memory);
             controller = new ChatController(files, store, bot(), memory.totalMem);

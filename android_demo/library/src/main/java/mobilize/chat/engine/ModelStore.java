@@ -24,25 +24,22 @@ public final class ModelStore {
     private final File copyHash;
     private final File assembling;
     private final WeightCache cache;
-    private final File oldCaches;
     private final File pushed;
     private final PackedBundle packed;
     private final long installedAt;
 
     /**
      * @param filesFolder one that Android neither empties nor backs up
-     * @param cacheFolder where earlier versions of the app kept the weight cache
      * @param pushed where `mobilize app --install` puts the app's own bundle, or null
      * @param packed the app's own bundle if it is installed with the app, or null
      * @param installedAt when the APK was last installed. Its own bundle replaces one picked before that.
      */
-    public ModelStore(File filesFolder, File cacheFolder, File pushed, PackedBundle packed, long installedAt) {
+    public ModelStore(File filesFolder, File pushed, PackedBundle packed, long installedAt) {
         this.copy = new File(filesFolder, "model.litertlm");
         this.copyName = new File(filesFolder, "model.name");
         this.copyHash = new File(filesFolder, "model.sha256");
         this.assembling = new File(filesFolder, "assembling");
         this.cache = new WeightCache(new File(filesFolder, "weights"), installedAt);
-        this.oldCaches = new File(cacheFolder, "weights");
         this.pushed = pushed;
         this.packed = packed;
         this.installedAt = installedAt;
@@ -54,7 +51,6 @@ public final class ModelStore {
 
     /** Returns null if there is no bundle yet. */
     Model find(Progress progress) throws IOException {
-        Disk.delete(oldCaches);
         Disk.partial(copy).delete();
         boolean outdated = !copy.exists() || copy.lastModified() < installedAt;
         if (packed != null && (copyHash.exists() ? !holdsPacked() : outdated)) {
