@@ -1,7 +1,7 @@
 """Whether a reply gives the expected answer.
 
 A reply is correct only if it settles on that answer. One that names it among others, or whose choice these rules can't
-tell, is unclear. docs/quantization.md has the rules in words, and tests/core/tasks/task_replies.toml has cases.
+tell, is unclear. docs/eval.md has the rules in words, and tests/core/tasks/task_replies.toml has cases.
 """
 
 import bisect
