@@ -5,13 +5,15 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 
 from mobilize.bundle.reader import Bundle
+from mobilize.device.benchmarking.asking import Reply
+from mobilize.device.benchmarking.case import Case
 from mobilize.device.benchmarking.settings import BenchSettings
 from mobilize.device.results.result import Accuracy, Result, TaskReply, TaskSetup
 from mobilize.errors import BadInputError, PlatformError
 from mobilize.progress import Progress
 from mobilize.runtime import Engine
-from mobilize.tasks.answers import SCORING
-from mobilize.tasks.scoring import Cut, Reply, cut_off_notes
+from mobilize.tasks.answers import SCORING, Labels
+from mobilize.tasks.scoring import Cut, cut_off_notes, judge
 from mobilize.tasks.task_file import Task, read_tasks
 
 KEPT_CHARACTERS = 300  # of a reply's end, where its answer is
@@ -51,9 +53,16 @@ def require_shown(bundle: Bundle, tasks: Tasks, progress: Progress) -> None:
         progress.note(f"Nothing has checked that the model sees every message of the tasks. {error}")
 
 
-def record(result: Result, replies: Sequence[tuple[Reply, Cut]]) -> None:
-    kept = [TaskReply(line=r.line, outcome=r.outcome, text=r.text[-KEPT_CHARACTERS:]) for r, _ in replies]
+def score(case: Case, replies: Sequence[Reply], result: Result) -> None:
+    """Judge the replies to all of a case's tasks, and put the accuracy and its warnings in the result."""
+    labels = Labels(case.expected.values())
+    judged = []
+    for (line, expected), reply in zip(case.expected.items(), replies, strict=True):
+        answer = reply.answer
+        cut: Cut = "context full" if answer.ending == "context full" else "max_tokens" if reply.at_max_tokens else None
+        judged.append((judge(line, answer.thought, answer.text, expected, case.shown.get(line, ""), labels, cut), cut))
+    kept = [TaskReply(line=r.line, outcome=r.outcome, text=r.text[-KEPT_CHARACTERS:]) for r, _ in judged]
     result.accuracy = Accuracy(replies=kept, scoring=SCORING)
-    result.warnings += cut_off_notes(replies, "--tasks-max-tokens")
-    if result.setup.tasks and result.setup.tasks.think is False and any(r.thought != "none" for r, _ in replies):
+    result.warnings += cut_off_notes(judged, "--tasks-max-tokens")
+    if result.setup.tasks and result.setup.tasks.think is False and any(r.thought != "none" for r, _ in judged):
         result.warnings.append("The model thought during the tasks, though its thinking was switched off.")

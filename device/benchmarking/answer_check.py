@@ -18,15 +18,14 @@ from pydantic import TypeAdapter, ValidationError
 
 from mobilize.base.files import cache_dir
 from mobilize.bundle.reader import Bundle
-from mobilize.chat.chat import ContextFullError
-from mobilize.chat.conversation import RefusedError
-from mobilize.chat.reply import Chunk, joined
+from mobilize.chat.messages import for_runtime
+from mobilize.device.benchmarking.asking import Request, ask
 from mobilize.device.results.files import write_file
 from mobilize.device.results.result import Answer, AnswerCheck, Probe, ProbeVerdict
 from mobilize.device.runner.engine import DeviceEngine
 from mobilize.device.runner.job import RunnerJob
 from mobilize.device.targets.computer import Computer
-from mobilize.progress import Advance, Progress
+from mobilize.progress import Progress
 
 REPLY_TOKENS = 32
 LONG_TEXT_CHARACTERS = 2400  # about 500 tokens, which is several prefill chunks
@@ -59,75 +58,52 @@ def questions(context: int | None) -> list[Question]:
 
 
 def manner(bundle: Bundle, think: bool) -> tuple[bool | None, float | None]:
-    """The thinking switch and the temperature. Thinking samples, because greedy thoughts tend to loop."""
-    return think if bundle.metadata.supports_thinking or not bundle.manifest else None, None if think else 0
+    """The thinking switch and the temperature for a question. Thinking is sampled, because greedy thoughts loop."""
+    may_have_switch = bundle.metadata.supports_thinking or not bundle.manifest
+    return think if may_have_switch else None, None if think else 0
 
 
-def ask(engine: DeviceEngine, prompt: str, think: bool, max_tokens: int | None = None) -> Answer:
-    """One question in a chat of its own, with a fixed seed."""
-    answer = Answer(prompt=prompt)
-    chunks: list[Chunk] = []
-    switch, temperature = manner(engine.bundle, think)
-    try:
-        with engine.chat(think=switch, temperature=temperature, seed=0) as chat:
-            chunks += chat.send(prompt, max_tokens=max_tokens)
-    except ContextFullError as error:
-        answer.ending, answer.error = "context full", str(error)
-    except RefusedError as error:
-        answer.ending, answer.error = "error", error.reason
-    answer.seconds = engine.reply_s
-    return completed(answer, chunks, think, engine.limit_s)
-
-
-def completed(answer: Answer, chunks: list[Chunk], think: bool, limit_s: float) -> Answer:
-    answer.thought, answer.text = joined(chunks, "thought"), joined(chunks, "text")
-    if 0 < limit_s < answer.seconds:
-        answer.ending, answer.error = "out of time", None
-    # A bundle that declares no channel for thoughts leaves them in the text.
-    if think and not answer.thought and "<think>" in answer.text:
-        answer.thought, _, answer.text = answer.text.partition("<think>")[2].partition("</think>")
-    return answer
-
-
-def answer_all(engine: DeviceEngine, advance: Advance) -> list[Answer]:
-    answers = []
-    for question in questions(engine.context):
-        answers.append(ask(engine, question.prompt, think=False, max_tokens=REPLY_TOKENS))
-        advance(1)
-    return answers
+def own_request(bundle: Bundle, text: str, max_tokens: int = 0, think: bool = False, limit_s: float = 0) -> Request:
+    """The request for one of the benchmark's own questions."""
+    return Request([for_runtime(text)], *manner(bundle, think), max_tokens, limit_s)
 
 
 def host_answers(
-    on_device: DeviceEngine, sha256: str, timeout_s: float, progress: Progress, interrupted: threading.Event
+    bundle: Bundle, context: int | None, sha256: str, timeout_s: float, progress: Progress, interrupted: threading.Event
 ) -> list[Answer]:
     """The answers of this computer's CPU. They are cached, because a farm needs them for every phone."""
-    bundle, context, asked = on_device.bundle, on_device.context, questions(on_device.context)
+    requests = [own_request(bundle, question.prompt, REPLY_TOKENS) for question in questions(context)]
     with tempfile.TemporaryDirectory(dir=cache_dir("reference")) as home:
         host = Computer(Path(home))
         host.transport.interrupted = interrupted
         runner = host.install(progress)
-        key = hashlib.sha256(repr((sha256, runner.runtime.sha256, context, asked)).encode()).hexdigest()
+        key = hashlib.sha256(repr((sha256, runner.runtime.sha256, context, requests)).encode()).hexdigest()
         cached = cache_dir("reference") / f"{key[:32]}.json"
         with FileLock(f"{cached}.lock"), closing(host.transport):
             with suppress(FileNotFoundError, ValidationError):
                 return _ANSWERS.validate_json(cached.read_bytes())
             placed = host.place(bundle.path, sha256, progress)
             engine = DeviceEngine(bundle, placed.path, "cpu", None, context)
-            cache, job = (
-                host.weight_cache(bundle, placed, "cpu", context),
-                RunnerJob(runner, runner.worker(), timeout_s),
-            )
-            with progress.task("reference", len(asked)) as advance, cache, job:
+            answers = []
+            with (
+                progress.task("reference", len(requests)) as advance,
+                host.weight_cache(bundle, placed, "cpu", context) as cache,
+                RunnerJob(runner, runner.worker(), timeout_s) as job,
+            ):
                 with cache.loading() as folder:
                     engine.load(job, folder)
-                answers = answer_all(engine, advance)
+                for each in requests:
+                    answers.append(ask(engine, each).answer)
+                    advance(1)
             if not any(answer.ending == "error" for answer in answers):  # an error may not come again
                 write_file(cached, _ANSWERS.dump_json(answers))
             return answers
 
 
-def without_reference(why: str) -> AnswerCheck:
-    return AnswerCheck(verdict="undecided", reason=f"This computer gave no answers to compare with. {why}")
+def without_reference(why: str | None) -> AnswerCheck | None:
+    """The outcome of a check for which this computer has no answers. None if there is no such reason."""
+    reason = f"This computer gave no answers to compare with. {why}"
+    return AnswerCheck(verdict="undecided", reason=reason) if why else None
 
 
 def judge(asked: list[Question], host: list[Answer], device: list[Answer]) -> AnswerCheck:
@@ -159,7 +135,7 @@ def _probe(question: Question, host: Answer, device: Answer) -> Probe:
     verdict: ProbeVerdict = "undecided"
     if device.ending == "error" and host.ending != "error":
         verdict = "failed"
-    elif states(device) or (host.text.strip() and device.text == host.text):
+    elif states(device) or (host.text.strip() and device.text.strip() == host.text.strip()):
         verdict = "passed"
     elif states(host):
         verdict = "failed" if question.copied or not device.text.strip() else "missed"

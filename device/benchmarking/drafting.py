@@ -5,40 +5,39 @@ from importlib.resources import files
 from typing import get_args
 
 from mobilize.chat.chat import ChatEngine, ContextFullError
-from mobilize.device.benchmarking.answer_check import manner
-from mobilize.device.results.result import DraftedPrompt, PromptKind, TimedReply
+from mobilize.device.benchmarking.asking import Reply, Request
+from mobilize.device.results.result import Answer, DraftedPrompt, PromptKind, TimedReply
 
 REPLY_TOKENS = 128
 PHRASE = 5  # tokens
 LOOPING_SHARE = 0.3  # of a reply's phrases, if they came earlier in the same reply
 
 
-def prompts(count: int) -> list[tuple[PromptKind, str]]:
+def prompts(count: int | None = None) -> dict[str, PromptKind]:
+    """The first `count` prompts of each kind, or all of them, each with its kind."""
     listed = tomllib.loads(files(__package__).joinpath("draft_prompts.toml").read_text("utf-8"))
-    return [(kind, prompt) for kind in get_args(PromptKind) for prompt in listed[kind][:count]]
+    return {prompt: kind for kind in get_args(PromptKind) for prompt in listed[kind][:count]}
 
 
-def measure(engine: ChatEngine, kind: PromptKind, prompt: str) -> DraftedPrompt | None:
-    """One greedy reply without the drafter and one with it. None if a reply is too short to time, or doesn't fit."""
-    plain, drafted = (_timed(engine, prompt, draft) for draft in (False, True))
+def measure(engine: ChatEngine, request: Request) -> Reply:
+    """Time one reply without the drafter and one with it. There is no figure if one is too short, or doesn't fit."""
+    prompt = request.messages[-1]["content"]
+    plain, drafted = (_timed(engine, request, draft) for draft in (False, True))
     if not (plain and drafted):
-        return None
+        return Reply(Answer(prompt=prompt))
     given, *written = map(_phrases, engine.tokenize_each([prompt, plain.text, drafted.text]))
-    return DraftedPrompt(
-        kind=kind,
-        prompt=prompt,
-        plain=plain,
-        drafted=drafted,
-        copied=len({*written[0]} & {*given}) / max(1, len({*written[0]})),
-        loops=any(len(set(phrases)) < (1 - LOOPING_SHARE) * len(phrases) for phrases in written),
-    )
+    copied = len({*written[0]} & {*given}) / max(1, len({*written[0]}))
+    loops = any(len(set(phrases)) < (1 - LOOPING_SHARE) * len(phrases) for phrases in written)
+    kind = prompts()[prompt]
+    figures = DraftedPrompt(kind=kind, prompt=prompt, plain=plain, drafted=drafted, copied=copied, loops=loops)
+    return Reply(Answer(prompt=prompt), drafted=figures)
 
 
-def _timed(engine: ChatEngine, prompt: str, draft: bool) -> TimedReply | None:
+def _timed(engine: ChatEngine, request: Request, draft: bool) -> TimedReply | None:
     """From the first chunk on, so that the prefill is left out. With a drafter, that chunk can hold several tokens."""
-    with engine.chat(think=manner(engine.bundle, think=False)[0], temperature=0, draft=draft) as chat:
+    with engine.chat(think=request.think, temperature=request.temperature, draft=draft) as chat:
         try:
-            texts = [chunk.text for chunk in chat.send(prompt, max_tokens=REPLY_TOKENS)]
+            texts = [chunk.text for chunk in chat.send(request.messages, max_tokens=request.max_tokens)]
         except ContextFullError:
             return None
     if len(texts) < 2 or not (usage := chat.usage) or usage.first_token_s is None:

@@ -28,25 +28,28 @@ def measure_gguf(
     def timed(phase: str, prompt: int, decode: int, depth: int) -> tuple[list[float], bool | None]:
         nonlocal peak_rss
         recorder.cool_down(None, settings.cooldown)
-        start_s, lengths = recorder.now_s, ["-p", str(prompt), "-n", str(decode), "-d", str(depth)]
+        start_s = recorder.now_s
+        lengths = ["-p", str(prompt), "-n", str(decode), "-d", str(depth)]
         # It writes no events, so the timeout has to cover all its repeats.
         timeout_s = settings.timeout * (settings.repeats + 1)
-        with recorder.watching_heat(None) as statuses, recorder.job([*command, *lengths], timeout_s) as job:
+        with recorder.job([*command, *lengths], timeout_s) as job:
             try:
                 printed = job.wait()
             finally:
                 peak_rss = max(peak_rss, job.peak_rss)
                 result.memory, result.cores = recorder.peaks(0, peak_rss), recorder.cores
+        recorder.note_conditions(None)
         recorder.phase(phase, start_s, recorder.now_s)
         test = _read(printed, program, settings.repeats)
         result.runtime = result.runtime and result.runtime.model_copy(update={"version": test.get("build_commit")})
-        return [nanoseconds / 1e9 for nanoseconds in test["samples_ns"]], any(statuses) if statuses else None
+        seconds = [nanoseconds / 1e9 for nanoseconds in test["samples_ns"]]
+        return seconds, recorder.was_throttled(start_s, recorder.now_s)
 
     def measure(prompt: int) -> None:
         start_s = recorder.now_s
         prefills, hot_prefill = timed(f"prefill {prompt}", prompt, 0, depth=0)
         decodes, hot_decode = timed(f"decode at {prompt}", 0, setup.decode_tokens, depth=prompt)
-        screen_off = recorder.require_awake(start_s)
+        recorder.require_awake(start_s, recorder.now_s)
         result.runs += [
             Run(
                 prompt=prompt,
@@ -57,7 +60,7 @@ def measure_gguf(
                 decode_s=decode_s,
                 first_token_s=prefill_s,  # llama.cpp's prefill ends with the first token's logits
                 throttled=hot_prefill or hot_decode,
-                screen_off=screen_off,
+                screen_off=recorder.screen_was_off(start_s, recorder.now_s),
                 token_times_s=[],
             )
             for prefill_s, decode_s in zip(prefills, decodes, strict=True)

@@ -7,6 +7,9 @@ from contextlib import contextmanager
 from typing import NamedTuple, Self
 
 from mobilize.bundle.reader import Bundle
+from mobilize.device.benchmarking.case import Action
+from mobilize.device.benchmarking.jobs import THINKING_PROMPTS
+from mobilize.device.benchmarking.reader import JobReader
 from mobilize.device.benchmarking.settings import BenchSettings
 from mobilize.device.runner.job import Event, RunnerJob
 from mobilize.progress import Advance, Progress
@@ -20,12 +23,6 @@ class Timing(NamedTuple):
     prompt: int
     prefill_s: float
     decode_s: float
-
-    @classmethod
-    def of(cls, prompt: int, events: Sequence[Event]) -> Self:
-        """From the events of a `generate` step."""
-        at = {event["kind"]: event["us"] / 1e6 for event in events}
-        return cls(prompt, at["decode"] - at["prefill"], at["decoded"] - at["decode"])
 
 
 def attention_tokens(bundle: Bundle) -> float:
@@ -59,15 +56,6 @@ def about(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
-def announcement(runs_s: float, loads_s: float, questions: int, tasks: int, settings: BenchSettings) -> str:
-    """How long the rest of a case will take. `questions` is the number that --think asks."""
-    thinking = f", and up to {about(settings.think_budget * questions)} of thinking" * settings.think
-    scoring = f", and then {tasks:,} tasks" * bool(tasks)
-    slow = runs_s > LONG_RUNS_S and not (settings.prompts or settings.quick)
-    advice = " Most of it fills the context, which --quick leaves out." * slow
-    return f"About {about(runs_s + loads_s + settings.sustain)} to go{thinking}{scoring}.{advice}"
-
-
 class Pace:
     """Follows the runs of `prompts`, in their order. The runtime reports nothing during a prefill, so the tokens
     that are done in one are estimated from its time.
@@ -80,6 +68,14 @@ class Pace:
         self._timed: list[Timing] = []
         self._began: dict[str, float] = {}  # the phases of the run in progress, in the device's seconds
         self._now_s, self._chunks, self._finished_tokens = 0.0, 0, 0
+
+    @classmethod
+    def after_warm_up(cls, reader: JobReader, runs: Sequence[Action], bundle: Bundle) -> Self:
+        """The pace of `runs`, in a job of timed runs that has ended its load and its warm-up."""
+        warm_up, events = reader.actions[1]
+        at = {event["kind"]: event["us"] / 1e6 for event in events}
+        timing = Timing(warm_up.prompt, at["decode"] - at["prefill"], at["decoded"] - at["decode"])
+        return cls([run.prompt for run in runs], reader.case.setup.decode_tokens, timing, attention_tokens(bundle))
 
     def expected(self, prompt: int) -> Timing:
         return forecast(prompt, self._timed or [self._guess], self._attention)
@@ -142,3 +138,18 @@ class Pace:
             yield
         finally:
             job.listener = listener
+
+
+def announcement(pace: Pace, reader: JobReader, settings: BenchSettings) -> str:
+    """Say how long the rest of a case will take. `reader` is that of its timed runs."""
+    case, (_, load) = reader.case, reader.actions[0]
+    later_jobs = case.jobs[case.jobs.index(reader.job) + 1 :]
+    loads_s = len(later_jobs) * (load[-1]["us"] - load[0]["us"]) / 1e6
+    message = f"About {about(pace.seconds_left + loads_s + settings.sustain)} to go"
+    if settings.think:
+        message += f", and up to {about(settings.think_budget * len(THINKING_PROMPTS))} of thinking"
+    if case.expected:
+        message += f", and then {len(case.expected):,} tasks"
+    if pace.seconds_left > LONG_RUNS_S and not (settings.prompts or settings.quick):
+        message += ". Most of it fills the context, which --quick leaves out"
+    return f"{message}."

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Unpack
 
@@ -14,12 +13,14 @@ from mobilize.bundle.locate import locate
 from mobilize.bundle.reader import Bundle, read_bundle
 from mobilize.caches.weights_size import cache_bytes
 from mobilize.device.benchmarking import accuracy
+from mobilize.device.benchmarking.case import Case
 from mobilize.device.benchmarking.in_app.run import AppBuilder, measure_in_app, require_phone
 from mobilize.device.benchmarking.keywords import BenchKeywords
+from mobilize.device.benchmarking.jobs import Planner, add_jobs
 from mobilize.device.benchmarking.llama_bench import measure_gguf
-from mobilize.device.benchmarking.measurement import Measurement
 from mobilize.device.benchmarking.recorder import STAY_AWAKE, Recorder
 from mobilize.device.benchmarking.settings import BenchSettings
+from mobilize.device.benchmarking.shell import Shell
 from mobilize.device.results.folder import REPORT, Checkpoint, require_room
 from mobilize.device.results.report import replace_report, tables
 from mobilize.device.results.result import DeviceInfo, ModelInfo, Result, Setup
@@ -27,6 +28,7 @@ from mobilize.device.runner.engine import DeviceEngine
 from mobilize.device.targets.base import Device
 from mobilize.device.targets.discovery import using
 from mobilize.device.targets.models import is_gguf
+from mobilize.device.targets.readings import find_fallbacks
 from mobilize.errors import BadInputError, PlatformError
 from mobilize.progress import SILENT, Progress
 
@@ -48,15 +50,12 @@ class BenchCase:
     skipped: str | None
     tasks: accuracy.Tasks
 
+    def without_jobs(self) -> Case:
+        """A new `Case`, to which one device's jobs can be added."""
+        return Case(model=self.model, setup=self.setup, skipped=self.skipped)
+
     def blank_result(self, device: DeviceInfo, error: str | None = None) -> Result:
-        return Result(
-            started=datetime.now(UTC).isoformat(timespec="seconds"),
-            device=device,
-            model=self.model,
-            setup=self.setup,
-            skipped=self.skipped,
-            error=None if self.skipped else error,
-        )
+        return self.without_jobs().blank_result(device, error)
 
 
 def bench(
@@ -232,18 +231,20 @@ def run_case(
     try:
         device.keep_awake()
         result.device = device.describe()  # the battery level has changed since the last case
-        if in_app and case.bundle:
-            return conclude(measure_in_app(in_app, case.bundle, case.tasks, result, device, settings, progress))
+        interrupted = device.transport.interrupted
+        planner = case.bundle and Planner(case.bundle, case.tasks, settings, progress, interrupted, info.kind == "host")
+        if in_app and planner:
+            return conclude(measure_in_app(in_app, case.without_jobs(), planner, result, device))
         runner = device.install(progress)
         spare = cache_bytes(case.bundle, case.setup.backend) if case.bundle else 0
         pushed = device.place(case.path, case.model.sha256, progress, spare)
         recorder = Recorder(device, runner, result, progress)
-        if case.bundle:
+        if planner:
             result.runtime = runner.runtime
             setup = case.setup
-            engine = DeviceEngine(case.bundle, pushed.path, setup.backend, setup.threads, setup.context)
-            with device.scratch_cache(case.bundle, setup.backend) as cache:
-                Measurement(recorder, engine, cache, settings, case.tasks).run()
+            engine = DeviceEngine(planner.bundle, pushed.path, setup.backend, setup.threads, setup.context)
+            with device.scratch_cache(planner.bundle, setup.backend) as cache:
+                Shell(recorder, engine, cache, settings).measure(add_jobs(case.without_jobs(), planner))
         elif settings.llama_bench:
             cores = next((other.cores for other in earlier if other.cores and not other.model.is_gguf), [])
             measure_gguf(recorder, settings.llama_bench, pushed.path, settings, cores)
@@ -260,7 +261,9 @@ def left_out(settings: BenchSettings, setup: Setup) -> list[str]:
 
 
 def conclude(result: Result) -> Result:
-    """Add the top of a crash's backtrace to the error, and the warnings."""
+    """Add what follows from a whole result: the GPU's fallbacks, the top of a crash's backtrace, and the warnings."""
+    if result.setup.backend == "gpu":
+        result.fallbacks = find_fallbacks(result.log)
     if result.error:
         frames = [line.strip() for line in result.crash if re.match(r"\s*(#\d+ pc |Abort message|Cause)", line)]
         result.error = "\n  ".join([result.error, *(frame[:300] for frame in frames[:SHOWN_FRAMES])])

@@ -3,22 +3,33 @@
 import bisect
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Literal
 
 from mobilize.device.results.result import Memory, Phase, Result, Series
 from mobilize.device.runner.job import Event
-from mobilize.device.targets.base import Conditions, Sensor
+from mobilize.device.targets.base import Conditions, Sensor, SystemLog
 from mobilize.device.targets.readings import THERMAL_STATUS, parse_cores
+from mobilize.errors import PlatformError
 
 MEMORY = {"rss": "resident", "anon": "anonymous", "file": "file_backed", "swap": "swap", "available": "available"}
 LEAST_SUSPEND_US = 10_000  # the runner reads its two clocks up to a millisecond apart
 
 
+class SleptError(PlatformError):
+    def __init__(self, serial: str, reason: Literal["suspended", "screen off"]) -> None:
+        super().__init__(f"{serial} slept during a measurement, so the times would be wrong.")
+        self.reason = reason
+
+
 class Timekeeper:
-    def __init__(self, result: Result, sensors: Sequence[Sensor]) -> None:
-        self.result, self.timeline, self.sensors = result, result.timeline, sensors
-        self.now_s = 0.0  # the device's time, as of its latest event
-        self.resumed_s = -1.0  # when the device last came back from a suspend
+    """Times are seconds on the device's clock, from its first event. A reading gets the time of the latest event."""
+
+    def __init__(self, result: Result, sensors: Sequence[Sensor], accepts_screen_off: bool) -> None:
+        self.result, self.sensors, self.accepts_screen_off = result, sensors, accepts_screen_off
+        self.timeline = result.timeline
+        self.now_s = 0.0  # the time of the latest event
         self.cores: list[int] | None = None  # those of the latest job
+        self._resumed_s: list[float] = []  # each time that the device came back from a suspend
         self._slept_us: int | None = None
 
     def seconds(self, event: Event) -> float:
@@ -51,6 +62,10 @@ class Timekeeper:
         for kind, degrees in conditions.temperatures.items():
             self._add(f"temperature.{kind}", "°C", self.now_s, degrees)
 
+    def add_log(self, log: SystemLog) -> None:
+        self.result.log += log.text + "".join(f"{line}\n" for line in log.crash)
+        self.result.crash = log.crash or self.result.crash
+
     def warn_still_hot(self, waited_s: float) -> None:
         status = THERMAL_STATUS[int(self.values("thermal.status")[-1])]
         self.result.warnings.append(
@@ -73,11 +88,28 @@ class Timekeeper:
         series = self.timeline.series.get(name, Series(unit=""))
         return series.values[bisect.bisect_left(series.times_s, since_s) :]
 
-    def around(self, name: str, start_s: float, end_s: float) -> list[float]:
-        """The readings from the last before `start_s` to the first after `end_s`."""
+    def was_throttled(self, start_s: float, end_s: float) -> bool | None:
+        """Whether the thermal status was above NONE just before, during or just after, as in androidx.benchmark."""
+        statuses = self._readings("thermal.status", start_s, end_s, earlier=1)
+        return any(statuses) if statuses else None
+
+    def screen_was_off(self, start_s: float, end_s: float) -> bool | None:
+        """The reading before `start_s` doesn't count, because a screen that it finds off is turned on again."""
+        screen_on = self._readings("power.screen_on", start_s, end_s, earlier=0)
+        return not all(screen_on) if screen_on else None
+
+    def require_awake(self, start_s: float, end_s: float) -> None:
+        if any(start_s < at <= end_s for at in self._resumed_s):
+            raise SleptError(self.result.device.serial, "suspended")
+        if self.screen_was_off(start_s, end_s) and not self.accepts_screen_off:
+            raise SleptError(self.result.device.serial, "screen off")
+
+    def _readings(self, name: str, start_s: float, end_s: float, earlier: int) -> list[float]:
+        """The readings between two times, with the first after them and the last `earlier` ones before them."""
         series = self.timeline.series.get(name, Series(unit=""))
-        first, last = bisect.bisect_right(series.times_s, start_s), bisect.bisect_left(series.times_s, end_s)
-        return series.values[max(0, first - 1) : last + 1]
+        first = bisect.bisect_right(series.times_s, start_s)
+        last = bisect.bisect_left(series.times_s, end_s)
+        return series.values[max(0, first - earlier) : last + 1]
 
     def values(self, name: str) -> list[float]:
         return self.timeline.series[name].values if name in self.timeline.series else []
@@ -85,7 +117,7 @@ class Timekeeper:
     def _note_suspend(self, at: float, slept_us: int | None) -> None:
         if slept_us is not None:
             if self._slept_us is not None and slept_us - self._slept_us > LEAST_SUSPEND_US:
-                self.resumed_s = at
+                self._resumed_s.append(at)
             self._slept_us = max(slept_us, self._slept_us or 0)
 
     def _add(self, name: str, unit: str, at: float, value: float | None) -> None:

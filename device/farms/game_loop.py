@@ -9,9 +9,10 @@ from importlib import resources
 from pathlib import Path
 
 from mobilize.base.outputs import begins_with, free_name, is_own, keeping, require_writable
-from mobilize.device.benchmarking.in_app.plan import PLAN_PATH, Case, Plan, make_plan, plan_case, unrecorded
-from mobilize.device.benchmarking.in_app.record import DamagedRecordError, RecordReader, unmeasured
+from mobilize.device.benchmarking.in_app.plan import PLAN_PATH, Plan, make_plan, plan_for_app, unrecorded
+from mobilize.device.benchmarking.in_app.record import DamagedRecordError, RecordReader
 from mobilize.device.benchmarking.in_app.run import AppBuilder
+from mobilize.device.benchmarking.jobs import Planner
 from mobilize.device.benchmarking.run import conclude, left_out
 from mobilize.device.farms.budgets import apply_budgets, plan_suite, read_baselines
 from mobilize.device.farms.suite import Suite
@@ -68,15 +69,15 @@ def prepare_test_lab(
     make_output_folder(folder)
     for name, sign in UPLOADS.items():
         require_writable(folder / name, sign, "--out")
-    built, bundles, planned = app(ABI, progress), {}, []
+    built = app(ABI, progress)
+    bundles, planned = {}, []
     for case in cases:
-        if case.skipped or not case.bundle:
-            planned.append(Case(model=case.model, setup=case.setup, skipped=case.skipped))
-            continue
-        bundles[there := f"{MODELS}/{case.model.sha256[:16]}.litertlm"] = case.path
-        measured = case.model, case.setup, case.tasks
-        planned.append(plan_case(case.bundle, there, *measured, read, progress, threading.Event()))
-        planned[-1].warnings = left_out(read, case.setup)
+        planned.append(own := case.without_jobs())
+        if case.bundle and not case.skipped:
+            own.path = f"{MODELS}/{case.model.sha256[:16]}.litertlm"
+            own.warnings = left_out(read, case.setup)
+            plan_for_app(own, Planner(case.bundle, case.tasks, read, progress, threading.Event()))
+            bundles[own.path] = case.path
     with holding(folder, progress):
         earlier = [folder / name for name, sign in UPLOADS.items() if is_own(folder / name, sign)]
         apk, plan, arguments = (free_name(folder / name, sign, progress) for name, sign in UPLOADS.items())
@@ -136,7 +137,7 @@ def read_test_lab(
     (plan,), results = plans.values(), []
     for reader, measured in returned:
         nothing = f"Test Lab returned no measurements from {reader.serial}. Its logcat may say why."
-        results += measured or [unmeasured(case, reader.device, reader.error or nothing) for case in plan.cases]
+        results += measured or [case.blank_result(reader.device, reader.error or nothing) for case in plan.cases]
     for result in results:
         if not result.skipped:
             conclude(result)

@@ -45,7 +45,6 @@ class DeviceEngine(ChatEngine):
 
     one_chat_at_a_time = True
     limit_s = 0.0  # if set, the device cancels a reply that takes longer
-    reply_s = 0.0  # what the last reply took, by the device's clock
 
     def __init__(self, bundle: Bundle, path: str, backend: str, threads: int | None, context: int | None):
         super().__init__(bundle, backend, context)
@@ -56,7 +55,7 @@ class DeviceEngine(ChatEngine):
         self._busy_s = 0.0
         self._posted: deque[int] = deque()  # the steps that nobody has waited for yet
 
-    def load(self, job: Steps, cache: str, decode_tokens: int = 0) -> list[Event]:
+    def load(self, job: Steps, cache: str, decode_tokens: int = 0) -> None:
         """`cache` is a folder on the device for the weight cache."""
         self.job, self.device, self.streaming, self.slots = job, job.serial, None, {}
         for chat in self.chats:
@@ -65,7 +64,7 @@ class DeviceEngine(ChatEngine):
         self._posted.clear()
         job.step("library", job.library)
         limits = self.threads or 0, self.context or 0, decode_tokens, int(self.bundle.guesses > 0)
-        return job.step("load", self.path, cache, self.backend, *limits)
+        job.step("load", self.path, cache, self.backend, *limits)
 
     def events(self, verb: str, *arguments: object) -> Iterator[Event]:
         """Run a step. Each event gets its time by `clock` as `at`."""
@@ -113,7 +112,6 @@ class DeviceEngine(ChatEngine):
         fractions = (max(1, _millionths(value)) for value in (sampler.top_p, sampler.temperature))
         lists = (json.dumps(items) if items else "" for items in (history, setup.tools))
         form = _switch(setup.think), setup.template, int(setup.constrained), int(setup.drafts), int(setup.streams_calls)
-        self.reply_s = 0
         return _DeviceConversation(self, "converse", sampler.top_k, *fractions, seed % 2**32, *lists, *form)
 
 
@@ -142,7 +140,6 @@ class _DeviceConversation(Conversation):
         if "counts" not in latest:
             raise PlatformError(f"The reply from {engine.job.serial} was lost. Send the message again.")
         self._tokens = latest["counts"]["context"] or 0
-        engine.reply_s = latest["decoded"]["at"] - latest["step"]["at"]
         if reason := latest["decoded"]["text"]:
             raise RefusedError(f"LiteRT-LM can't answer on {engine.job.serial}", clean_reason(reason))
 

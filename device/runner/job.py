@@ -181,22 +181,8 @@ class RunnerJob:
         self.listener(self, events)
 
     def _exit_error(self, ending: Event) -> PlatformError:
-        where = f"The model's process on {self.serial}"
-        if ending["reason"] == "silent":
-            return PlatformError(
-                f"{where} hung: it made no progress for {self.timeout_s:g} s and was stopped. "
-                "If the device is only slow, raise --timeout."
-            )
-        if ending["reason"] == "stopped":
-            return PlatformError(f"{where} was stopped by another run of mobilize. Run it again when that has ended.")
-        if ending["signal"] == SIGKILL:
-            return PlatformError(
-                f"{where} {OUT_OF_MEMORY.get(ending['reason'], 'was killed, most likely for running out of memory')}; "
-                f"it had reached {format_bytes(self.peak_rss)}. Export with a smaller --ctx or a smaller quantization, "
-                "or use a smaller model."
-            )
-        how = f"crashed with signal {ending['signal']}" if ending["signal"] else f"ended with code {ending['code']}"
-        return PlatformError(f"{where} {how}. --verbose shows its whole log.{self._log_tail()}")
+        about_log = f"--verbose shows its whole log.{self._log_tail()}"
+        return exit_error(f"The model's process on {self.serial}", ending, self.peak_rss, self.timeout_s, about_log)
 
     def read_log(self) -> None:
         self.log = b"".join(self.link.read(f"{self.folder}/{name}") for name in ("out", "log")).decode(errors="replace")
@@ -206,6 +192,26 @@ class RunnerJob:
         # The runtime logs dozens of notes and warnings about a healthy bundle.
         lines = [line for line in self.log.splitlines() if line.strip() and not ROUTINE.match(line)]
         return "".join(f"\n  {line[:300]}" for line in lines[-3:])
+
+
+def exit_error(process: str, ending: Event, peak_rss: int, timeout_s: float, about_log: str) -> PlatformError:
+    """The error for a process that ended too early. `ending` has what is known of the watcher's `exit` event."""
+    reason, signal, code = ending.get("reason", ""), ending.get("signal"), ending.get("code")
+    if reason == "silent":
+        return PlatformError(
+            f"{process} hung: it made no progress for {timeout_s:g} s and was stopped. "
+            "If the device is only slow, raise --timeout."
+        )
+    if reason == "stopped":
+        return PlatformError(f"{process} was stopped by another run of mobilize. Run it again when that has ended.")
+    if signal == SIGKILL:
+        return PlatformError(
+            f"{process} {OUT_OF_MEMORY.get(reason, 'was killed, most likely for running out of memory')}; it had "
+            f"reached {format_bytes(peak_rss)}. Export with a smaller --ctx or a smaller quantization, or use a "
+            "smaller model."
+        )
+    how = f"crashed with signal {signal}" if signal else "crashed" if code is None else f"ended with code {code}"
+    return PlatformError(f"{process} {how}. {about_log}")
 
 
 def encode_step(verb: str, *arguments: object) -> bytes:

@@ -1,4 +1,4 @@
-"""Reads the record that the app writes, and computes the figures from it as `Measurement` does from a live job."""
+"""Reads the record that the app writes, and passes each job's events on to the reader of that job."""
 
 import json
 import posixpath
@@ -6,22 +6,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
-from mobilize.base.units import format_bytes
-from mobilize.chat.chat import CONTEXT_FULL
-from mobilize.chat.conversation import RefusedError
-from mobilize.chat.reply import chunks_of
-from mobilize.device.benchmarking import accuracy, answer_check
-from mobilize.device.benchmarking.in_app.plan import SCHEMA, Action, Case, Job, Plan
-from mobilize.device.benchmarking.measurement import read_run, sustained, thinking_warnings
+from mobilize.chat.chat import CONTEXT_FULL, RefusedError
+from mobilize.chat.reply import chunks_of, joined
+from mobilize.device.benchmarking import answer_check
+from mobilize.device.benchmarking.asking import Reply, opened_thought
+from mobilize.device.benchmarking.in_app.plan import SCHEMA, Plan
+from mobilize.device.benchmarking.jobs import reader_of
+from mobilize.device.benchmarking.reader import JobReader, Step, ended_steps
 from mobilize.device.benchmarking.timekeeper import Timekeeper
-from mobilize.device.results.result import Answer, Battery, DeviceInfo, Repeat, Result, Run, Thinking
-from mobilize.device.runner.job import BACKGROUND, SIGKILL, Event, clean_reason
+from mobilize.device.results.result import Answer, Battery, DeviceInfo, Repeat, Result
+from mobilize.device.runner.job import SIGKILL, Event, clean_reason, exit_error
 from mobilize.device.targets import readings
-from mobilize.device.targets.base import Conditions, Sensor
-from mobilize.device.targets.readings import find_fallbacks
+from mobilize.device.targets.base import Conditions, Sensor, SystemLog
 from mobilize.errors import PlatformError
-from mobilize.tasks.answers import Labels
-from mobilize.tasks.scoring import Cut, judge
 
 
 class DamagedRecordError(PlatformError):
@@ -41,13 +38,13 @@ class RecordReader:
         self._lines = 0
 
     @property
-    def doing(self) -> str:
-        return self._current.job.name if self._current and self._current.job else "start the app"
+    def running(self) -> JobReader | None:
+        """The reader of the job that the app is at."""
+        return self._current.reader if self._current else None
 
     @property
-    def actions(self) -> list[tuple[Action, list[Event]]]:
-        """Those that the running job has begun, each with the worker's events so far."""
-        return self._current.actions if self._current else []
+    def doing(self) -> str:
+        return self.running.job.name if self.running else "start the app"
 
     def feed(self, line: bytes) -> None:
         self._lines += 1
@@ -91,21 +88,9 @@ class RecordReader:
         return [
             self._cases[index].result
             if index in self._cases
-            else unmeasured(case, self.device, self.error or cut_short)
+            else case.blank_result(self.device, self.error or cut_short)
             for index, case in enumerate(self.plan.cases if self.plan else ())
         ]
-
-
-def unmeasured(case: Case, device: DeviceInfo, error: str | None, started: float | None = None) -> Result:
-    when = datetime.now(UTC) if started is None else datetime.fromtimestamp(started, UTC)
-    return Result(
-        started=when.isoformat(timespec="seconds"),
-        device=device,
-        model=case.model,
-        setup=case.setup,
-        skipped=case.skipped,
-        error=None if case.skipped else error,
-    )
 
 
 def _device(serial: str, event: Event) -> DeviceInfo:
@@ -115,206 +100,135 @@ def _device(serial: str, event: Event) -> DeviceInfo:
 
 
 class _CaseReader:
-    """A job counts once it has ended, because until then the app may leave it out as disturbed."""
+    """Reads one case. A job's figures wait until it has ended, because the app may still leave it out as disturbed."""
 
     def __init__(self, plan: Plan, opening: Event, device: DeviceInfo) -> None:
-        self.plan, self.case = plan, plan.cases[opening["index"]]
-        self.result = unmeasured(self.case, device, None, opening["started"])
+        self.plan = plan
+        self.case = plan.cases[opening["index"]]
+        self.case.think_budget_s = plan.think_budget_s
+        self.result = self.case.blank_result(device, started=datetime.fromtimestamp(opening["started"], UTC))
         self.result.runtime = plan.runtimes.get(device.abi or "")
         self.result.warnings += self.case.warnings
-        if self.case.unchecked:
-            self.result.check = answer_check.without_reference(self.case.unchecked)
+        self.result.check = answer_check.without_reference(self.case.unchecked)
         names = {path: posixpath.basename(posixpath.dirname(path)) for path in opening["sensors"]}
         sensors = [Sensor(f"frequency.{name}", path, "MHz", 1e-3) for path, name in names.items()]
-        self.clock = Timekeeper(self.result, sensors)
-        self.closed, self._whole_jobs = False, 0
+        self.clock = Timekeeper(self.result, sensors, accepts_screen_off=True)  # the app repeats such a job itself
+        self.reader: JobReader | None = None
+        self.closed = False
+        self._whole_jobs = 0
         self._repeat: Repeat | None = None
-        self._begin(None)
-
-    def _begin(self, job: Job | None) -> None:
-        self.job: Job | None = job
-        self.actions: list[tuple[Action, list[Event]]] = []
-        self._since_s, self._pid, self._peak_rss = self.clock.now_s + 1e-6, 0, 0
-        self._ending: Event | None = None
-        self._on_mali = False
-        self._at_limit: list[bool] = []  # for each task, whether its reply took all the tokens that it may
+        self._pid = 0
+        self._ending: Event | None = None  # of the running job's process
 
     def take(self, event: Event) -> None:
-        match kind := event["kind"]:
+        reader = self.reader
+        match event["kind"]:
             case "job":
                 self._settle()
-                self._begin(self.case.jobs[event["index"]])
+                self.reader = reader_of(self.case.jobs[event["index"]], self.case, self.clock)
                 self.result.repeated += filter(None, [self._repeat])
-                self._repeat = None
-            case "action" if self.job and event["index"] == len(self.actions):
-                self.actions.append((self.job.actions[event["index"]], []))
+                self._repeat, self._pid, self._ending = None, 0, None
+            case "action" if reader and event["index"] == len(reader.actions):
+                reader.begin(reader.job.actions[event["index"]])
             case "conditions":
                 self.clock.add_conditions(Conditions(**{key: event[key] for key in event.keys() - {"kind"}}))
-            case "graphics":
-                self.clock.add_conditions(Conditions(gpu_bytes=event["bytes"] or None))
-                self._on_mali = event["mali"]
+            case "graphics" if reader:
+                gpu_bytes = event["bytes"] or None
+                self.clock.add_conditions(Conditions(gpu_bytes=gpu_bytes))
+                reader.gpu_resident_bytes = gpu_bytes if event["mali"] else None  # see Phone.gpu_resident_bytes
             case "stayed hot":
                 self.clock.warn_still_hot(self.plan.cooldown_s)
-            case "disturbed" if self.job:
-                reason = "app hidden" if event["screen_on"] else "screen off"
-                self._repeat = Repeat.model_validate(
-                    {"what": self.job.name, "reason": reason, "at_s": self.clock.now_s}
+            case "disturbed" if reader:
+                self._repeat = Repeat(
+                    what=reader.job.name,
+                    reason="app hidden" if event["screen_on"] else "screen off",
+                    at_s=self.clock.now_s,
                 )
-                self._begin(None)
+                self.reader = None
             case "died" | "hung":
                 self._ending = self._ending or event
             case "log":
+                self.result.log += event["stderr"]
                 crash = readings.parse_crash(event["crashes"], self._pid)
-                self.result.log += event["stderr"] + readings.parse_log_lines(event["logcat"])
-                self.result.log += "".join(f"{line}\n" for line in crash)
-                self.result.crash = crash or self.result.crash
+                self.clock.add_log(SystemLog(readings.parse_log_lines(event["logcat"]), crash))
             case "error":
                 self.close(event["text"])
             case "finished":
                 self.close(None)
-            case _:
-                self._take_from_worker(kind, event)
-
-    def _take_from_worker(self, kind: str, event: Event) -> None:
-        self.clock.add_event(event)
-        self._peak_rss = max(self._peak_rss, event.get("rss") or 0, event.get("peak_rss") or 0)
-        if kind == "start":
-            self._pid = event["pid"]
-        elif kind == "exit":
-            self._ending = event
-        elif kind not in BACKGROUND:
-            self.actions[-1][1].append(event)
+            case kind if reader:
+                self.clock.add_event(event)
+                reader.take(event)
+                if kind == "start":
+                    self._pid = event["pid"]
+                elif kind == "exit":
+                    self._ending = event
+            case kind:
+                raise ValueError(kind)
 
     def close(self, error: str | None) -> None:
         self._settle()
-        result, self.closed = self.result, True
-        result.error = result.error or error
-        if not result.error and self._whole_jobs != len(self.case.jobs):
+        self.closed = True
+        self.result.error = self.result.error or error
+        if not self.result.error and self._whole_jobs != len(self.case.jobs):
             raise ValueError("a job is missing")
-        if self.case.setup.backend == "gpu":
-            result.fallbacks = find_fallbacks(result.log)
 
     def _settle(self) -> None:
-        """Only the first failure counts, and what the app measured after it is left out."""
-        if self.job and not self.result.error:
+        """Add the running job's figures to the result. What the app measured after a first failure is left out."""
+        reader, self.reader = self.reader, None
+        if reader and not self.result.error:
             try:
-                self._read_job(self.job)
+                self._read_job(reader)
             except PlatformError as error:
                 self.result.error = str(error)
-        self.job = None
 
-    def _read_job(self, job: Job) -> None:
-        result, clock = self.result, self.clock
-        first = next((clock.seconds(events[0]) for _, events in self.actions if events), clock.now_s)
-        if clock.resumed_s > first:
-            raise PlatformError(f"{result.device.serial} slept during the {job.name}, so the times would be wrong.")
-        if job.name == "cold load":
-            result.load.cold_peak_bytes = self._peak_rss or None
-        elif job.name == "timed runs":
-            result.cores, result.memory = clock.cores, clock.peaks(self._since_s, self._peak_rss)
-            result.memory.gpu_resident_bytes = result.memory.gpu_bytes if self._on_mali else None
-        answers: list[Answer] = []
-        if job.name == "questions with thinking":
-            result.thinking = Thinking(budget_s=self.plan.think_budget_s, answers=[])
-            answers = result.thinking.answers
-        done = sum(self._read_action(job, action, events, answers) for action, events in self.actions)
-        self._require_clean_ending()
-        if done == len(job.actions) and self._ending:
+    def _read_job(self, reader: JobReader) -> None:
+        whole_actions = 0
+        try:
+            for action, events in reader.actions:
+                steps = ended_steps(events)
+                failed = next((step for step in steps if step[-1]["kind"] == "failed"), None)
+                if failed and not action.may_fail:
+                    reader.read_unfinished()
+                    message = f"LiteRT-LM failed to {failed[0]['text']} on {self.result.device.serial}"
+                    raise RefusedError(message, clean_reason(failed[-1]["text"]))
+                if failed or len(steps) >= len(action.steps):
+                    reader.read(action, events, self._reply(steps) if action.name == "ask" else None)
+                    whole_actions += 1
+        finally:
+            reader.end()
+        self._require_clean_ending(reader.peak_rss)
+        if whole_actions == len(reader.job.actions) and self._ending:
             self._whole_jobs += 1
-            if job.name == "check of answers":
-                result.check = answer_check.judge(self.case.questions, self.case.answers, answers)
-            elif job.name == "questions with thinking":
-                result.warnings += thinking_warnings(answers)
-            elif job.name == "tasks":
-                self._score(answers)
 
-    def _score(self, answers: list[Answer]) -> None:
-        replies, labels = [], Labels(self.case.expected.values())
-        for (line, expected), answer, at_limit in zip(self.case.expected.items(), answers, self._at_limit, strict=True):
-            if answer.ending == "error":
-                raise RefusedError(f"LiteRT-LM can't answer the task on line {line}", answer.error or "")
-            shown = self.case.shown.get(line, "")
-            cut: Cut = "context full" if answer.ending == "context full" else "max_tokens" if at_limit else None
-            replies.append((judge(line, answer.thought, answer.text, expected, shown, labels, cut), cut))
-        accuracy.record(self.result, replies)
-
-    def _read_action(self, job: Job, action: Action, events: list[Event], answers: list[Answer]) -> bool:
-        """Returns whether the record has all of it."""
-        result, clock, steps = self.result, self.clock, list(_ended_steps(events))
-        failed = next((step for step in steps if step[-1]["kind"] == "failed"), None)
-        if failed and not action.may_fail:
-            verb, reason = failed[0]["text"], clean_reason(failed[-1]["text"])
-            raise RefusedError(f"LiteRT-LM failed to {verb} on {result.device.serial}", reason)
-        if not failed and len(steps) < len(action.steps):
-            return False
-        span = clock.seconds(steps[-1][0]), clock.seconds(steps[-1][-1])
-        if action.name == "load" and job.name == "cold load":
-            result.load.cold_s = clock.phase("cold load", *span)
-        elif action.name == "load":
-            result.load.warm_runs_s.append(clock.phase("warm load", *span))
-        elif action.name == "warm-up":
-            clock.phase("warm-up", *span)
-        elif action.name == "run":
-            result.runs.append(self._run(action, steps[0]))
-        elif action.name == "sustain":
-            runs = [self._run(action, step) for step in steps]
-            result.sustained = sustained(runs, runs[-1].token_times_s[-1] - runs[0].start_s)
-        elif action.name == "ask":
-            think = job.name == "questions with thinking"
-            clock.phase("think" if think else "tasks" if job.name == "tasks" else "check", *span)
-            answers.append(answer := self._answer(action, steps[-1], think))
-            if job.name == "tasks" and (manner := self.case.setup.tasks):
-                self._at_limit.append(any((event.get("decoded") or 0) >= manner.max_tokens for event in steps[-1]))
-            if any(event["kind"] == "text" and event["text"].rstrip().endswith("<think>") for event in events):
-                answer.text = f"<think>{answer.text}"  # the rendered prompt has opened a thought
-        return True
-
-    def _run(self, action: Action, events: list[Event]) -> Run:
-        run = read_run(events, self.clock, action.prompt, self.case.setup.decode_tokens)
-        statuses = self.clock.around("thermal.status", run.start_s, self.clock.seconds(events[-1]))
-        run.throttled, run.screen_off = any(statuses) if statuses else None, False
-        return run
-
-    def _answer(self, action: Action, events: list[Event], think: bool) -> Answer:
-        answer, latest = Answer(prompt=action.question), {event["kind"]: event for event in events}
-        ending, cap = latest.get("failed") or latest["decoded"], self.case.setup.context
-        answer.seconds = (ending["us"] - latest["step"]["us"]) / 1e6
+    def _reply(self, steps: list[Step]) -> Reply:
+        """Find in a question's steps what `asking.ask` would have returned."""
+        cap, tasks = self.case.setup.context, self.case.setup.tasks
+        chunks = []
+        for event in (event for step in steps for event in step):
+            if event["kind"] == "text":
+                chunks += opened_thought(event["text"])
+            elif event["kind"] == "chunk":
+                chunks += chunks_of(json.loads(event["text"]))
+        answer = Answer(prompt="", thought=joined(chunks, "thought"), text=joined(chunks, "text"))
+        latest = {event["kind"]: event for event in steps[-1]}
+        ending = latest.get("failed") or latest["decoded"]
+        counts = {key: latest.get("counts", {}).get(key) or 0 for key in ("context", "prompt", "decoded")}
         if "failed" in latest or ending["text"]:
             answer.error = clean_reason(ending["text"])
             answer.ending = "context full" if CONTEXT_FULL.search(answer.error) else "error"
-        elif cap and _reach(latest["counts"]) >= cap:
+        # The runtime has dropped the reply's thought from the context by the time that the worker counts it.
+        elif cap and max(counts["context"], counts["prompt"] + counts["decoded"]) >= cap:
             answer.ending, answer.error = "context full", f"The context of {cap} tokens is full."
-        chunks = [chunk for e in events if e["kind"] == "chunk" for chunk in chunks_of(json.loads(e["text"]))]
-        return answer_check.completed(answer, chunks, think, self.plan.think_budget_s if think else 0)
+        return Reply(answer, tasks is not None and counts["decoded"] >= tasks.max_tokens)
 
-    def _require_clean_ending(self) -> None:
-        ending, where = self._ending or {}, f"The app's process for the model on {self.result.device.serial}"
+    def _require_clean_ending(self, peak_rss: int) -> None:
+        ending = self._ending or {}
         if ending.get("kind") == "hung":
-            raise PlatformError(
-                f"{where} hung: it made no progress for {self.plan.timeout_s:g} s and was stopped. "
-                "If the device is only slow, raise --timeout."
-            )
-        if ending.get("kind") == "exit" and ending["code"]:
-            raise PlatformError(f"{where} ended with code {ending['code']}. Its log may say why.")
-        if ending.get("kind") != "died":
+            ending = {"reason": "silent"}
+        elif ending.get("kind") == "died":
+            # Android may not name the signal. A process that dies with no report of a crash has been killed.
+            ending = {"signal": ending.get("signal") or (None if self.result.crash else SIGKILL)}
+        elif not ending.get("code"):
             return
-        if (signal := ending.get("signal")) != SIGKILL and (signal or self.result.crash):
-            raise PlatformError(f"{where} crashed{f' with signal {signal}' if signal else ''}. Its log has more.")
-        raise PlatformError(
-            f"{where} was killed, most likely for running out of memory; it had reached "
-            f"{format_bytes(self._peak_rss)}. Export with a smaller --ctx or a smaller quantization, or use a smaller "
-            "model."
-        )
-
-
-def _ended_steps(events: list[Event]) -> Iterator[list[Event]]:
-    start = 0
-    for index, event in enumerate(events):
-        if event["kind"] in ("done", "failed"):
-            yield events[start : index + 1]
-            start = index + 1
-
-
-def _reach(counts: Event) -> int:
-    """The tokens that the model held at the end of a reply. The context has no thought by the time it is counted."""
-    return int(max(counts["context"] or 0, (counts.get("prompt") or 0) + (counts.get("decoded") or 0)))
+        process = f"The app's process for the model on {self.result.device.serial}"
+        raise exit_error(process, ending, peak_rss, self.plan.timeout_s, "Its log may say why.")

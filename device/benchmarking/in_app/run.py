@@ -4,17 +4,16 @@ import posixpath
 import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from functools import partial
 from pathlib import Path
 
 from mobilize.base.files import sha256_file
 from mobilize.bundle.reader import Bundle
 from mobilize.caches.weights_size import cache_bytes
-from mobilize.device.benchmarking.accuracy import Tasks
-from mobilize.device.benchmarking.in_app.plan import PLAN_PATH, Case, Plan, make_plan, plan_case
+from mobilize.device.benchmarking.case import Case
+from mobilize.device.benchmarking.in_app.plan import PLAN_PATH, Plan, make_plan, plan_for_app
 from mobilize.device.benchmarking.in_app.record import RecordReader
-from mobilize.device.benchmarking.measurement import THINKING_PROMPTS
-from mobilize.device.benchmarking.pace import Pace, Timing, announcement, attention_tokens
+from mobilize.device.benchmarking.jobs import Planner
+from mobilize.device.benchmarking.pace import Pace, announcement
 from mobilize.device.benchmarking.settings import BenchSettings
 from mobilize.device.benchmarking.system_trace import system_trace
 from mobilize.device.results.result import Result
@@ -39,31 +38,26 @@ def require_phone(device: Device) -> Phone:
     return device
 
 
-def measure_in_app(
-    app: AppBuilder,
-    bundle: Bundle,
-    tasks: Tasks,
-    blank: Result,
-    device: Device,
-    settings: BenchSettings,
-    progress: Progress,
-) -> Result:
-    """A failure after the app has started is the result's error, with what was measured until then."""
+def measure_in_app(app: AppBuilder, case: Case, planner: Planner, blank: Result, device: Device) -> Result:
+    """Measure a case. A failure after the app has started is the result's error, and is not raised."""
+    bundle, settings, progress = planner.bundle, planner.settings, planner.progress
     phone = require_phone(device)
+    link = phone.transport
     _install(phone, app(phone.require_supported(), progress), progress)
-    link, spare = phone.transport, cache_bytes(bundle, blank.setup.backend)
-    path = phone.place(bundle.path, blank.model.sha256, progress, spare).path
-    case = plan_case(bundle, path, blank.model, blank.setup, tasks, settings, progress, link.interrupted)
-    plan, reader, error = make_plan([case], settings), RecordReader(phone.serial), ""
+    spare = cache_bytes(bundle, blank.setup.backend)
+    case.path = phone.place(bundle.path, blank.model.sha256, progress, spare).path
+    plan = make_plan([plan_for_app(case, planner)], settings)
+    reader = RecordReader(phone.serial)
+    error = ""
     phone.require_room(spare, f"the weight cache of {bundle.path.name}")
     link.write(PLAN_PATH, plan.model_dump_json().encode())
-    for file in (path, PLAN_PATH):
+    for file in (case.path, PLAN_PATH):
         apps.let_apps_read(phone, file)
     link.remove(RECORD_PATH)
     try:
         with system_trace(phone, blank) if settings.system_trace else nullcontext():
             apps.start(phone, PACKAGE, ACTIVITY)
-            _follow(phone, reader, plan, progress, partial(_estimate, reader, case, bundle, settings))
+            _follow(phone, reader, plan, planner)
     except PlatformError as failure:
         error = str(failure)
     finally:
@@ -73,7 +67,8 @@ def measure_in_app(
         raise PlatformError(error or str(reader.error))
     (result,) = reader.results(error or "The app ended before this was measured.")
     result.device, result.system_trace = blank.device, blank.system_trace
-    result.runtime, result.warnings = plan.runtimes[phone.require_supported()], result.warnings + blank.warnings
+    result.runtime = plan.runtimes[phone.require_supported()]
+    result.warnings[:0] = blank.warnings
     return result
 
 
@@ -86,26 +81,22 @@ def _install(phone: Phone, apk: Path, progress: Progress) -> None:
         apps.install(phone, PACKAGE, apk, sha256, progress)
 
 
-def _estimate(reader: RecordReader, case: Case, bundle: Bundle, settings: BenchSettings) -> str | None:
-    """How long the rest will take, once the timed runs have gone far enough to tell."""
-    actions = reader.actions if reader.doing == "timed runs" else []
-    if len(actions) < 3:
+def estimate(reader: RecordReader, bundle: Bundle, settings: BenchSettings) -> str | None:
+    """Say how long the rest will take. None until the timed runs have gone far enough to tell."""
+    running = reader.running
+    if not (running and running.job.runs and (begun := running.actions[2:])):  # after the load and the warm-up
         return None
-    (_, load), (warm_up, events), *runs = actions
-    prompts = [prompt for prompt in case.setup.prompts for _ in range(settings.repeats)]
-    pace = Pace(prompts, settings.decode, Timing.of(warm_up.prompt, events), attention_tokens(bundle))
-    pace.take([event for action, events in runs if action.name == "run" for event in events])
-    if not pace.can_announce:
-        return None
-    later_jobs = len(case.jobs) - 1 - [job.name for job in case.jobs].index("timed runs")
-    loads_s = later_jobs * (load[-1]["us"] - load[0]["us"]) / 1e6
-    return announcement(pace.seconds_left, loads_s, len(THINKING_PROMPTS), len(case.expected), settings)
+    pace = Pace.after_warm_up(running, running.job.runs, bundle)
+    pace.take([event for action, events in begun if action.name == "run" for event in events])
+    return announcement(pace, running, settings) if pace.can_announce else None
 
 
-def _follow(
-    phone: Phone, reader: RecordReader, plan: Plan, progress: Progress, estimate: Callable[[], str | None]
-) -> None:
-    offset, heard, announced = 0, time.monotonic(), False
+def _follow(phone: Phone, reader: RecordReader, plan: Plan, planner: Planner) -> None:
+    """Feed the record to `reader` as it grows, and show each job as a task, until the app has ended."""
+    progress = planner.progress
+    offset = 0
+    heard = time.monotonic()
+    announced = False
     while not reader.ended:
         with progress.task(doing := reader.doing):
             while not reader.ended and reader.doing == doing:
@@ -113,10 +104,11 @@ def _follow(
                 *lines, _ = phone.transport.read(RECORD_PATH, offset).split(b"\n")  # the last may still be arriving
                 for line in lines:
                     reader.feed(line)
-                    offset, heard = offset + len(line) + 1, time.monotonic()
+                    offset += len(line) + 1
+                    heard = time.monotonic()
                     if reader.plan and reader.plan.id != plan.id:
                         raise PlatformError(f"The app's record on {phone.serial} is from another run. Run this again.")
-                    if not announced and (message := estimate()):
+                    if not announced and (message := estimate(reader, planner.bundle, planner.settings)):
                         progress.announce(message)
                         announced = True
                 if time.monotonic() - heard > SILENCE_S:

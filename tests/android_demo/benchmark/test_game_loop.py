@@ -76,7 +76,10 @@ def test_the_app_measures_what_a_shell_does(lab, phone, tiny_bundle):
     assert result.device.battery.model_dump() == {"percent": 80, "charging": True, "saver": False}
     assert set(result.timeline.series["temperature.battery"].values) == {31.2}
 
-    (shell,) = bench(tiny_bundle, "local", prompts=[128, "full"], decode=8, repeats=2)
+    (shell,) = bench(tiny_bundle, "local", prompts=[128, "full"], decode=8, repeats=2, think=True, think_budget=0.2)
+    only_in_app = {"check"}  # this computer's CPU is the reference, so the shell has no check
+    assert {p.name for p in result.timeline.phases} - {p.name for p in shell.timeline.phases} == only_in_app
+    assert [answer.prompt for answer in result.thinking.answers] == [answer.prompt for answer in shell.thinking.answers]
     assert [(r.prompt, r.prompt_tokens, r.decode_tokens, len(r.token_times_s)) for r in result.runs] == [
         (r.prompt, r.prompt_tokens, r.decode_tokens, len(r.token_times_s)) for r in shell.runs
     ]
@@ -107,13 +110,14 @@ def test_the_time_left_is_estimated_once_the_first_short_run_has_ended(lab, tiny
     bundle = read_bundle(tiny_bundle)
     for event in events(lab / "returned" / PIXEL / RECORD):
         reader.feed(json.dumps(event).encode())
-        if reader.plan and (said := in_app._estimate(reader, reader.plan.cases[0], bundle, settings)):
+        if said := in_app.estimate(reader, bundle, settings):
             break
-    assert (event["kind"], [action.name for action, _ in reader.actions]) == ("decoded", ["load", "warm-up", "run"])
+    begun = reader.running.actions
+    assert (event["kind"], [action.name for action, _ in begun]) == ("decoded", ["load", "warm-up", "run"])
     assert re.fullmatch(r"About \d+ s to go, and up to 5 s of thinking\.", said)
-    _, first_run = reader.actions[-1]
+    _, first_run = begun[-1]
     first_run[-1]["us"] += 600e6  # as if decoding had taken ten minutes. Three runs are left, two of them longer.
-    assert re.match(r"About 3\d min to go", in_app._estimate(reader, reader.plan.cases[0], bundle, settings))
+    assert re.match(r"About 3\d min to go", in_app.estimate(reader, bundle, settings))
 
 
 def test_what_is_uploaded(lab):
@@ -210,6 +214,20 @@ def test_a_record_that_is_cut_anywhere_never_passes(returned):
     assert (runs[0], runs[-1]) == (0, 4)  # what was measured is kept
 
 
+@pytest.mark.parametrize(("verb", "status"), [("send", "passed"), ("generate", "error")])
+def test_a_suspend_spoils_only_what_is_timed(returned, verb, status):
+    """The second `send` is a question of the check, and the second `generate` is the first timed run."""
+    record = returned / PIXEL / RECORD
+    seen = events(record)
+    step = [at for at, event in enumerate(seen) if (event["kind"], event.get("text")) == ("step", verb)][1]
+    end = next(at for at in range(step, len(seen)) if seen[at]["kind"] == "decoded")
+    for event in (event for event in seen[end:] if "slept_us" in event):
+        event["slept_us"] += 60_000_000
+    record.write_text("".join(f"{json.dumps(event)}\n" for event in seen))
+    result = read_test_lab(returned)[0]
+    assert (result.status, "slept" in (result.error or "")) == (status, status == "error")
+
+
 def test_a_record_as_other_programs_save_it_gives_the_same_result(returned):
     record, before = returned / PIXEL / RECORD, read_test_lab(returned)[0]
     record.write_bytes(b"\xef\xbb\xbf" + record.read_bytes().replace(b"\n", b"\r\n\r\n").strip())
@@ -299,12 +317,13 @@ def test_a_thought_that_is_cut_off_is_no_answer_in_a_bundle_with_no_channel(
     chat, bundle = replace(chat, metadata=source.metadata.SerializeToString()), tmp_path / "plain.litertlm"
     pack(bundle, {DECODER: tmp_path / "graph"}, chat, source.manifest)
     (tmp_path / "tasks.jsonl").write_text(json.dumps({"prompt": QUESTION, "answer": "France"}))
-    more = 'tasks = "tasks.jsonl"\ntasks_think = true\ntasks_temperature = 0\ntasks_max_tokens = 7\n'
+    more = 'tasks = "tasks.jsonl"\ntasks_think = true\ntasks_temperature = 0\ntasks_max_tokens = 7\nthink = true\n'
     with short_loop(phone, [bundle], tmp_path, more) as record:
         pass
     (result,), (shell,) = read_test_lab(record), farm(tmp_path / "suite.toml", "local", out=tmp_path / "shell")
     assert [reply.outcome for reply in result.accuracy.replies] == ["no answer"]
     assert result.accuracy == shell.accuracy
+    assert all(answer.thought for each in (result, shell) for answer in each.thinking.answers)
 
 
 def test_a_quick_suite_says_what_it_left_out(phone, tiny_bundle, tmp_path):

@@ -1,16 +1,17 @@
 import csv
 import json
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 from mobilize import BadInputError
 from mobilize.device import bench, compare, farm, write_report
-from mobilize.device.benchmarking import measurement
 from mobilize.device.farms.suite import Budget
 from mobilize.device.results.files import write_results
 from mobilize.device.results.result import Accuracy, TaskReply, TaskSetup
 from mobilize.export import evaluate, export
+from mobilize.progress import Progress
 from tests.device.helpers import QUICK
 from tests.support.notes import Notes
 from tests.support.training import ANSWER, QUESTION
@@ -58,20 +59,26 @@ def test_a_suite_holds_the_devices_accuracy_to_its_budget_and_its_baseline(train
 
 
 def test_tasks_go_on_from_the_one_that_a_restart_of_adbd_cut_off(trained_bundle, rig, tmp_path, monkeypatch):
-    phone, asked, real = rig.phone(), [], measurement.run_task
+    phone, answered = rig.phone(), []
 
-    def run_task(engine, line, *rest):
-        asked.append(line)
-        if asked == [1, 2]:
+    def restart_after_the_first(amount):
+        answered.extend([1] * amount)
+        if amount and len(answered) == 1:
             phone.kill_adbd()
             phone.start_adbd()
-        return real(engine, line, *rest)
 
-    monkeypatch.setattr(measurement, "run_task", run_task)
+    class Restarting(Progress):
+        @contextmanager
+        def task(self, label, total=None, unit="steps"):
+            yield restart_after_the_first if label == "tasks" else lambda amount: None
+
     monkeypatch.setattr("mobilize.device.runner.job.WATCHER_SILENCE_S", 3)
     tasks = write_tasks(tmp_path / "tasks.jsonl", [ANSWER, ANSWER, "Rome"])
-    (result,) = bench(trained_bundle, phone.serial, tasks=tasks, think=True, think_budget=0.001, **QUICK, **MANNER)
-    assert (result.error, asked, [repeat.what for repeat in result.repeated]) == (None, [1, 2, 2, 3], ["tasks"])
+    options = {"tasks": tasks, "think": True, "think_budget": 0.001, "progress": Restarting()}
+    (result,) = bench(trained_bundle, phone.serial, **options, **QUICK, **MANNER)
+    assert (result.error, len(answered), [repeat.what for repeat in result.repeated]) == (None, 3, ["tasks"])
+    before = [phase.start_s < result.repeated[0].at_s for phase in result.timeline.phases if phase.name == "tasks"]
+    assert before == [True, False, False]
     assert [reply.outcome for reply in result.accuracy.replies] == ["correct", "correct", "wrong"]
 
 

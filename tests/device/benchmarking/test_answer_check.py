@@ -2,7 +2,7 @@ import pytest
 
 from mobilize.base.files import sha256_file
 from mobilize.device import bench, read_results
-from mobilize.device.benchmarking import answer_check, measurement
+from mobilize.device.benchmarking import answer_check, jobs
 from mobilize.device.results.result import Answer
 from mobilize.device.targets.phone import Phone
 from mobilize.device.targets.readings import find_fallbacks
@@ -51,6 +51,10 @@ def test_one_recalled_fact_may_be_missed_and_two_may_not():
     assert "left out “Paris”" in check.reason
     assert judged([rambling, "A comparison.", HOST[2]]).verdict == "failed"
     assert judged([rambling, "b", "c"], host=[HOST[0], "y", "z"]).verdict == "failed"
+
+
+def test_a_leading_space_that_only_the_app_keeps_is_no_other_answer():
+    assert judged([" x", " y", " z"], host=["x", "y", "z"]).verdict == "passed"
 
 
 def test_what_the_host_cannot_answer_decides_nothing():
@@ -136,7 +140,7 @@ def test_a_right_gpu_graph_passes_and_the_one_that_overflows_fp16_fails(norm, ve
 
 
 def test_thinking_counts_the_answers_that_finish(trained_bundle, rig, monkeypatch):
-    monkeypatch.setattr(measurement, "THINKING_PROMPTS", [QUESTION] * 2)
+    monkeypatch.setattr(jobs, "THINKING_PROMPTS", [QUESTION] * 2)
     rig.phone()
     (result,) = bench(trained_bundle, **QUICK, think=True)
     assert (result.thinking.finished, result.thinking.budget_s, result.warnings) == (2, 60, [])

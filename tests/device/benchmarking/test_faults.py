@@ -5,13 +5,15 @@ import re
 import signal
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from mobilize import PlatformError
 from mobilize.device import bench, connect, read_results
-from mobilize.device.benchmarking import answer_check, measurement, recorder
+from mobilize.device.benchmarking import answer_check, recorder
+from mobilize.device.benchmarking.case import Action, Case, Job
+from mobilize.device.benchmarking.jobs import reader_of
+from mobilize.device.benchmarking.timekeeper import Timekeeper
 from mobilize.device.runner import job
 from tests.device.helpers import QUICK, QUICK_FLAGS, in_background, started
 from tests.rig.links import Link
@@ -129,14 +131,14 @@ def test_a_chat_that_is_cancelled_leaves_nothing_on_the_phone(tiny_bundle, rig):
 
 
 def test_an_interruption_reaches_the_hosts_reference_run(tiny_bundle, rig, tmp_path, monkeypatch):
-    phone, answer_all, finished = rig.phone(), answer_check.answer_all, []
+    phone, ask, finished = rig.phone(), answer_check.ask, []
 
     def interrupt_and_answer(*arguments):
         device.transport.interrupted.set()
-        finished.append(answer_all(*arguments))
+        finished.append(ask(*arguments))
         return finished[-1]
 
-    monkeypatch.setattr(answer_check, "answer_all", interrupt_and_answer)
+    monkeypatch.setattr(answer_check, "ask", interrupt_and_answer)
     monkeypatch.setattr(answer_check, "cache_dir", lambda name: tmp_path)  # where no answers are kept yet
     with connect(phone.serial) as device, pytest.raises(KeyboardInterrupt):
         bench(tiny_bundle, device, **QUICK | {"check": True})
@@ -161,13 +163,11 @@ def test_a_run_that_decodes_too_little_is_an_error_not_a_speed(tiny_bundle, rig,
     assert result.speeds == []
 
 
-def test_a_run_with_no_tokens_at_all():
-    class Clock:
-        result = SimpleNamespace(device=SimpleNamespace(serial="R5CT1"))
-
-        def seconds(self, event):
-            return event["us"] / 1e6
-
-    events = [{"kind": "prefill", "us": 0}, {"kind": "decode", "us": 5}, {"kind": "decoded", "us": 6, "text": ""}]
-    with pytest.raises(PlatformError, match="decoded 0 of the 8 tokens"):
-        measurement.read_run([*events, {"kind": "counts", "prompt": 16, "decoded": 0}], Clock(), 16, 8)
+def test_a_run_with_no_tokens_at_all(measured):
+    run = Action(name="run", prompt=16)
+    case = Case(model=measured.model, setup=measured.setup, jobs=[Job(name="timed runs", actions=[run])])
+    reader = reader_of(case.jobs[0], case, Timekeeper(measured, [], accepts_screen_off=False))
+    events = [{"kind": "step", "text": "generate"}, {"kind": "prefill"}, {"kind": "decode"}]
+    events += [{"kind": "decoded", "text": ""}, {"kind": "counts", "prompt": 16, "decoded": 0}, {"kind": "done"}]
+    with pytest.raises(PlatformError, match="decoded 0 of the 16 tokens"):
+        reader.read(run, [event | {"us": us} for us, event in enumerate(events)])

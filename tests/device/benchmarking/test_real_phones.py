@@ -1,6 +1,7 @@
 """What Android does to a long job in a shell: it sleeps, restarts adbd, and runs out of memory."""
 
 import os
+import threading
 import time
 from contextlib import suppress
 
@@ -9,7 +10,6 @@ import pytest
 
 from mobilize import PlatformError
 from mobilize.device import bench, clean, compare, connect, doctor, load
-from mobilize.device.benchmarking.measurement import Measurement
 from mobilize.device.benchmarking.run import conclude
 from mobilize.device.runner import job
 from mobilize.device.runner.job import RunnerJob
@@ -25,28 +25,35 @@ GPU_MEMORY = 'for p in /proc/[0-9]*; do echo "Proc ${p#/proc/} total: 10000000";
 
 
 @pytest.fixture
-def during_runs(monkeypatch):
-    """`during_runs(phone, act, numbers)` calls `act` in the middle of the timed runs of those numbers, from 1."""
+def during_runs():
+    """`during_runs(phone, act, numbers)` calls `act` in the middle of the timed runs of those numbers, from 1.
+
+    The rig stops a worker at its next decode while a file /rig/hold exists; see `write` in bionic_shim.c. A thread
+    keeps that file in place until the last of those runs. The first decode of each worker is its warm-up.
+    """
+    over, threads = threading.Event(), []
+
+    def disturb(phone, act, numbers):
+        warm, count = set(), 0
+        while count < max(numbers) and not over.wait(0.02):
+            with suppress(psutil.NoSuchProcess):
+                for worker in [each for each in phone.runners("work") if each.status() == "stopped"]:
+                    count += worker in warm
+                    if worker in warm and count in numbers:
+                        act()
+                    warm.add(worker)
+                    if count < max(numbers):
+                        phone.write("/rig/hold", "")
+                    worker.resume()
 
     def arrange(phone, act, numbers):
-        submit, count = Measurement._submit, iter(range(1, 1000))
+        phone.write("/rig/hold", "")
+        threads.append(in_background(disturb, phone, act, numbers))
 
-        def disturbed(self, running, prompt):
-            if next(count) not in numbers:
-                return submit(self, running, prompt)
-            phone.write("/rig/hold", "")  # see `write` in bionic_shim.c
-            step = submit(self, running, prompt)
-            (worker,) = phone.runners("work")
-            wait_until(lambda: worker.status() == "stopped", "the run to begin")
-            act()
-            for survivor in phone.runners("work"):
-                with suppress(psutil.NoSuchProcess):
-                    survivor.resume()
-            return step
-
-        monkeypatch.setattr(Measurement, "_submit", disturbed)
-
-    return arrange
+    yield arrange
+    over.set()
+    for thread in threads:
+        thread.result()
 
 
 @pytest.fixture

@@ -1,0 +1,179 @@
+"""The jobs of a benchmark. JOBS, at the end, lists each with how to plan its actions and how to read its replies.
+
+shell.py carries the actions out through a live link, and in_app/ has the app do so. A job in JOBS runs in both.
+"""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from mobilize.bundle.reader import Bundle
+from mobilize.chat.chat import RefusedError
+from mobilize.device.benchmarking import accuracy, answer_check, asking, drafting
+from mobilize.device.benchmarking.answer_check import REPLY_TOKENS, own_request
+from mobilize.device.benchmarking.asking import THOUGHT_START, Reply, Request
+from mobilize.device.benchmarking.case import PASSAGE, Action, Case, Job
+from mobilize.device.benchmarking.reader import JobReader
+from mobilize.device.benchmarking.settings import BenchSettings
+from mobilize.device.benchmarking.timekeeper import Timekeeper
+from mobilize.device.results.result import Drafting, Thinking
+from mobilize.device.runner.engine import DeviceEngine
+from mobilize.errors import PlatformError
+from mobilize.progress import Progress
+
+WARM_UP_TOKENS = 16
+THINKING_PROMPTS = (
+    "A train leaves at 9:40 and the trip takes 2 hours and 35 minutes. When does it arrive?",
+    "I have 3 boxes of 12 eggs and use 7 eggs a week. For how many whole weeks do they last?",
+    "Write a Python function that tells whether a string is a palindrome.",
+    "Anna is taller than Ben, and Carl is shorter than Ben. Who is the shortest?",
+    "Write a two-sentence message that tells my neighbour that her parcel is with me.",
+)
+
+
+Planned = list[list[Action]]  # for each process that is needed, its actions between the load and the quit
+
+
+class Planner(NamedTuple):
+    """What a case's jobs are planned from. Setting `interrupted` stops the model that answers on this computer."""
+
+    bundle: Bundle
+    tasks: accuracy.Tasks
+    settings: BenchSettings
+    progress: Progress
+    interrupted: threading.Event
+    on_this_computer: bool = False
+
+
+class Kind(NamedTuple):
+    label: str  # of the job's progress bar and of its questions on the timeline
+    plan: Callable[[Case, Planner], Planned]  # also puts into the case whatever `read` will need
+    read: Callable[[JobReader], None] = lambda reader: None  # adds the job's own figures, after each reply
+    ask: Callable[[DeviceEngine, Request], Reply] = asking.ask  # in a shell; the app sends the request's steps
+
+
+def add_jobs(case: Case, planner: Planner) -> Case:
+    case.think_budget_s = planner.settings.think_budget
+    for name, kind in JOBS.items():
+        for actions in kind.plan(case, planner):
+            job = Job(name=name, actions=[Action(name="load", cool_first=not case.jobs), *actions, Action(name="quit")])
+            # In an app, the window counts as GPU memory too, so a model on the CPU would seem to use some.
+            job.actions[-1].graphics_first = bool(job.runs) and (case.setup.backend == "gpu" or not case.in_app)
+            case.jobs.append(job)
+    return case
+
+
+def reader_of(job: Job, case: Case, clock: Timekeeper) -> JobReader:
+    kind = JOBS[job.name]
+    return JobReader(job, case, clock, kind.label, kind.read)
+
+
+def _question(request: Request, text: str = "", timed: bool = False) -> Action:
+    return Action(name="ask", request=request, question=text, cool_first=timed, may_fail=True)
+
+
+def _plan_check(case: Case, planner: Planner) -> Planned:
+    bundle, settings, context = planner.bundle, planner.settings, case.setup.context
+    is_the_reference = planner.on_this_computer and case.setup.backend == "cpu"
+    if is_the_reference or not settings.check:
+        return []
+    try:
+        case.answers = answer_check.host_answers(
+            bundle, context, case.model.sha256, settings.timeout, planner.progress, planner.interrupted
+        )
+    except PlatformError as error:
+        case.unchecked = str(error)
+        return []
+    case.questions = answer_check.questions(context)
+    return [[_question(own_request(bundle, each.prompt, REPLY_TOKENS), each.prompt) for each in case.questions]]
+
+
+def _read_check(reader: JobReader) -> None:
+    if reader.has_all_replies:
+        reader.result.check = answer_check.judge(reader.case.questions, reader.case.answers, reader.answers)
+
+
+def _plan_runs(case: Case, planner: Planner) -> Planned:
+    """An untimed warm-up comes first, to page the weights in and to compile a GPU's programs."""
+    prompts, settings = case.setup.prompts, planner.settings
+    actions = [Action(name="warm-up", prompt=min(WARM_UP_TOKENS, prompts[0]))]
+    actions += [Action(name="run", prompt=n, cool_first=True) for n in prompts for _ in range(settings.repeats)]
+    if settings.sustain:
+        actions.append(Action(name="sustain", prompt=prompts[0], cool_first=True, repeat_s=settings.sustain))
+    return [actions]
+
+
+def _plan_drafts(case: Case, planner: Planner) -> Planned:
+    """The app can't run this job, since counting a drafted reply's tokens takes mobilize's own chat."""
+    bundle, prompts = planner.bundle, drafting.prompts(planner.settings.draft_prompts)
+    if case.in_app or not (prompts and bundle.guesses):
+        return []
+    warm_up = Action(name="warm-up", request=own_request(bundle, PASSAGE, WARM_UP_TOKENS))
+    return [[warm_up, *(_question(own_request(bundle, text, drafting.REPLY_TOKENS), timed=True) for text in prompts)]]
+
+
+def _read_drafts(reader: JobReader) -> None:
+    if reader.has_all_replies:
+        reader.result.drafting = found = Drafting(prompts=[each.drafted for each in reader.replies if each.drafted])
+        if left_out := len(reader.replies) - sum(speed.prompts for speed in found.speeds):
+            reader.result.warnings.append(
+                f"The drafter's speeds leave out {left_out} of {len(reader.replies)} prompts, whose replies repeated "
+                "themselves, were too short to time, or didn't fit."
+            )
+
+
+def _plan_thinking(case: Case, planner: Planner) -> Planned:
+    if not planner.settings.think:
+        return []
+    request = partial(own_request, planner.bundle, think=True, limit_s=case.think_budget_s)
+    return [[_question(request(text), text, timed=True) for text in THINKING_PROMPTS]]
+
+
+def _read_thinking(reader: JobReader) -> None:
+    result, answers, last = reader.result, reader.answers, reader.answers[-1]
+    if last.seconds > reader.case.think_budget_s:
+        last.ending, last.error = "out of time", None
+    if not last.thought and THOUGHT_START in last.text:
+        last.thought, _, last.text = last.text.partition(THOUGHT_START)[2].partition("</think>")
+    result.thinking = Thinking(budget_s=reader.case.think_budget_s, answers=answers)
+    if reader.has_all_replies:
+        if error := next((answer.error for answer in answers if answer.ending == "error"), None):
+            result.warnings.append(f"A question with thinking on ended in an error: {error}")
+        elif not any(answer.thought for answer in answers):
+            result.warnings.append("No reply held a thought, so this model may have no thinking mode.")
+
+
+def _plan_warm_loads(case: Case, planner: Planner) -> Planned:
+    """Every job after the cold load begins with a warm load. These bring their number up to --repeats."""
+    return [[] for _ in range(planner.settings.repeats - len(case.jobs[1:]))]
+
+
+def _plan_tasks(case: Case, planner: Planner) -> Planned:
+    if not (setup := case.setup.tasks):
+        return []
+    case.expected = {line: task.answer for line, task in planner.tasks.items()}
+    case.shown = {line: task.shown for line, task in planner.tasks.items()}
+    manner = setup.think, setup.temperature, setup.max_tokens
+    return [[_question(Request(t.chat, *manner, name=f"The task on line {n}")) for n, t in planner.tasks.items()]]
+
+
+def _read_tasks(reader: JobReader) -> None:
+    last = reader.replies[-1].answer
+    if last.ending == "error":
+        line = list(reader.case.expected)[len(reader.replies) - 1]
+        raise RefusedError(f"LiteRT-LM can't answer the task on line {line}", last.error or "")
+    if reader.has_all_replies:
+        accuracy.score(reader.case, reader.replies, reader.result)
+
+
+# In the order that they run. The tasks come last, because they can heat the phone for an hour.
+JOBS = {
+    "cold load": Kind("cold load", lambda case, planner: [[]]),
+    "check of answers": Kind("check", _plan_check, _read_check),
+    "timed runs": Kind("speed", _plan_runs),
+    "prompts for the drafter": Kind("drafter", _plan_drafts, _read_drafts, drafting.measure),
+    "questions with thinking": Kind("think", _plan_thinking, _read_thinking),
+    "warm load": Kind("warm load", _plan_warm_loads),
+    "tasks": Kind("tasks", _plan_tasks, _read_tasks),
+}
