@@ -25,7 +25,7 @@ from mobilize.progress import SILENT, Progress
 from mobilize.tasks.answers import SCORING
 
 MAX_EVALUATION_BYTES = 200_000_000
-GALLERY_MAX_TOKENS = 4096  # the end of the slider in its import dialog
+GALLERY_MAX_TOKENS = 4096  # the most that AI Edge Gallery's import dialog offers
 
 
 class _Estimate(BaseModel, allow_inf_nan=False):
@@ -119,23 +119,28 @@ def _kotlin_string(text: str) -> str:
 
 
 def _licence(origin: Source | Adapter, progress: Progress) -> dict[str, Any]:
-    """The keys of the original's own card that state its licence."""
+    """Fetch the keys that state the licence from the card of a model or adapter on the hub."""
     from mobilize.base import hub
 
     if origin.revision is None:
         progress.note(f"{origin.model} was a folder, so check `base_model` and `license` in the card's header.")
         return {}
     try:
-        stated, problem = hub.licence(origin.model, origin.revision), "Its card states none."
+        stated = hub.licence(origin.model, origin.revision)
+        problem = "Its card states none."
     except MobilizeError as error:
-        stated, problem = {}, str(error)
+        stated = {}
+        problem = str(error)
     if not stated:
         progress.note(f"The licence of {origin.model} is not known, so check `license` in the card's header. {problem}")
     return stated
 
 
 def _metadata(origins: Sequence[Source | Adapter], licences: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """The adapter, if there is one, comes first. Its terms and its base's both apply."""
+    """The card's header for the hub.
+
+    `origins` has the adapter first, if there is one. The licences of the adapter and of its base both apply.
+    """
     header: dict[str, Any] = {"library_name": "litert-lm", "pipeline_tag": "text-generation"}
     if nearest := next((origin for origin in origins if origin.revision), None):
         relation = "quantized" if nearest is origins[0] else "finetune"
@@ -148,6 +153,7 @@ def _metadata(origins: Sequence[Source | Adapter], licences: dict[str, dict[str,
 
 
 def _scores(file: Path, bundle: Bundle, sha256: str, progress: Progress) -> tuple[_Method | None, _Scored]:
+    """Find this bundle's scores in an evaluation: by its SHA-256, or in a file without any by its name and size."""
     advice = f"Write it with `mobilize eval {bundle.path.name} --json`."
     try:
         if file.stat().st_size > MAX_EVALUATION_BYTES:

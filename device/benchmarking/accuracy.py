@@ -22,7 +22,10 @@ Tasks = Mapping[int, Task]  # by their lines
 
 
 def planned(settings: BenchSettings, bundles: Iterable[Bundle], progress: Progress) -> tuple[Tasks, TaskSetup | None]:
-    """The hash is of the questions and answers, so another line ending or an added comment changes nothing."""
+    """Read the file of tasks, and describe how they will be asked.
+
+    The setup's hash covers only the questions and answers, so another line ending or a comment doesn't change it.
+    """
     if settings.tasks is None:
         return {}, None
     tasks = read_tasks(settings.tasks, progress)
@@ -39,7 +42,10 @@ def planned(settings: BenchSettings, bundles: Iterable[Bundle], progress: Progre
 
 
 def require_shown(bundle: Bundle, tasks: Tasks, progress: Progress) -> None:
-    """The app sends its messages blindly, so this computer checks that the template leaves none of them out."""
+    """Refuse a task if the bundle's chat template would leave out one of its messages.
+
+    The app can't notice that, so this computer checks it beforehand.
+    """
     if not (doubtful := {line: task.chat for line, task in tasks.items() if task.chat[1:]}):
         return
     try:

@@ -107,6 +107,7 @@ def without_reference(why: str | None) -> AnswerCheck | None:
 
 
 def judge(asked: list[Question], host: list[Answer], device: list[Answer]) -> AnswerCheck:
+    """Compare the device's answers with this computer's, by the rules at the top of this module."""
     probes = [_probe(*each) for each in zip(asked, host, device, strict=True)]
     passed = sum(probe.verdict == "passed" for probe in probes)
     wrong = [probe for probe in probes if probe.verdict in ("failed", "missed")]

@@ -10,7 +10,7 @@ from mobilize.device.results.result import Answer, DraftedPrompt, PromptKind, Ti
 
 REPLY_TOKENS = 128
 PHRASE = 5  # tokens
-LOOPING_SHARE = 0.3  # of a reply's phrases, if they came earlier in the same reply
+LOOPING_SHARE = 0.3  # a reply loops if more than this share of its phrases repeat earlier ones
 
 
 def prompts(count: int | None = None) -> dict[str, PromptKind]:
@@ -34,7 +34,7 @@ def measure(engine: ChatEngine, request: Request) -> Reply:
 
 
 def _timed(engine: ChatEngine, request: Request, draft: bool) -> TimedReply | None:
-    """From the first chunk on, so that the prefill is left out. With a drafter, that chunk can hold several tokens."""
+    """Time a reply from its first chunk on, which leaves out the prefill and the tokens of that chunk."""
     with engine.chat(think=request.think, temperature=request.temperature, draft=draft) as chat:
         try:
             texts = [chunk.text for chunk in chat.send(request.messages, max_tokens=request.max_tokens)]
@@ -47,4 +47,5 @@ def _timed(engine: ChatEngine, request: Request, draft: bool) -> TimedReply | No
 
 
 def _phrases(tokens: list[int]) -> list[tuple[int, ...]]:
+    """Every run of PHRASE tokens in a row."""
     return [tuple(tokens[start : start + PHRASE]) for start in range(len(tokens) - PHRASE + 1)]

@@ -106,7 +106,8 @@ def _plan_runs(case: Case, planner: Planner) -> Planned:
 
 def _plan_drafts(case: Case, planner: Planner) -> Planned:
     """The app can't run this job, since counting a drafted reply's tokens takes mobilize's own chat."""
-    bundle, prompts = planner.bundle, drafting.prompts(planner.settings.draft_prompts)
+    bundle = planner.bundle
+    prompts = drafting.prompts(planner.settings.draft_prompts)
     if case.in_app or not (prompts and bundle.guesses):
         return []
     warm_up = Action(name="warm-up", request=own_request(bundle, PASSAGE, WARM_UP_TOKENS))
@@ -131,7 +132,9 @@ def _plan_thinking(case: Case, planner: Planner) -> Planned:
 
 
 def _read_thinking(reader: JobReader) -> None:
-    result, answers, last = reader.result, reader.answers, reader.answers[-1]
+    result = reader.result
+    answers = reader.answers
+    last = reader.answers[-1]
     if last.seconds > reader.case.think_budget_s:
         last.ending, last.error = "out of time", None
     if not last.thought and THOUGHT_START in last.text:

@@ -18,7 +18,10 @@ DEFAULT_THREADS = 4  # LiteRT-LM's default; llama-bench's own is every core
 def measure_gguf(
     recorder: Recorder, program: Path, model_path: str, settings: BenchSettings, cores: Sequence[int]
 ) -> None:
-    """`cores` are those that LiteRT-LM ran on. On a Pixel it keeps to the fast ones, and llama-bench doesn't."""
+    """Fill in the recorder's result with llama-bench's timings.
+
+    `cores` are those that LiteRT-LM ran on. On a Pixel it keeps to the fast cores, and llama-bench wouldn't.
+    """
     result, setup = recorder.result, recorder.result.setup
     result.runtime = RuntimeInfo(name="llama.cpp", version=None, sha256=sha256_file(program))
     command = [*recorder.device.program(program, recorder.progress, cores), "-m", model_path, "-o", "json"]
@@ -30,14 +33,15 @@ def measure_gguf(
         recorder.cool_down(None, settings.cooldown)
         start_s = recorder.now_s
         lengths = ["-p", str(prompt), "-n", str(decode), "-d", str(depth)]
-        # It writes no events, so the timeout has to cover all its repeats.
+        # llama-bench writes no events, so the watcher's timeout has to cover all its repeats.
         timeout_s = settings.timeout * (settings.repeats + 1)
         with recorder.job([*command, *lengths], timeout_s) as job:
             try:
                 printed = job.wait()
             finally:
                 peak_rss = max(peak_rss, job.peak_rss)
-                result.memory, result.cores = recorder.peaks(0, peak_rss), recorder.cores
+                result.memory = recorder.peaks(0, peak_rss)
+                result.cores = recorder.cores
         recorder.note_conditions(None)
         recorder.phase(phase, start_s, recorder.now_s)
         test = _read(printed, program, settings.repeats)

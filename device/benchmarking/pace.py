@@ -14,9 +14,11 @@ from mobilize.device.benchmarking.settings import BenchSettings
 from mobilize.device.runner.job import Event, RunnerJob
 from mobilize.progress import Advance, Progress
 
-PREFILL_SPEEDUP = 8  # over decoding. It stands in until one run has been timed.
-DECODE_REACH = 3  # decoding waits for the weights, so attention takes this much longer to catch up with them
-SHORT_PREFILL_S, LONG_RUNS_S = 15, 120
+PREFILL_SPEEDUP = 8  # how much faster than decoding a prefill is taken to be, until one has been timed
+# Decoding is limited by reading the weights, so attention doubles its cost this many times later than a prefill's.
+DECODE_REACH = 3
+SHORT_PREFILL_S = 15
+LONG_RUNS_S = 120
 
 
 class Timing(NamedTuple):
@@ -26,9 +28,10 @@ class Timing(NamedTuple):
 
 
 def attention_tokens(bundle: Bundle) -> float:
-    """The position at which attention doubles a prefilled token's cost, fitted to the figures in performance.md.
+    """The position in the context at which attention doubles a prefilled token's cost.
 
-    Only mobilize's CPU graph has such a position. Other graphs attend over the whole cache from the first token on.
+    It is fitted to measurements of mobilize's CPU graph. Other graphs attend over the whole cache from the first token
+    on, so their cost doesn't grow.
     """
     follows_fill = bundle.manifest and (bundle.manifest.engine, bundle.manifest.backend) == ("direct", "cpu")
     return 1000 + bundle.size / 1e6 if follows_fill else math.inf
@@ -47,6 +50,7 @@ def forecast(prompt: int, timed: Sequence[Timing], attention: float) -> Timing:
 
 
 def _work(tokens: int, attention: float) -> float:
+    """The cost of a prefill, in units of its first token's cost."""
     return tokens * (1 + tokens / 2 / attention)
 
 
@@ -57,17 +61,22 @@ def about(seconds: float) -> str:
 
 
 class Pace:
-    """Follows the runs of `prompts`, in their order. The runtime reports nothing during a prefill, so the tokens
-    that are done in one are estimated from its time.
+    """Follows the events of the runs of `prompts`, in their order, to tell the tokens done and the time left.
+
+    The runtime reports nothing during a prefill, so its tokens are estimated from the time that it has taken.
     """
 
     def __init__(self, prompts: Sequence[int], decode_tokens: int, warm_up: Timing, attention: float) -> None:
-        self._left, self._decode_tokens, self._attention = list(prompts), decode_tokens, attention
-        # The warm-up's own prefill pages the weights in, so it says little.
+        self._left = list(prompts)
+        self._decode_tokens = decode_tokens
+        self._attention = attention
+        # The warm-up's prefill is slow because it pages the weights in, so only its decode is used.
         self._guess = warm_up._replace(prefill_s=warm_up.decode_s / decode_tokens / PREFILL_SPEEDUP * warm_up.prompt)
         self._timed: list[Timing] = []
         self._began: dict[str, float] = {}  # the phases of the run in progress, in the device's seconds
-        self._now_s, self._chunks, self._finished_tokens = 0.0, 0, 0
+        self._now_s = 0.0
+        self._chunks = 0
+        self._finished_tokens = 0
 
     @classmethod
     def after_warm_up(cls, reader: JobReader, runs: Sequence[Action], bundle: Bundle) -> Self:
@@ -82,7 +91,7 @@ class Pace:
 
     @property
     def can_announce(self) -> bool:
-        """One timed run makes the estimate far better, so a short one is worth the wait."""
+        """Whether to give an estimate now. One timed run makes it far better, so a short one is waited for."""
         return bool(self._timed) or len(self._left) <= 1 or self.expected(self._left[0]).prefill_s >= SHORT_PREFILL_S
 
     @property
@@ -91,7 +100,8 @@ class Pace:
         total = sum(runs[prompt].prefill_s + runs[prompt].decode_s for prompt in self._left)
         if not self._began:
             return total
-        run, prefill_s = runs[self._left[0]], self._now_s - self._began["prefill"]
+        run = runs[self._left[0]]
+        prefill_s = self._now_s - self._began["prefill"]
         decoded_s = run.decode_s * self._chunks / self._decode_tokens
         return total - (run.prefill_s + decoded_s if "decode" in self._began else min(prefill_s, run.prefill_s))
 
@@ -109,21 +119,25 @@ class Pace:
 
     def take(self, events: Sequence[Event]) -> None:
         for event in events:
-            kind, self._now_s = event["kind"], event["us"] / 1e6
+            kind = event["kind"]
+            self._now_s = event["us"] / 1e6
             if kind in ("prefill", "decode"):
                 self._began[kind] = self._now_s
             elif kind == "chunk":
                 self._chunks = min(self._chunks + 1, self._decode_tokens)
             elif kind == "decoded":
-                prompt, (start, decode) = self._left.pop(0), self._began.values()
+                prompt = self._left.pop(0)
+                start, decode = self._began.values()
                 self._timed.append(Timing(prompt, decode - start, self._now_s - decode))
-                self._began, self._chunks = {}, 0
+                self._began = {}
+                self._chunks = 0
                 self._finished_tokens += prompt + self._decode_tokens
 
     @contextmanager
     def shown(self, job: RunnerJob, progress: Progress, advance: Advance) -> Iterator[None]:
         """Move a bar as the job's events arrive."""
-        listener, shown = job.listener, 0
+        listener = job.listener
+        shown = 0
 
         def listen(source: RunnerJob, events: list[Event]) -> None:
             nonlocal shown
@@ -142,7 +156,8 @@ class Pace:
 
 def announcement(pace: Pace, reader: JobReader, settings: BenchSettings) -> str:
     """Say how long the rest of a case will take. `reader` is that of its timed runs."""
-    case, (_, load) = reader.case, reader.actions[0]
+    case = reader.case
+    _, load = reader.actions[0]
     later_jobs = case.jobs[case.jobs.index(reader.job) + 1 :]
     loads_s = len(later_jobs) * (load[-1]["us"] - load[0]["us"]) / 1e6
     message = f"About {about(pace.seconds_left + loads_s + settings.sustain)} to go"

@@ -18,7 +18,8 @@ MEASURED_VERBS = ("load", "generate", "send")  # an action's other steps only pr
 
 def ended_steps(events: Sequence[Event]) -> list[Step]:
     """Split events into steps. A step whose start or end is missing is left out."""
-    steps, start = [], None
+    steps = []
+    start = None
     for index, event in enumerate(events):
         if event["kind"] == "step":
             start = index

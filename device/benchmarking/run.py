@@ -32,7 +32,7 @@ from mobilize.device.targets.readings import find_fallbacks
 from mobilize.errors import BadInputError, PlatformError
 from mobilize.progress import SILENT, Progress
 
-SHOWN_FRAMES = 4  # of a backtrace, in the error. The result has all of them.
+SHOWN_FRAMES = 4  # the lines of a backtrace that an error shows. The result has all of them.
 DISTURBANCES = {
     "suspended": "the device was suspended",
     "screen off": "the screen went off",
@@ -109,7 +109,7 @@ def _with_the_rest(results: dict[int, Result], cases: Sequence[BenchCase], info:
 
 
 def running_order(cases: Sequence[BenchCase]) -> list[int]:
-    """GGUFs come last, because they are given the cores that a bundle ran on."""
+    """The cases' indexes in the order to run them. GGUFs come last, because they get the cores that a bundle ran on."""
     return sorted(range(len(cases)), key=lambda index: cases[index].model.is_gguf)
 
 
@@ -153,7 +153,8 @@ def plan_cases(
             predicted_peak_bytes=getattr(manifest, "predicted_peak_bytes", None),
         )
         for setup, skipped in setups[path]:
-            setup.process, setup.tasks = "app" if in_app else "shell", task_setup if bundle else None
+            setup.process = "app" if in_app else "shell"
+            setup.tasks = task_setup if bundle else None
             cases.append(BenchCase(path, bundle, model, setup, skipped, tasks))
     if all(case.skipped for case in cases):
         raise BadInputError(str(cases[0].skipped))
@@ -161,7 +162,8 @@ def plan_cases(
 
 
 def _unused_settings(settings: BenchSettings, bundles: Sequence[Bundle | None], in_app: bool) -> list[str]:
-    gguf, only_gguf = None in bundles, not any(bundles)
+    gguf = None in bundles
+    only_gguf = not any(bundles)
     has_drafter = any(bundle and bundle.guesses for bundle in bundles)
     unused = {
         "--think-budget needs --think": "think_budget" in settings.model_fields_set and not settings.think,
@@ -184,7 +186,8 @@ def _unused_settings(settings: BenchSettings, bundles: Sequence[Bundle | None], 
 
 def _name(path: Path, paths: Iterable[Path]) -> str:
     """The file's name, with as many parent folders as it takes to make it unique."""
-    own, others = path.absolute().parts, [other.absolute().parts for other in paths if other != path]
+    own = path.absolute().parts
+    others = [other.absolute().parts for other in paths if other != path]
     for depth in range(1, len(own) + 1):
         if all(other[-depth:] != own[-depth:] for other in others):
             return Path(*own[-depth:]).as_posix()
@@ -194,6 +197,7 @@ def _name(path: Path, paths: Iterable[Path]) -> str:
 def _setups(
     path: Path, bundle: Bundle | None, settings: BenchSettings, first_context: int | None
 ) -> list[tuple[Setup, str | None]]:
+    """A model's setup for each backend and thread count, with the reason to skip it if there is one."""
     context = bundle.capped(settings.ctx) if bundle else settings.ctx or first_context
     prompts = settings.prompt_lengths(context, str(path))
     declared = bundle.backends if bundle and "backend_constraint" in bundle.decoder.items else ("cpu",)

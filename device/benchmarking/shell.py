@@ -119,7 +119,8 @@ class Shell:
 
     def _sustain(self, job: RunnerJob, action: Action) -> None:
         """Repeat a run for `repeat_s`. One more is always queued, so the phone never waits for this computer."""
-        recorder, step = self.recorder, action.generate_step(self.engine.bundle)
+        recorder = self.recorder
+        step = action.generate_step(self.engine.bundle)
         total = max(1, round(action.repeat_s))
         queued = deque([job.submit(*step)])
         starts_s: list[float] = []

@@ -38,6 +38,7 @@ class Timekeeper:
         return float(event["us"] - self.timeline.origin_us) / 1e6
 
     def phase(self, name: str, start_s: float, end_s: float) -> float:
+        """Add a phase to the timeline. Returns its length."""
         self.timeline.phases.append(Phase(name=name, start_s=start_s, end_s=end_s))
         return round(end_s - start_s, 6)
 
@@ -115,6 +116,7 @@ class Timekeeper:
         return self.timeline.series[name].values if name in self.timeline.series else []
 
     def _note_suspend(self, at: float, slept_us: int | None) -> None:
+        """Record a suspend if the device's total time asleep, which every event carries, has grown."""
         if slept_us is not None:
             if self._slept_us is not None and slept_us - self._slept_us > LEAST_SUSPEND_US:
                 self._resumed_s.append(at)

@@ -19,7 +19,7 @@ Baselines = dict[Path, list[Result]]
 
 
 def read_baselines(suite: Suite, home: Path, out: Path) -> Baselines:
-    """Relative paths start at `home`."""
+    """Read each baseline that the suite names. Relative paths start at `home`, and none may lead to `out`."""
     named = (budget.baseline for budget in (suite.budget, *suite.override) if budget.baseline)
     places = {name: home / name.expanduser() for name in named}
     if any(place.resolve() in (out.resolve(), out.resolve() / FILE_NAME) for place in places.values()):
@@ -37,7 +37,7 @@ def plan_suite(suite: Suite, home: Path, progress: Progress, in_app: bool) -> li
 
 
 def apply_budgets(results: list[Result], suite: Suite, baselines: Baselines, progress: Progress) -> None:
-    """Fills in each result's `figures` and `failures`. A GGUF is measured only for comparison, so it has none."""
+    """Fill in each result's `figures` and `failures`. A GGUF is measured only for comparison, so it gets none."""
     for result in results:
         if not (result.error or result.skipped or result.model.is_gguf):
             _apply(result, suite.budget_for(result.device, result.setup), results, baselines)
@@ -50,7 +50,7 @@ def apply_budgets(results: list[Result], suite: Suite, baselines: Baselines, pro
 
 
 def figures(result: Result, budget: Budget) -> Iterator[Figure]:
-    """Medians, under the names that `compare` gives them."""
+    """A result's median figures with their budgets, under the names that `compare` gives them."""
 
     def figure(name: str, unit: Unit, value: float | None, limit: float | None) -> Figure:
         return Figure(name=name, unit=unit, value=value, budget=limit)
@@ -70,7 +70,8 @@ def figures(result: Result, budget: Budget) -> Iterator[Figure]:
 
 
 def _apply(result: Result, budget: Budget, results: list[Result], baselines: Baselines) -> None:
-    result.failures, own = [], list(figures(result, budget))
+    result.failures = []
+    own = list(figures(result, budget))
     if budget.baseline and (old := _baseline_of(result, results, baselines[budget.baseline], budget.baseline)):
         comparison = compare_pair(old, result, budget.tolerance_percent)
         _pass_on(comparison, result)
@@ -83,7 +84,7 @@ def _apply(result: Result, budget: Budget, results: list[Result], baselines: Bas
 
 
 def _baseline_of(result: Result, results: list[Result], baseline: list[Result], place: Path) -> Result | None:
-    """The result to compare with. Where there is none, `result` is given the reason."""
+    """Find the baseline's result to compare with. If there is none, add a failure or a warning to `result`."""
     old = counterpart(result, baseline, results)
     if old is None and _is_unrelated(baseline, result.device, results):
         result.failures.append(
@@ -106,7 +107,7 @@ def _is_unrelated(baseline: list[Result], device: DeviceInfo, results: list[Resu
 
 
 def _pass_on(comparison: Comparison, result: Result) -> None:
-    """What a comparison found apart from its figures."""
+    """Add to the result what a comparison found apart from its figures, as warnings and failures."""
     result.warnings += [f"Against the baseline: {note}" for note in comparison.notes]
     if hot := [change.figure for change in comparison.changes if change.verdict == "throttled"]:
         result.warnings.append(f"Against the baseline, throttling leaves these unjudged: {', '.join(hot)}.")

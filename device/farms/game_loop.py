@@ -24,11 +24,12 @@ from mobilize.errors import BadInputError
 from mobilize.progress import SILENT, Progress
 
 ABI = "arm64-v8a"
-LIMIT_S = 45 * 60
+LIMIT_S = 45 * 60  # Test Lab ends a test after this long
 MAX_RECORD_BYTES = 200_000_000  # 45 minutes take about 15 MB
-ARGUMENTS, GROUP = "test-lab.yml", "mobilize"
+ARGUMENTS = "test-lab.yml"
+GROUP = "mobilize"
 RECORDS = "results_scenario_1.json"
-# MODEL-VERSION-LOCALE-ORIENTATION, and which attempt it was
+# Test Lab names a device's folder MODEL-VERSION-LOCALE-ORIENTATION, with a suffix for a rerun.
 DEVICE_FOLDER = re.compile(r".+-\d+-\w+-(portrait|landscape|default)([-_]rerun_\d+)?")
 
 
@@ -56,7 +57,7 @@ def prepare_test_lab(
     """
     path, folder = Path(suite), Path(out)
     read = Suite.read({}, path)
-    read_baselines(read, path.parent, folder)  # a missing one is found now, and not after the phones have run
+    read_baselines(read, path.parent, folder)  # reports a missing baseline before the phones have run
     cases = plan_suite(read, path.parent, progress, in_app=True)
     if (seconds := read.sustain * sum(not case.skipped for case in cases)) >= LIMIT_S:
         raise BadInputError(
@@ -70,7 +71,8 @@ def prepare_test_lab(
     for name, sign in UPLOADS.items():
         require_writable(folder / name, sign, "--out")
     built = app(ABI, progress)
-    bundles, planned = {}, []
+    bundles = {}
+    planned = []
     for case in cases:
         planned.append(own := case.without_jobs())
         if case.bundle and not case.skipped:
@@ -89,7 +91,7 @@ def prepare_test_lab(
 
 
 def _arguments(apk: Path, files: dict[str, Path]) -> str:
-    """gcloud's file of arguments. `files` has each file to upload, by its path on the phone."""
+    """Write gcloud's file of arguments. `files` has each file to upload, by its path on the phone."""
     lines = [
         f"  app: {_yaml(apk)}",
         "  other-files:",
@@ -100,7 +102,7 @@ def _arguments(apk: Path, files: dict[str, Path]) -> str:
 
 
 def _yaml(path: Path) -> str:
-    """gcloud looks for a relative path in its working folder, which may be another."""
+    """A path as a YAML string. It is made absolute, because gcloud may be run from another folder."""
     return '"' + re.sub(r"[^ !#-\[\]-~]", lambda char: f"\\U{ord(char[0]):08x}", str(path.absolute())) + '"'
 
 
@@ -134,7 +136,8 @@ def read_test_lab(
         )
     if len(plans) > 1 or len({reader.serial for reader in readers}) < len(readers):
         raise BadInputError(f"{folder} holds more than one run of Test Lab. Download each to a folder of its own.")
-    (plan,), results = plans.values(), []
+    (plan,) = plans.values()
+    results = []
     for reader, measured in returned:
         nothing = f"Test Lab returned no measurements from {reader.serial}. Its logcat may say why."
         results += measured or [case.blank_result(reader.device, reader.error or nothing) for case in plan.cases]
@@ -180,7 +183,7 @@ def _read(serial: str, record: Path | None) -> tuple[RecordReader, list[Result]]
 
 
 def _is_whole(last_line: bytes) -> bool:
-    """The app may have been ended in the middle of it."""
+    """Whether a last line without a newline is complete. Android may have ended the app in the middle of it."""
     try:
         return isinstance(json.loads(last_line), dict)
     except (ValueError, RecursionError):
@@ -188,7 +191,7 @@ def _is_whole(last_line: bytes) -> bool:
 
 
 def _require_same(plan: Plan, suite: Suite, path: Path, folder: Path, progress: Progress) -> None:
-    """Budgets may have changed since the run, and nothing else."""
+    """Refuse a suite whose bundles or settings aren't those of the plan. Its budgets may have changed."""
     cases = plan_suite(suite, path.parent, progress, in_app=True)
     changed = {
         "bundles": {case.model.sha256 for case in cases} != {case.model.sha256 for case in plan.cases},

@@ -70,7 +70,7 @@ def farm(
         serials = _serials([*earlier, *named] or read.devices)
         run = _FarmRun(read, cases, serials, folder, progress, in_app, resume=bool(earlier))
         require_room(folder, FILES, run.stems.values())
-        # The verdict goes in any case: if this run is cut short, CI must not find that of the one before.
+        # The earlier report is removed even on resuming. If this run is cut short, CI must not find the old verdict.
         stale = files_of(folder, run.unmeasured) | {folder / name for name in (JUNIT, *REPORT)}
         stems = [*run.stems.values(), *tables.file_stems(earlier_results(folder))]
         with making_way(folder, stems, lambda file: bool(earlier) and file not in stale, progress):
@@ -142,7 +142,8 @@ class _FarmRun:
         resume: bool,
     ):
         self.settings, self.cases, self.serials, self.out, self.progress = settings, cases, serials, out, progress
-        self.in_app, self.interrupted = in_app, threading.Event()
+        self.in_app = in_app
+        self.interrupted = threading.Event()
         slots = [(serial, index) for serial in serials for index in range(len(cases))]
         blanks = [cases[index].blank_result(DeviceInfo(serial=serial)) for serial, index in slots]
         self.stems = dict(zip(slots, tables.file_stems(blanks), strict=True))
@@ -153,7 +154,7 @@ class _FarmRun:
         with self.progress.task("farm", len(self.stems)) as advance, ThreadPoolExecutor(len(self.serials)) as pool:
             try:
                 futures = [pool.submit(self._run_device, serial, advance) for serial in self.serials]
-                while wait(futures, timeout=0.5).not_done:  # on Windows, Ctrl-C doesn't break a wait with no end
+                while wait(futures, timeout=0.5).not_done:  # on Windows, Ctrl-C can't interrupt an endless wait
                     pass
             except BaseException:
                 self.interrupted.set()
@@ -163,10 +164,8 @@ class _FarmRun:
     def _run_device(self, serial: str, advance: Advance) -> list[Result]:
         results = {index: kept for (own, index), kept in self.saved.items() if own == serial}
         advance(len(results))
-        info, notes = (
-            next((kept.device for kept in results.values()), DeviceInfo(serial=serial)),
-            _NotesOnly(self.progress),
-        )
+        info = next((kept.device for kept in results.values()), DeviceInfo(serial=serial))
+        notes = _NotesOnly(self.progress)
 
         def finish(index: int, result: Result) -> None:
             results[index] = result
@@ -181,7 +180,8 @@ class _FarmRun:
                     info = device.describe()
                     for index in left:
                         device.transport.pause(0)
-                        case, earlier = self.cases[index], results.values()
+                        case = self.cases[index]
+                        earlier = results.values()
                         finish(index, run_case(case, device, info, self.settings, notes, earlier, self.in_app))
             except Exception as error:  # even a bug that one phone triggers must not lose the others' results
                 log.debug("%s", serial, exc_info=True)
@@ -193,6 +193,7 @@ class _FarmRun:
         return [results[index] for index in sorted(results)]
 
     def _saved_result(self, serial: str, index: int) -> Result | None:
+        """The result that an earlier run saved for this device and case, if it finished and is still valid."""
         case = self.cases[index]
         with suppress(BadInputError):
             result = read_results(saved_result(self.out, self.stems[serial, index]))[0]

@@ -24,21 +24,21 @@ BY_LENGTH = ("min_decode_tps", "min_prefill_tps", "max_first_token_s")
 
 
 def _by_length(kind: Any) -> BeforeValidator:
-    """A validator for one value of a kind, or a table of them by prompt length."""
+    """A validator that takes either one value of the type `kind`, or a table of them by prompt length."""
     one: TypeAdapter[Any] = TypeAdapter(kind | None)
     table: TypeAdapter[Any] = TypeAdapter(Annotated[dict[Prompt, kind], Field(min_length=1)])
 
     def read(value: object) -> Any:
         try:
             return (table if isinstance(value, dict) else one).validate_python(value)
-        except ValidationError as error:  # as a union's error, it would come once for each of the two forms
+        except ValidationError as error:  # a union of the two forms would report an error for each
             raise ValueError(error.errors()[0]["msg"].removeprefix("Value error, ")) from error
 
     return BeforeValidator(read)
 
 
 def _percent(value: object) -> float:
-    """A bare 80 is refused, since 1 could then be either 1% or all."""
+    """Read a share, written as 80% or 0.8, in percent. A bare 80 is refused, since 1 could then be 1% or all."""
     text = str(value).strip()
     with suppress(ValueError, ArithmeticError):
         if 0 <= (percent := Decimal(text.removesuffix("%")) * (1 if text.endswith("%") else 100)) <= 100:
@@ -106,7 +106,10 @@ class Suite(BenchSettings, frozen=True):
         return Budget().model_copy(update=values)
 
     def _in_tokens(self, budget: Budget, key: str, setup: Setup, name: str) -> dict[int, float]:
-        """A key's limits by the lengths that it names. Where two names are one length, the stricter limit holds."""
+        """A budget's table for `key`, with its prompt lengths in tokens. Empty if the key holds no table.
+
+        If two entries come to the same length, as `full` and `100%` do, the stricter limit holds.
+        """
         table: Limit = getattr(budget, key)
         limits: dict[int, float] = {}
         for prompt, limit in table.items() if isinstance(table, dict) else ():
@@ -125,7 +128,10 @@ def limit_at(limit: Limit, prompt: int) -> float | None:
 
 
 def matches(pattern: str, names: Iterable[str | None]) -> bool:
-    """A glob, in any letter case. `-`, `_` and a space are equal, because adb lists SM-A546B as SM_A546B."""
+    """Whether a glob matches any of the names, in any letter case.
+
+    `-`, `_` and a space count as equal, because adb lists SM-A546B as SM_A546B.
+    """
 
     def plain(text: str) -> str:
         return re.sub(r"[-_ ]", " ", text.strip().lower()).replace("[", "[[]")

@@ -16,7 +16,7 @@ from mobilize.errors import BadInputError
 
 TOLERANCE_PERCENT = 5.0
 ENOUGH_RUNS = 3
-FEW_RUNS_PERCENT = 25.0  # with fewer, the spread is unknown, so only a large change counts
+FEW_RUNS_PERCENT = 25.0  # with fewer runs the spread is unknown, so only a change above this counts
 LEAST_CHANGE = {"s": 0.02, "bytes": 8e6, "tok/s": 0.0}  # smaller changes are scheduling noise
 NO_ACCURACY = "so accuracy isn't compared."
 
@@ -38,7 +38,7 @@ class Change:
 
 @dataclass
 class Comparison:
-    """One new result against its counterpart. With `mismatches`, they measured different things and aren't judged."""
+    """A new result against the old one. If there are `mismatches`, the two measured different things."""
 
     name: str
     changes: list[Change] = field(default_factory=list)
@@ -156,7 +156,10 @@ def compare_pair(old: Result, new: Result, tolerance_percent: float) -> Comparis
 
 
 def _accuracy_change(old: Accuracy, new: Accuracy, tolerance_percent: float) -> Change:
-    """Any change to a model flips some close answers both ways, so McNemar's test judges those that flipped."""
+    """Judge a change in accuracy, with McNemar's test on the tasks whose outcome flipped.
+
+    Any change to a model flips some close answers in both directions, so a small net change is noise.
+    """
     pairs = zip(old.replies, new.replies, strict=False)
     flips = sum((a.outcome == "correct") != (b.outcome == "correct") for a, b in pairs)
     net = abs(new.correct - old.correct)
@@ -191,7 +194,8 @@ def _changes(old: Result, new: Result, tolerance_percent: float) -> Iterator[Cha
         yield judged("warm load", "s", old.load.warm_s, new.load.warm_s)
     earlier, twice = old.memory, new.memory.gpu_resident_bytes
     if earlier.gpu_bytes and earlier.gpu_resident_bytes is None and twice and new.memory.gpu_bytes:
-        # Version 0.1.0 didn't record what the driver counts twice. The phone is the same, so the share is too.
+        # A result from version 0.1.0 lacks the GPU memory that is also counted as resident. Both runs are from the same
+        # kind of phone, so take the new run's share for it.
         earlier = earlier.model_copy(update={"gpu_resident_bytes": earlier.gpu_bytes * twice // new.memory.gpu_bytes})
     if (before := earlier.total_bytes) and (after := new.memory.total_bytes):
         yield judged("peak memory", "bytes", Spread.of([before]), Spread.of([after]))

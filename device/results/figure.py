@@ -1,4 +1,4 @@
-"""A figure as a farm judged it."""
+"""A figure with the verdict that a farm's budgets and baseline gave it."""
 
 import math
 from typing import Literal
@@ -25,7 +25,7 @@ class Figure(BaseModel, frozen=True, allow_inf_nan=False):
 
     @property
     def spare(self) -> float | None:
-        """The share of the budget that is left over. A figure that is unknown misses its budget."""
+        """The share of the budget that is left over. It is negative for a miss, and an unknown value is a miss."""
         return self._lead_over(self.budget)
 
     @property

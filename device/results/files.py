@@ -32,7 +32,10 @@ def write_results(results: Iterable[Result], folder: Path, name: str = FILE_NAME
 
 
 def _as_json(result: Result) -> str:
-    """Indented, apart from the timeline. That is nearly all of the bytes, and pydantic writes it ten times as fast."""
+    """A result as indented JSON, with its timeline on one line.
+
+    The timeline is nearly all of the bytes, and pydantic writes it ten times as fast as `json` does.
+    """
     readable = json.dumps(result.model_dump(mode="json", exclude={"timeline"}), indent=1).removesuffix("\n}")
     timeline = re.sub(r"[^ -~]", lambda char: json.dumps(char[0])[1:-1], result.timeline.model_dump_json())
     return f'{readable},\n "timeline": {timeline}\n}}'

@@ -1,4 +1,8 @@
-"""The folder of `--out`: which of its files are a run's, and making way for the next run."""
+"""The folder of `--out`: which of its files belong to a run, and making way for the next run.
+
+A file's *sign* is how its content begins, which tells mobilize's files from a user's of the same name. A result's
+*stem* is the name of its own files, such as its trace, without their folder and extension.
+"""
 
 import hashlib
 import re
@@ -29,13 +33,13 @@ SIGNS = {
     STATE: begins_with(rb'\{\s*"schema": ?\d+,\s*"devices": ?\[[^\]{]*(\]|\Z)'),
     FILE_NAME: begins_with(rb'\{\s*"schema": ?\d+,\s*"results": ?\['),
 }
-# A result's own files, with a place for its stem
+# A result's own files. The braces take its stem.
 ATTACHMENTS = {"trace": "traces/{}.pftrace", "system trace": "traces/{}.system.pftrace", "log": "logs/{}.log"}
-RUNS = "runs"  # a farm's results, each as it finished
+RUNS = "runs"  # the folder where a farm saves each result as soon as it has finished
 
 
 def make_output_folder(out: Path) -> None:
-    """Finds out now, and not after the measurements, that the results can't be saved."""
+    """Make the folder and check that it can be written, so that a fault shows before anything is measured."""
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -48,7 +52,7 @@ def make_output_folder(out: Path) -> None:
 
 
 def require_room(out: Path, names: Collection[str], stems: Iterable[str] = ()) -> None:
-    """Make the folder, and refuse it if a user's file is where the files `names` or those of `stems` would go."""
+    """Make the folder, and refuse it if a user's file is in the way of the files `names` or of those of `stems`."""
     make_output_folder(out)
     for name in names:
         require_writable(out / name, SIGNS[name], "--out")
@@ -56,7 +60,7 @@ def require_room(out: Path, names: Collection[str], stems: Iterable[str] = ()) -
     for name in ("traces", "logs", *[RUNS] * (STATE in names), *[EARLIER] * holds_run):
         require_folder(out / name, "--out")
     for stem in stems:
-        # A log or a trace has no sign of its own, and counts as mobilize's beside the rest of a run.
+        # A log or a trace has no sign, so it counts as mobilize's only if the folder holds a run.
         for file in _attachments(out, stem):
             require_writable(file, lambda _: holds_run, "--out")
         if STATE in names:
@@ -69,7 +73,7 @@ def saved_result(out: Path, stem: str) -> Path:
 
 
 def files_of(out: Path, stems: Iterable[str]) -> set[Path]:
-    """Where each of these results has its own files, if it has them."""
+    """The paths at which the results with these stems would have their own files."""
     return {file for stem in stems for file in (*_attachments(out, stem), saved_result(out, stem))}
 
 
@@ -95,10 +99,10 @@ def holding(out: Path, progress: Progress) -> Iterator[None]:
 
 @contextmanager
 def making_way(out: Path, stems: Iterable[str], stays: Callable[[Path], bool], progress: Progress) -> Iterator[None]:
-    """Keep the whole of the run that is in the folder, and then remove those of its files that don't stay.
+    """Keep a copy of the folder's run under `earlier/`, and remove each of its files for which `stays` is false.
 
-    `stems` are those of its results and of the new ones. The files that tell that there is a run go last, so a
-    command that follows a killed one still knows the rest as mobilize's.
+    `stems` are those of the old results and of the new ones. The files that have a sign are removed last. If this
+    command is killed, the next can then still tell that the logs and traces are mobilize's.
     """
     files = _run_files(out, stems)
     with keeping(out, files, progress):
@@ -111,7 +115,7 @@ def making_way(out: Path, stems: Iterable[str], stays: Callable[[Path], bool], p
 
 
 class Checkpoint:
-    """A benchmark's results so far, in a folder of their own under `out`, in case it is killed before its report."""
+    """Saves a benchmark's results so far in a folder under `out`, in case it is killed before its report."""
 
     def __init__(self, out: Path | None) -> None:
         self._folder = out and out / f"unfinished-{secrets.token_hex(4)}"
@@ -126,6 +130,7 @@ class Checkpoint:
 
 
 def _own(out: Path, names: Iterable[str]) -> list[Path]:
+    """Those of these files that exist and have mobilize's sign."""
     return [out / name for name in names if is_own(out / name, SIGNS[name])]
 
 
@@ -134,11 +139,13 @@ def _attachments(out: Path, stem: str) -> list[Path]:
 
 
 def _run_files(out: Path, stems: Iterable[str]) -> list[Path]:
+    """All the files of the run that is in the folder, with those that have a sign at the end."""
     if not (main := _own(out, SIGNS)):
         return []
     saved = [file for file in sorted(out.glob(f"{RUNS}/*/{FILE_NAME}")) if is_own(file, SIGNS[FILE_NAME])]
     page = (out / PAGE).read_text("utf-8", "replace") if out / PAGE in main else ""
-    linked = re.findall(r'href="traces/([\w.-]+)\.pftrace"', page)  # its result.json may have been taken away
+    # The page's links name the results too, in case the user has moved result.json away.
+    linked = re.findall(r'href="traces/([\w.-]+)\.pftrace"', page)
     known = {*stems, *linked, *(file.parent.name for file in saved)}
     attached = sorted({file for stem in known for file in _attachments(out, stem) if is_plain_file(file)})
     return [*saved, *attached, *main]

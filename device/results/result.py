@@ -67,7 +67,7 @@ class RuntimeInfo(Record):
 
 class TaskSetup(Record):
     sha256: str  # of the questions and their answers
-    think: bool | None  # None is the bundle's own, as for the temperature
+    think: bool | None  # None is the bundle's default, here and for the temperature
     max_tokens: int
     temperature: float | None
 
@@ -80,7 +80,7 @@ class Setup(Record):
     context: int | None
     prompts: list[int]
     decode_tokens: int
-    process: Literal["shell", "app"] = "shell"  # Android gives the two other cores and other limits on memory
+    process: Literal["shell", "app"] = "shell"  # Android gives an app other cores and less memory than a shell
     tasks: TaskSetup | None = None
 
 
@@ -151,7 +151,7 @@ class Memory(Record):
 
     @property
     def total_bytes(self) -> int | None:
-        """A phone's GPU has no memory of its own, so what it holds comes out of the same RAM."""
+        """The peak with the GPU's memory, counted once. A phone's GPU takes its memory from the same RAM."""
         if self.peak_bytes is None:
             return None
         gpu = self.gpu_bytes or 0
@@ -175,7 +175,7 @@ class Answer(Record):
 
     @property
     def answered(self) -> bool:
-        """A reply that never closes its thought has no text, and is no answer."""
+        """Whether the reply finished with some text. One that never closes its thought has none."""
         return self.ending == "finished" and bool(self.text.strip())
 
 
@@ -217,7 +217,7 @@ class Accuracy(Record):
 
 class TimedReply(Record):
     text: str
-    tokens: int  # after its first chunk
+    tokens: int  # those after the reply's first chunk, where the timing starts
     seconds: Positive
 
 

@@ -51,7 +51,7 @@ class Compiler:
         return self.library(name, "-w", "-Wl,--version-script=stub.map", "stub.c").name
 
     def bionic_stubs(self, *sources: Path, version: str = "") -> list[str]:
-        """libc.so and libdl.so, with the functions on the lines of these files that begin with LIBC and LIBDL."""
+        """Make stubs of libc.so and libdl.so, from the declarations in `sources` that begin with LIBC and LIBDL."""
         text = "".join(source.read_text(encoding="utf-8") for source in sources)
         functions = {
             name: re.findall(rf"^{name.upper()} [^(]*?(\w+)\(", text, re.MULTILINE) for name in ("libc", "libdl")
@@ -62,7 +62,10 @@ class Compiler:
 def built(
     folder: Path, target: str, sources: Iterable[Path], build: Callable[[Compiler], Path], prefix: str = ""
 ) -> Path:
-    """A binary in `folder`, named by a hash of its sources. A wheel holds them all; a checkout builds what changed."""
+    """The path of a binary in `folder`, which `build` makes unless it is there.
+
+    Its name holds a hash of its sources. A wheel comes with every binary, and a checkout builds those that changed.
+    """
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sorted([*sources, SOURCE / "build.py"])))
     binary = folder / f"{prefix}{target}.{digest.hexdigest()[:12]}"
     if not binary.exists():

@@ -24,8 +24,8 @@ from mobilize.device.runner.job import Event, clean_reason
 from mobilize.errors import PlatformError
 
 SLOTS = 8  # for conversations, in the worker
-MAX_POSTED = 8  # a job remembers 16 steps
-END_OF_TEXT = "\udcff"  # is sent as the byte 0xFF
+MAX_POSTED = 8  # steps that nobody has waited for. A RunnerJob can follow only its last 16.
+END_OF_TEXT = "\udcff"  # separates texts in one field. It is sent as the byte 0xFF, which UTF-8 doesn't use.
 
 
 class Steps(Protocol):
@@ -41,7 +41,10 @@ class Steps(Protocol):
 
 
 class DeviceEngine(ChatEngine):
-    """`path` is on the device. A benchmark loads one engine several times, each time in a new job."""
+    """A model that runs in the worker. `path` is the bundle's on the device.
+
+    A benchmark loads one engine several times, each time in a new job.
+    """
 
     one_chat_at_a_time = True
     limit_s = 0.0  # if set, the device cancels a reply that takes longer
@@ -56,8 +59,14 @@ class DeviceEngine(ChatEngine):
         self._posted: deque[int] = deque()  # the steps that nobody has waited for yet
 
     def load(self, job: Steps, cache: str, decode_tokens: int = 0) -> None:
-        """`cache` is a folder on the device for the weight cache."""
-        self.job, self.device, self.streaming, self.slots = job, job.serial, None, {}
+        """Load the model in `job`, and forget the job before. `cache` is a folder on the device for the weight cache.
+
+        work.c's `load` explains `decode_tokens`.
+        """
+        self.job = job
+        self.device = job.serial
+        self.streaming = None
+        self.slots = {}
         for chat in self.chats:
             chat.release()
         self.prefix_cache.forget()
@@ -67,15 +76,15 @@ class DeviceEngine(ChatEngine):
         job.step("load", self.path, cache, self.backend, *limits)
 
     def events(self, verb: str, *arguments: object) -> Iterator[Event]:
-        """Run a step. Each event gets its time by `clock` as `at`."""
+        """Run a step and yield its events. Each gets the key `at`, which is its time by `clock`."""
         self.post(verb, *arguments)
         number = self._posted.pop()
         self._await_posted()
         yield from self._timed(number)
 
     def post(self, verb: str, *arguments: object) -> None:
-        """Send a step without waiting, which saves a round trip. If it fails, the next step that is run says so."""
-        if self.streaming:  # the worker would take this step for a cancel
+        """Send a step without waiting, which saves a round trip. If it fails, the next call of `events` raises."""
+        if self.streaming:  # the worker would cancel the running reply when this step arrives
             self.streaming.read_ahead()
         if len(self._posted) >= MAX_POSTED:
             self._await_posted()
@@ -83,10 +92,12 @@ class DeviceEngine(ChatEngine):
 
     def _await_posted(self) -> None:
         while self._posted:
-            if not self.job.has_passed(number := self._posted.popleft()):  # a benchmark runs steps of its own
+            # A benchmark also runs steps directly on the job, which skips the events of earlier ones.
+            if not self.job.has_passed(number := self._posted.popleft()):
                 list(self._timed(number))
 
     def _timed(self, number: int) -> Iterator[Event]:
+        """Yield a step's events with `at`. That clock runs only during steps, so the link's delays aren't in it."""
         origin_s = None
         for event in self.job.follow(number):
             origin_s = event["us"] / 1e6 - self._busy_s if origin_s is None else origin_s
@@ -108,7 +119,8 @@ class DeviceEngine(ChatEngine):
         return [event["text"] for event in self.results("text", "detokenize", joined)]
 
     def converse(self, setup: ChatSetup, history: Sequence[Message] = ()) -> Conversation:
-        sampler, seed = setup.sampler, secrets.randbits(31) if setup.seed is None else setup.seed
+        sampler = setup.sampler
+        seed = secrets.randbits(31) if setup.seed is None else setup.seed
         fractions = (max(1, _millionths(value)) for value in (sampler.top_p, sampler.temperature))
         lists = (json.dumps(items) if items else "" for items in (history, setup.tools))
         form = _switch(setup.think), setup.template, int(setup.constrained), int(setup.drafts), int(setup.streams_calls)
@@ -117,13 +129,16 @@ class DeviceEngine(ChatEngine):
 
 class _DeviceConversation(Conversation):
     def __init__(self, engine: DeviceEngine, verb: str, *arguments: object) -> None:
-        self._engine, self._slot, self._tokens = engine, min({*range(SLOTS)} - engine.slots.keys()), 0
+        self._engine = engine
+        self._slot = min({*range(SLOTS)} - engine.slots.keys())
+        self._tokens = 0
         self._ahead: deque[Event] = deque()
         engine.post(verb, self._slot, *arguments)
         engine.slots[self._slot] = self
 
     def send(self, message: Message, decoding: Decoding) -> Iterator[Piece]:
-        engine, (kind, constraint) = self._engine, decoding.constraint or ("", "")
+        engine = self._engine
+        kind, constraint = decoding.constraint or ("", "")
         limits = _switch(decoding.think), decoding.budget, decoding.max_tokens, math.ceil(engine.limit_s * 1000)
         tokens = "-" if decoding.suppressed is None else _listed(decoding.suppressed), 0
         if decoding.forced is not None:
@@ -144,7 +159,7 @@ class _DeviceConversation(Conversation):
             raise RefusedError(f"LiteRT-LM can't answer on {engine.job.serial}", clean_reason(reason))
 
     def read_ahead(self) -> None:
-        """Let the reply run to its end, and keep it for `send`."""
+        """Let the running reply go to its end, and keep its events for `send` to yield."""
         self._engine.streaming = None
         self._ahead.extend(self._events)
 
@@ -158,14 +173,14 @@ class _DeviceConversation(Conversation):
         return _DeviceConversation(self._engine, "clone", self._slot)
 
     def close(self) -> None:
-        """Doesn't wait. The step cancels a reply that is running."""
+        """Free the conversation without waiting for the worker. That also cancels its reply, if one is running."""
         engine = self._engine
         if engine.slots.get(self._slot) is self:
             del engine.slots[self._slot]
             if engine.streaming is self:
                 engine.streaming = None
             elif engine.streaming:
-                return  # the worker frees it when its slot is used again
+                return  # a step would cancel the other reply. The worker frees this one when its slot is reused.
             with suppress(PlatformError):  # if the device is lost, the next step says so
                 engine.post("close", self._slot)
 

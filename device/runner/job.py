@@ -26,7 +26,7 @@ WATCHER_SILENCE_S = 30.0  # the watcher writes 20 times a second, so this long a
 STOP_S = 10.0
 SIGKILL = 9  # Android's number, whatever the host's is
 ROUTINE = re.compile(r"[IW]\d{4} |INFO|VERBOSE|WARNING", re.IGNORECASE)
-BACKGROUND = {"memory", "sensor", "idle", "start"}
+BACKGROUND = {"memory", "sensor", "idle", "start"}  # the kinds of event that belong to no step
 OUT_OF_MEMORY = {  # by the watcher's reason
     "floor": "was stopped because the phone ran out of memory, before Android would end its apps",
     "thrashing": "was stopped because the phone ran out of memory, and kept reading the weights from storage again",
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 class RunnerVanishedError(PlatformError):
-    """The watcher ended without a word, as it does when adbd restarts."""
+    """The watcher stopped writing without an `exit` event, as it does when adbd restarts."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,8 @@ class RunnerJob:
         self.peak_rss = 0
         self.log = ""
         self._pending: deque[Event] = deque()
-        self._offset, self._last_event = 0, time.monotonic()
+        self._offset = 0
+        self._last_event = time.monotonic()
         self._verbs: deque[str] = deque(maxlen=16)  # of the latest steps
         self._sent = self._begun = 0  # the steps sent, and those that the worker has been seen to begin
 
@@ -117,7 +118,7 @@ class RunnerJob:
         return self._begun > number
 
     def follow(self, number: int, poll_s: float = 1.0) -> Iterator[Event]:
-        """The events of one step, up to `done`."""
+        """Yield the events of one step, up to its `done`. Raises if the step fails or the process ends."""
         verb = self._verbs[number - self._sent]
         for event in self._events(poll_s):
             if event["kind"] == "exit":
@@ -158,11 +159,13 @@ class RunnerJob:
                 )
 
     def read_events(self) -> None:
+        """Fetch the events that are new, queue the worker's for `follow`, and pass all of them to the listener."""
         data = self.link.read(f"{self.folder}/events", self._offset)
         data = data[: data.rfind(b"\n") + 1]  # the last line may still be arriving
         if not data:
             return
-        self._offset, self._last_event = self._offset + len(data), time.monotonic()
+        self._offset = self._offset + len(data)
+        self._last_event = time.monotonic()
         try:
             events = [json.loads(line.decode(errors="replace")) for line in data.split(b"\n")[:-1]]
         except ValueError as error:  # going on would lose a part of a reply, or of a measurement
@@ -215,7 +218,7 @@ def exit_error(process: str, ending: Event, peak_rss: int, timeout_s: float, abo
 
 
 def encode_step(verb: str, *arguments: object) -> bytes:
-    """A line of ASCII, as steps.c reads it."""
+    """Encode a step as the line of ASCII that steps.c reads."""
     fields = (quote(str(field), _UNESCAPED, errors="surrogateescape") for field in (verb, *arguments))
     return ("\t".join(fields) + "\n").encode()
 

@@ -17,7 +17,7 @@ from mobilize.progress import SILENT, Progress
 
 SETTING = "MOBILIZE_ANDROID_RUNTIME"
 
-# Of liblitert-lm.so in the litert-lm-api wheel for each ABI.
+# The hash of liblitert-lm.so in the litert-lm-api wheel for each ABI.
 SHA256 = {
     "arm64-v8a": "a05484176667cb2e4c9168ce3b771787a93ce662e01d9876cd9e993975851ab4",
     "x86_64": "b6a3309b38b4ea54f8f2c3ff6a12d280be4bb00ce174c05cef4e00e4cbe74fd2",
@@ -25,7 +25,10 @@ SHA256 = {
 
 
 def android_library(abi: str, progress: Progress = SILENT) -> Path:
-    """The library for one ABI. MOBILIZE_ANDROID_RUNTIME names a wheel, or a folder of them, to use with no network."""
+    """Fetch the library for one ABI, unless it is cached, and return its path.
+
+    With no network, MOBILIZE_ANDROID_RUNTIME names the wheel to take it from, or a folder of wheels.
+    """
     library = cache_dir("android") / f"liblitert-lm-{RUNTIME_VERSION}-{abi}.so"
     with FileLock(f"{library}.lock"):
         if library.exists() and sha256_file(library) == SHA256[abi]:

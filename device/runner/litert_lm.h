@@ -122,7 +122,8 @@ enum { API_MAJOR = 1, API_MINOR = 1 };
 #endif
 LITERT_LM_FUNCTIONS(DECLARE)
 
-/* Ask this before any other call. Other releases have functions of the same names that take other arguments. */
+/* Checks the library's version. Call it first: other releases have functions of the same names that take other
+   arguments. */
 static bool is_known_runtime(void) {
     int major = 0, minor = 0, patch = 0;
     return !litert_lm_get_api_version(&major, &minor, &patch) && major == API_MAJOR && minor == API_MINOR;
@@ -150,8 +151,9 @@ static int set_thinking(int (*set)(Handle, Handle), Handle target, int think, in
     return failed;
 }
 
-/* `history` and `tools` are JSON arrays, or empty. The drafter's switch is always set, because otherwise it is on from
-   the time that any conversation has loaded the drafter. The caller deletes `*config`, even after a failure. */
+/* Makes a conversation's config. `history` and `tools` are JSON arrays, or empty. The drafter's switch is always set,
+   because it defaults to on once any conversation has loaded the drafter. The caller deletes `*config`, even after a
+   failure. */
 static int configure_conversation(const char *history, const char *tools, int top_k, float top_p, float temperature,
                                   int seed, bool drafts, Handle *config) {
     Handle sampler = NULL, session = NULL;
@@ -171,7 +173,7 @@ static int configure_conversation(const char *history, const char *tools, int to
     return failed;
 }
 
-/* A limit of 0 is no limit. The caller deletes `*options`, even after a failure. */
+/* Makes a reply's options. A limit of 0 is no limit. The caller deletes `*options`, even after a failure. */
 static int configure_reply(int think, int thought_tokens, int reply_tokens, Handle *options) {
     return litert_lm_conversation_optional_args_create(options) ||
            set_thinking(litert_lm_conversation_optional_args_set_thinking_config, *options, think, thought_tokens) ||
@@ -190,7 +192,7 @@ static int set_penalties(Handle options, float repetition, float presence, float
     return failed;
 }
 
-/* These tokens are suppressed in place of those that the bundle lists. */
+/* Suppresses these tokens in place of those that the bundle lists. */
 static int set_suppressed(Handle options, const int *ids, size_t count) {
     Handle config = NULL;
     int failed = litert_lm_suppress_tokens_config_create(&config) ||
@@ -200,8 +202,8 @@ static int set_suppressed(Handle options, const int *ids, size_t count) {
     return failed;
 }
 
-/* The tokens in a conversation's cache, or 0 if it has failed. After a reply with a thought has ended, the runtime is
-   still feeding that turn again, as the template renders it. */
+/* Counts the tokens in a conversation's cache, or gives 0 if the conversation has failed. It waits first, because
+   after a reply with a thought, the runtime prefills that turn again as the template renders it. */
 static size_t count_tokens(Handle conversation) {
     size_t count = 0;
     litert_lm_conversation_wait_until_done(conversation);

@@ -14,11 +14,14 @@ from mobilize.device.runner.job import Event, Runner, RunnerJob
 from mobilize.errors import PlatformError
 
 HANG_S = 900
-IDLE_S = 4 * 3600  # after which the phone gets its memory back
+IDLE_S = 4 * 3600  # a worker that is idle for this long exits, which gives the phone its memory back
 
 
 class ChannelJob(RunnerJob):
-    """Only the watcher's record is a file. It is read when the channel has ended, to learn why."""
+    """A job whose steps and events go over a channel.
+
+    Only the watcher's events go to a file, which is read after the channel has ended, to learn why it did.
+    """
 
     def __init__(self, runner: Runner) -> None:
         super().__init__(runner, [*runner.worker(IDLE_S), "--channel"], HANG_S, ["--brief"])
@@ -28,7 +31,7 @@ class ChannelJob(RunnerJob):
     def __enter__(self) -> Self:
         self._channel = self.link.open_channel(self.command, self.folder)
         try:
-            next(self._events(0))  # adbd's terminal is raw by the time that the worker is ready
+            next(self._events(0))  # wait for `ready`: until then, adbd's terminal may still alter what is sent
         except BaseException:
             self.__exit__()
             raise
@@ -38,7 +41,7 @@ class ChannelJob(RunnerJob):
         try:
             if self.failure is None:
                 super().__exit__()
-            else:  # a watcher that is still there ends its worker when its record is gone
+            else:  # if the watcher is still running, it ends the worker once the job's folder is gone
                 with suppress(PlatformError):
                     self.link.remove(self.folder)
         finally:
@@ -77,7 +80,10 @@ class ChannelJob(RunnerJob):
 
 
 class LiveEngine(DeviceEngine):
-    """`loading` gives the folder of the weight cache, for the time that a load takes."""
+    """An engine that starts its own worker, and starts another if that one is lost.
+
+    `loading` gives a context that yields the weight cache's folder. The bundle is loaded inside it.
+    """
 
     job: ChannelJob
 
@@ -117,6 +123,9 @@ class LiveEngine(DeviceEngine):
             self._stop()
 
     def _stop(self) -> None:
-        running, self._running, self.slots, self.streaming = self._running, None, {}, None
+        running = self._running
+        self._running = None
+        self.slots = {}
+        self.streaming = None
         if running:
             running.close()

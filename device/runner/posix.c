@@ -1,4 +1,4 @@
-/* The system on Android, Linux and macOS. */
+/* The system's calls of runner.h, for Android, Linux and macOS. */
 #ifdef __ANDROID__
 #include "bionic.h"
 #else
@@ -43,7 +43,7 @@ static int64_t clock_us(int clock) {
 int64_t now_us(void) { return clock_us(CLOCK); }
 
 int64_t slept_us(void) {
-    for (;;) { /* again, if this thread was put aside between the readings */
+    for (;;) { /* read both clocks again if this thread was descheduled between them */
         int64_t before = clock_us(AWAKE_CLOCK), now = now_us();
         if (clock_us(AWAKE_CLOCK) - before < 1000) return now > before ? now - before : 0;
     }
@@ -122,7 +122,7 @@ int append(const char *piece, const char *file) {
     return size < 0;
 }
 
-/* Each step can be undone, so a change to any one word always changes the result. */
+/* Adds a word to a checksum. Each operation is invertible, so a change to any one word always changes the result. */
 static uint64_t mix(uint64_t sum, uint64_t word) {
     sum = (sum ^ word) * 0x9e3779b97f4a7c15u;
     return sum << 31 | sum >> 33;
@@ -140,7 +140,10 @@ int checksum(const char *name) {
         }
         total += (uint64_t)size;
     }
-    if (size < 0) return perror(name), 1;
+    if (size < 0) {
+        perror(name);
+        return 1;
+    }
     close(file);
     unsigned long long sum = mix(mix(mix(mix(0, lanes[0]), lanes[1]), lanes[2]), lanes[3]);
     size = snprintf(block.bytes, sizeof block, "%016llx %llu %s\n", sum, (unsigned long long)total, name);
@@ -200,7 +203,7 @@ Memory child_memory(void) {
 
 const char *child_cores(void) { return ""; }
 #else
-/* A file in /proc, whose name may hold %d for the child. The text lasts until the next call. */
+/* Reads a file in /proc. A %d in `pattern` stands for the child's id. The text lasts until the next call. */
 static char *read_proc(const char *pattern) {
     static char name[32], text[8192];
     snprintf(name, sizeof name, pattern, child);
@@ -230,7 +233,7 @@ const char *child_cores(void) {
 }
 #endif
 
-/* Only a phone needs this. A computer's own out-of-memory killer chooses the child. */
+/* Reads how short of memory a phone is. On a computer it is unknown, since the kernel's own killer ends the child. */
 Pressure memory_pressure(void) {
     Pressure pressure = {UNKNOWN, UNKNOWN, UNKNOWN};
 #ifdef __ANDROID__
@@ -245,7 +248,7 @@ Pressure memory_pressure(void) {
 #ifdef RUNNER_IN_APP
 void adopt(int pid) { child = pid; }
 
-/* Not through read_proc, whose buffer the thread that samples is using. */
+/* Reads the peak resident memory. It can't use read_proc, whose buffer belongs to the sampling thread. */
 int64_t child_peak(void) {
     char status[8192];
     int64_t size = read_file("/proc/self/status", status, sizeof status - 1);

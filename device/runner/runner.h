@@ -19,7 +19,8 @@ typedef struct {
     int64_t code, signal, peak_rss;
 } Exit;
 
-/* The system. There is one child at most, and file names are relative to the job's folder. */
+/* posix.c or windows.c: the system's calls. The watcher has one child at most. File names are relative to the job's
+   folder. */
 int64_t now_us(void);
 int64_t slept_us(void); /* how much of now_us the system spent suspended */
 void sleep_ms(int ms);
@@ -44,7 +45,8 @@ void kill_child(void);
 Memory child_memory(void);
 const char *child_cores(void); /* those it may run on, as in "0-3,7"; empty if unknown */
 Pressure memory_pressure(void);
-void adopt(int pid); /* these two are for the app, where the process to measure is this one */
+/* Only in the app, where the worker measures itself: `adopt` makes this process count as the child. */
+void adopt(int pid);
 int64_t child_peak(void);
 
 /* text.c: strings, and events, which are lines of JSON that the host reads. */
@@ -68,14 +70,14 @@ size_t emit_to(Event *event, void (*write)(const char *line, size_t size));
 /* steps.c: how the worker gets its steps and reports on them, through files or through the channel. */
 #define MAX_FIELDS 16
 void use_channel(void);
-bool step_waits(int wait_ms); /* also true once the host has gone */
+bool step_waits(int wait_ms); /* waits for a step; true if one has come, or if the host has gone */
 int take_step(char **field);  /* returns the number of fields, or 0 if the host has gone */
 void report(Event *event);
-void rest(void); /* between steps */
+void rest(void); /* call between steps: drops the last step's text, and shows the watcher that the worker lives */
 
 int run(int argc, char **argv);
 int watch(int64_t silence_s, char **sensors, char **command, bool brief);
-void watch_self(int pid, char **sensors); /* only samples, on threads of their own */
+void watch_self(int pid, char **sensors); /* in the app: starts threads that sample memory and the sensors */
 int work(int64_t idle_s);
 int append(const char *piece, const char *file);
 int checksum(const char *name);

@@ -1,8 +1,8 @@
 /* How the worker gets its steps and reports on them.
 
    A step is a line: a verb and its arguments, separated by tabs, with %XX for any byte that isn't printable ASCII. A
-   benchmark writes each to a file, 0.step, 1.step and so on, and reads the file `events`, so that it outlives the link.
-   A chat uses the channel for both, and ends with the link. */
+   benchmark writes each step to a file (0.step, 1.step and so on) and reads the file `events`, so its worker outlives
+   the link. A chat sends steps and gets events through the channel, and its worker ends with the link. */
 #include "runner.h"
 
 #define FILE_POLL_MS 20
@@ -11,8 +11,9 @@
 
 static bool on_channel, host_gone;
 static _Atomic bool working;
-static Text input; /* from the start of the step that was taken last */
-static size_t taken, searched;
+static Text input;      /* the bytes received, from the start of the step that was taken last */
+static size_t taken;    /* the bytes of `input` that belong to that step */
+static size_t searched; /* the bytes of `input` that have been searched for the end of a step */
 static int64_t step_number;
 
 /* Shows the host that the link works while a step gives no other event. */
@@ -33,7 +34,7 @@ void use_channel(void) {
     start_thread(tick);
 }
 
-/* The watcher takes a worker for hung if it writes nothing to `events`. */
+/* Writes an `idle` event now and then, because the watcher kills a worker that writes nothing to `events`. */
 static void show_life(void) {
     static _Atomic int64_t last_us;
     if (now_us() - last_us < ALIVE_PERIOD_US * (on_channel ? 10 : 1)) return;
@@ -50,11 +51,13 @@ void report(Event *event) {
 void rest(void) {
     working = false;
     for (size_t i = taken; i < input.size; i++) input.line[i - taken] = input.line[i];
-    input.size -= taken, searched -= taken, taken = 0;
+    input.size -= taken;
+    searched -= taken;
+    taken = 0;
     show_life();
 }
 
-/* A file that is still arriving doesn't end in a newline yet, so it is never run early. */
+/* Adds the next step's file to `input` if it is complete. One that is still arriving has no newline at its end. */
 static void read_step_file(void) {
     char name[40];
     char *end = format_number(name, step_number);
@@ -63,7 +66,10 @@ static void read_step_file(void) {
     if (size <= 0) return;
     char *text = allocate((size_t)size);
     size = read_file(name, text, (size_t)size);
-    if (size > 0 && text[size - 1] == '\n') add_bytes(&input, text, (size_t)size), step_number++;
+    if (size > 0 && text[size - 1] == '\n') {
+        add_bytes(&input, text, (size_t)size);
+        step_number++;
+    }
     release(text);
 }
 
@@ -79,7 +85,7 @@ bool step_waits(int wait_ms) {
         if (!size) return false;
         size_t kept = 0;
         for (int64_t i = 0; i < size; i++) {
-            if (buffer[i]) buffer[kept++] = buffer[i]; /* a NUL only keeps the link quick; adb.py says how */
+            if (buffer[i]) buffer[kept++] = buffer[i]; /* the host sends NULs only to speed up adb; see adb.py */
         }
         if (kept) add_bytes(&input, buffer, kept);
         host_gone = size < 0;
@@ -95,7 +101,7 @@ bool step_waits(int wait_ms) {
 
 static int hex_digit(char digit) { return digit <= '9' ? digit - '0' : digit - 'A' + 10; }
 
-/* The fields last until the next step is taken. */
+/* Splits the waiting step into its fields and decodes them. They last until the next step is taken. */
 int take_step(char **field) {
     static char *text;
     if (host_gone) return 0;
@@ -104,8 +110,13 @@ int take_step(char **field) {
     int count = 1;
     for (const char *from = input.line; *from != '\n'; from++, to++) {
         *to = *from;
-        if (*from == '%') *to = (char)(hex_digit(from[1]) << 4 | hex_digit(from[2])), from += 2;
-        else if (*from == '\t' && count < MAX_FIELDS) *to = 0, field[count++] = to + 1;
+        if (*from == '%') {
+            *to = (char)(hex_digit(from[1]) << 4 | hex_digit(from[2]));
+            from += 2;
+        } else if (*from == '\t' && count < MAX_FIELDS) {
+            *to = 0;
+            field[count++] = to + 1;
+        }
     }
     *to = 0;
     taken = ++searched;

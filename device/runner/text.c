@@ -7,7 +7,10 @@ size_t length(const char *text) {
 }
 
 bool equal(const char *a, const char *b) {
-    while (*a && *a == *b) a++, b++;
+    while (*a && *a == *b) {
+        a++;
+        b++;
+    }
     return *a == *b;
 }
 
@@ -101,5 +104,5 @@ size_t emit_to(Event *event, void (*write)(const char *line, size_t size)) {
     return event->size;
 }
 
-/* One write to a file opened for appending, so that the lines of two processes never mix. */
+/* Appends the event in a single write, so that the watcher's and the worker's lines never mix. */
 size_t emit(Event *event) { return emit_to(event, append_event); }

@@ -1,17 +1,19 @@
-/* The watcher is a process of its own, so it outlives a model that is killed and can say how it ended. */
+/* The watcher: it starts a child, samples its memory and the sensors, and records how it ends. It is a process of its
+   own, so that it outlives a child that is killed. */
 #include "runner.h"
 
 #define MEMORY_PERIOD_MS 50
 #define SENSOR_PERIOD_MS 500
-#define FLOOR_BYTES 200000000 /* room for one more sample of a model that is loading, before apps in use are ended */
+/* The least available memory. A loading model can't use this up between two samples, so the user's apps survive. */
+#define FLOOR_BYTES 200000000
 #define THRASHING_PERIOD_US 60000000
 
 static char **sensor_files;
-/* What each thread has written to `events`. Whatever else is in it shows that the child is alive. */
+/* The bytes that the watcher's two threads have written to `events`. Any others show that the child is alive. */
 static _Atomic int64_t sensor_bytes;
 static int64_t own_bytes;
 
-/* Reading a battery gauge can block, so sensors don't share a thread with memory. */
+/* Samples the sensors on a thread of their own, because reading a battery gauge can block. */
 static void *sample_sensors(void *unused) {
     for (;; sleep_ms(SENSOR_PERIOD_MS)) {
         for (char **file = sensor_files; *file; file++) {
@@ -28,10 +30,12 @@ static void *sample_sensors(void *unused) {
     return unused;
 }
 
-/* Time that the phone spent suspended is no fault of the child's. */
+/* A clock that stops while the phone is suspended, so that a suspend doesn't count as a hang. */
 static int64_t awake_us(void) { return now_us() - slept_us(); }
 
-/* Android's low-memory killer knows only the processes that were registered with it, which a shell's are not. It would
+/* Returns the reason to end the child for lack of memory, or NULL.
+
+   Android's low-memory killer knows only the processes that were registered with it, which a shell's are not. It would
    end the user's apps one by one, so the watcher ends the child first.
 
    Weights that are mapped from a file count as available. When they don't fit, the child reads them from storage
@@ -41,7 +45,10 @@ static const char *lack_of_memory(Pressure now) {
     if (now.available != UNKNOWN && now.available < FLOOR_BYTES) return "floor";
     if (now.total == UNKNOWN || now.child_read == UNKNOWN) return NULL;
     if (now.child_read - read_before > 2 * now.total) return "thrashing";
-    if (awake_us() - period_start_us > THRASHING_PERIOD_US) period_start_us = awake_us(), read_before = now.child_read;
+    if (awake_us() - period_start_us > THRASHING_PERIOD_US) {
+        period_start_us = awake_us();
+        read_before = now.child_read;
+    }
     return NULL;
 }
 
@@ -81,8 +88,9 @@ int watch(int64_t silence_s, char **sensors, char **command, bool brief) {
 
     Exit exit = {127, UNKNOWN, UNKNOWN};
     const char *reason = NULL;
-    int64_t child_bytes = 0, heard_us = awake_us();
-    const char *cores = ""; /* read last, since a short job may choose its cores after the only sample */
+    int64_t child_bytes = 0;
+    int64_t heard_us = awake_us();
+    const char *cores = ""; /* for the `exit` event: a short job may choose its cores after its only sample */
     while (pid != UNKNOWN) {
         cores = child_cores();
         if (child_ended(&exit)) break;
@@ -91,7 +99,10 @@ int watch(int64_t silence_s, char **sensors, char **command, bool brief) {
         if (!reason) reason = lack_of_memory(pressure);
         int64_t size = file_size("events");
         int64_t others = size - own_bytes - sensor_bytes;
-        if (others > child_bytes) child_bytes = others, heard_us = awake_us();
+        if (others > child_bytes) {
+            child_bytes = others;
+            heard_us = awake_us();
+        }
         if (!reason && (size == UNKNOWN || file_size("stop") != UNKNOWN)) reason = "stopped";
         if (!reason && awake_us() - heard_us > silence_s * 1000000) reason = "silent";
         if (reason) kill_child();

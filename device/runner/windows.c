@@ -1,4 +1,5 @@
-/* The system on Windows. It calls the Win32 API alone, since compiling a C runtime would add minutes to an install. */
+/* The system's calls of runner.h, for Windows. It uses only the Win32 API, since compiling a C runtime would add
+   minutes to an install. */
 #include "runner.h"
 
 typedef void *Handle;
@@ -111,13 +112,13 @@ bool open_events(void) {
 
 void append_event(const char *line, size_t size) { write_to(events, line, size); }
 
-/* LiteRT-LM's C library asks for the standard handles when it is loaded, which is later. */
+/* Sends later output to the log. That includes LiteRT-LM's, which takes the standard handles only when it is loaded. */
 void open_channel(void) {
     channel = GetStdHandle(STD_OUTPUT);
     SetStdHandle(STD_OUTPUT, GetStdHandle(STD_ERROR));
 }
 
-/* An anonymous pipe can't be waited for with a time limit. */
+/* Polls, because Windows can't wait on an anonymous pipe with a timeout. */
 int64_t read_channel(char *buffer, size_t capacity, int wait_ms) {
     uint32_t size = 0;
     for (int64_t until_us = now_us() + wait_ms * 1000;; Sleep(1)) {
@@ -152,7 +153,8 @@ const char *library_error(void) {
 
 void start_thread(void *(*run)(void *)) { CreateThread(NULL, 0, run, NULL, 0, NULL); }
 
-/* Windows passes one line, not a list. The child gets what follows " -- " in ours, with its quoting untouched. */
+/* Windows passes a command line as one string. The child gets the part of this process's line that follows " -- ",
+   with its quoting untouched. */
 int64_t start_child(char **argv) {
     (void)argv;
     Wide *line = GetCommandLineW();

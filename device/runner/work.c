@@ -19,12 +19,14 @@ static float fraction(const char *millionths) { return (float)((double)parse_num
 
 static Handle *slot(const char *field) { return conversations + (unsigned)number(field) % SLOTS; }
 
-/* Numbers, each ended by a comma. Returns how many there are. The caller releases `*list`. */
+/* Parses numbers that are each ended by a comma. Returns how many there are. The caller releases `*list`. */
 static size_t numbers(const char *field, int **list) {
     size_t count = 0;
     *list = allocate((length(field) + 1) * sizeof **list);
     for (const char *start = field; *field; field++) {
-        if (*field == ',') (*list)[count++] = number(start), start = field + 1;
+        if (*field != ',') continue;
+        (*list)[count++] = number(start);
+        start = field + 1;
     }
     return count;
 }
@@ -49,10 +51,10 @@ static bool runtime_failed(void) { return fail(litert_lm_get_last_error_message(
 
 static bool succeeded(int failed) { return !failed || runtime_failed(); }
 
-/* The host sends the step that uses a conversation before it knows that one was made. */
+/* Fails the step if its slot is empty. The host sends a step without waiting to learn that `converse` succeeded. */
 static bool is_open(const char *field) { return *slot(field) || fail("the conversation was not opened"); }
 
-/* Runs on the runtime's thread. */
+/* Reports a chunk of a reply. The runtime calls it on its own thread. */
 static void on_chunk(void *unused, Handle streamed) {
     (void)unused;
     Chunk chunk = read_chunk(streamed);
@@ -74,20 +76,20 @@ static bool library(char **field) {
     return true;
 }
 
-/* load MODEL CACHE BACKEND THREADS CONTEXT DECODE_TOKENS DRAFTER. Zero leaves a number to the runtime.
-   With DECODE_TOKENS, every decode runs that long, whatever stop tokens the model gives. With -1, the tokens of each
-   reply are only counted. */
+/* load MODEL CACHE BACKEND THREADS CONTEXT DECODE_TOKENS DRAFTER. A zero leaves that number to the runtime.
+   If DECODE_TOKENS is positive, every reply is that long, whatever stop tokens the model gives. If it is -1, replies
+   end as usual, and the runtime counts their tokens. */
 static bool load(char **field) {
     int threads = number(field[3]), context = number(field[4]), decode_tokens = number(field[5]);
     Handle settings = NULL;
     int failed =
         litert_lm_engine_settings_create(field[0], field[2], NULL, NULL, &settings) ||
         litert_lm_engine_settings_set_cache_dir(settings, field[1]) ||
-        /* Loaded later, the drafter would add a file to a weight cache that is sealed by then. */
+        /* The drafter is loaded now. Later, it would add a file to a weight cache that has been sealed. */
         set_drafting(litert_lm_engine_settings_set_speculative_decoding_config, settings, number(field[6])) ||
         (threads && litert_lm_engine_settings_set_num_threads(settings, threads)) ||
         (context && litert_lm_engine_settings_set_max_num_tokens(settings, context)) ||
-        /* Otherwise the upload would count as part of the first prefill. */
+        /* Wait for the weights to reach the GPU, or their upload would count as part of the first prefill. */
         (equal(field[2], "gpu") && litert_lm_engine_settings_set_gpu_wait_for_weight_uploads(settings, true)) ||
         (decode_tokens && litert_lm_engine_settings_enable_benchmark(settings)) ||
         (decode_tokens > 0 && litert_lm_engine_settings_set_num_decode_tokens(settings, decode_tokens)) ||
@@ -96,19 +98,19 @@ static bool load(char **field) {
     return succeeded(failed);
 }
 
-/* The ids last until `*result` is deleted. */
+/* Tokenizes a text. The ids last until `*result` is deleted. */
 static int tokens_of(const char *text, const int **ids, size_t *count, Handle *result) {
     return litert_lm_engine_tokenize(engine, text, result) || litert_lm_tokenize_result_get_tokens(*result, ids) ||
            litert_lm_tokenize_result_get_num_tokens(*result, count);
 }
 
-/* The text lasts until `*result` is deleted. */
+/* Detokenizes ids. The text lasts until `*result` is deleted. */
 static int text_of(const int *ids, size_t count, const char **text, Handle *result) {
     return litert_lm_engine_detokenize(engine, ids, count, result) ||
            litert_lm_detokenize_result_get_string(*result, text);
 }
 
-/* The passage, repeated or cut to `count` tokens. */
+/* Makes a prompt of `count` tokens by repeating or cutting the passage. */
 static int make_prompt(const char *passage, size_t count, Handle *input) {
     Handle tokenized = NULL, detokenized = NULL;
     const int *source;
@@ -166,8 +168,8 @@ static bool close_slot(char **field) {
 }
 
 /* converse SLOT TOP_K TOP_P TEMPERATURE SEED HISTORY_JSON TOOLS_JSON THINK TEMPLATE CONSTRAINED DRAFTS STREAMS_CALLS.
-   Fractions come in millionths, and THINK is 1, 0, or -1 for the bundle's default. With a TEMPLATE, thoughts stay in
-   the cache. */
+   Fractions come in millionths, and THINK is 1, 0, or -1 for the bundle's default. A TEMPLATE replaces the bundle's,
+   and keeps the runtime from taking thoughts back out of the cache. */
 static bool converse(char **field) {
     close_slot(field);
     float top_p = fraction(field[2]), temperature = fraction(field[3]);
@@ -242,7 +244,8 @@ static bool tokenize(char **field) { return for_each_part(field[0], report_token
 /* detokenize LISTS_OF_IDS */
 static bool detokenize(char **field) { return for_each_part(field[0], report_text); }
 
-/* Suppresses the listed tokens, or with a `vocabulary`, all of it but the one listed. "-" keeps the bundle's list. */
+/* Suppresses the listed tokens. If `vocabulary` is set, it instead suppresses every id below that but the one listed,
+   which forces that token. A list of "-" keeps the bundle's own. */
 static int suppress(Handle options, const char *listed, int vocabulary) {
     if (equal(listed, "-")) return 0;
     int *ids;
@@ -250,7 +253,8 @@ static int suppress(Handle options, const char *listed, int vocabulary) {
     if (vocabulary) {
         int allowed = ids[0];
         release(ids);
-        ids = allocate((count = (size_t)vocabulary - 1) * sizeof *ids);
+        count = (size_t)vocabulary - 1;
+        ids = allocate(count * sizeof *ids);
         for (int id = 0; id < vocabulary - 1; id++) ids[id] = id + (id >= allowed);
     }
     int failed = set_suppressed(options, ids, count);
@@ -264,7 +268,8 @@ static int suppress(Handle options, const char *listed, int vocabulary) {
 static bool send(char **field) {
     if (!is_open(field[0])) return false;
     Handle conversation = *slot(field[0]), options = NULL;
-    int64_t limit_us = parse_number(field[5]) * 1000, start_us = now_us();
+    int64_t limit_us = parse_number(field[5]) * 1000;
+    int64_t start_us = now_us();
     int constraint = number(field[6]);
     streaming = true;
     int failed = configure_reply(number(field[2]), number(field[3]), number(field[4]), &options) ||
@@ -279,10 +284,12 @@ static bool send(char **field) {
         litert_lm_conversation_cancel_process(conversation);
         sleep_ms(REPLY_POLL_MS);
     }
-    size_t tokens = count_tokens(conversation), prompt = 0, decoded = 0; /* 0 where the runtime has no such count */
+    size_t tokens = count_tokens(conversation);
+    /* These two count the conversation's first message and reply. They stay 0 if `load` had no DECODE_TOKENS. */
+    size_t prompt = 0, decoded = 0;
     Handle info = NULL;
     litert_lm_conversation_get_benchmark_info(conversation, &info);
-    litert_lm_benchmark_info_get_prefill_token_count_at(info, 0, &prompt); /* of its first message and reply */
+    litert_lm_benchmark_info_get_prefill_token_count_at(info, 0, &prompt);
     litert_lm_benchmark_info_get_decode_token_count_at(info, 0, &decoded);
     litert_lm_benchmark_info_delete(info);
     Event counts = event("counts");
@@ -293,10 +300,10 @@ static bool send(char **field) {
     return true;
 }
 
-/* ping */
+/* ping: does nothing, which shows the host that the worker is alive. */
 static bool ping(char **field) { return field; }
 
-/* quit: the engine may write its caches as it closes. */
+/* quit: closes the engine, which may still have caches to write. */
 static bool quit(char **field) {
     (void)field;
     for (int i = 0; i < SLOTS; i++) {

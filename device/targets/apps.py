@@ -35,12 +35,12 @@ def install(phone: Phone, package: str, apk: Path, sha256: str, progress: Progre
 
 
 def let_apps_read(phone: Phone, path: str) -> None:
-    """An app can read a file in one of mobilize's folders if the permissions allow it."""
+    """Make a file in one of mobilize's folders readable by apps."""
     phone.transport.check(f"chmod a+x {phone.home} {quote(posixpath.dirname(path))} && chmod a+r {quote(path)}")
 
 
 def start(phone: Phone, package: str, activity: str) -> None:
-    """A copy that is running is ended first."""
+    """Start an app's activity. If the app is running, it is ended first."""
     started = phone.transport.shell(f"am start -S -n {package}/{activity}")
     if started.code or any(line.startswith("Error") for line in started.text.splitlines()):
         raise PlatformError(

@@ -89,7 +89,7 @@ class Device(ABC):
         """The model, SoC, system, RAM and battery, as they are now."""
 
     def identity(self) -> str:
-        """The same for one device under two serials, as when it is on both USB and Wi-Fi."""
+        """A name that is the same under each of the device's serials, as when it is on both USB and Wi-Fi."""
         return self.serial
 
     @abstractmethod
@@ -97,9 +97,10 @@ class Device(ABC):
 
     @abstractmethod
     def place(self, file: Path, sha256: str, progress: Progress, spare: int = 0, take_name: bool = False) -> PushedFile:
-        """Make a file readable on the device. It isn't sent unless there is also room for `spare` bytes of cache.
+        """Make a file readable on the device, sending it unless it is there.
 
-        With `take_name`, it becomes the model that the sample app finds under its name.
+        It is sent only if there is also room for `spare` bytes of weight cache. With `take_name`, it becomes the model
+        that the sample app finds under the file's name.
         """
 
     @abstractmethod
@@ -110,7 +111,10 @@ class Device(ABC):
 
     @contextmanager
     def scratch_cache(self, bundle: Bundle, backend: str) -> Iterator[str]:
-        """An empty folder for a weight cache that nothing else uses. Like a job's, it never outlasts the next run."""
+        """Yield an empty folder for a weight cache, and delete it afterwards.
+
+        It lies in `jobs/`, so if this run is killed, the next one deletes it.
+        """
         self.require_room(cache_bytes(bundle, backend), f"the weight cache of {bundle.path.name}")
         self.transport.make_folder(folder := f"{self.home}/jobs/cache-{secrets.token_hex(6)}")
         try:
@@ -121,12 +125,13 @@ class Device(ABC):
 
     @abstractmethod
     def require_room(self, needed: int, what: str) -> None:
-        """Refuse work that would fill the storage, unless deleting idle weight caches makes room for it."""
+        """Raise unless `needed` bytes are free for `what`. Idle weight caches are deleted if that makes room."""
 
     def remove_files(self) -> int:
         """Remove all of mobilize's files. Returns the bytes freed."""
         self.let_sleep()
-        freed, self.runner = self.used_bytes(), None
+        freed = self.used_bytes()
+        self.runner = None
         self.transport.remove(self.home)
         return freed
 
@@ -152,7 +157,7 @@ class Device(ABC):
         return None
 
     def system_log(self, pid: int, seconds: float) -> SystemLog:
-        """About a process that started no more than `seconds` ago."""
+        """Read Android's log about a process that started no more than `seconds` ago."""
         return SystemLog()
 
     def keep_awake(self) -> None:  # noqa: B027

@@ -23,7 +23,8 @@ from mobilize.progress import Progress
 
 class Computer(Device):
     def __init__(self, home: Path | None = None) -> None:
-        self.transport, self.home = Local(), str((home or cache_dir(LOCAL)).resolve())
+        self.transport = Local()
+        self.home = str((home or cache_dir(LOCAL)).resolve())
 
     def describe(self) -> DeviceInfo:
         return DeviceInfo(
@@ -52,12 +53,11 @@ class Computer(Device):
         return Runner(self.transport, self.home, str(runner), str(library), runtime)
 
     def place(self, file: Path, sha256: str, progress: Progress, spare: int = 0, take_name: bool = False) -> PushedFile:
-        """Nothing is copied. A link isn't followed, because the runtime goes by the end of the name."""
+        """Give the file's own path. A link isn't resolved, because the runtime needs a name that ends in .litertlm."""
         return PushedFile(LOCAL, str(file.absolute()), file.stat().st_size, sha256, sent_bytes=0)
 
     def weight_cache(self, bundle: Bundle, placed: PushedFile, backend: str, context: int | None) -> WeightCache:
-        """The same cache as `mobilize.runtime.Engine` has."""
-        self.transport.remove(f"{self.home}/cache")  # where version 0.1.0 kept them
+        """The weight cache that `mobilize.runtime.Engine` uses for this bundle too."""
         return WeightCache(bundle, library_path(), backend, context)
 
     def require_room(self, needed: int, what: str) -> None:
@@ -66,13 +66,14 @@ class Computer(Device):
         require_space(Path(self.home), needed, what, "or set MOBILIZE_CACHE to a folder on another disk")
 
     def remove_files(self) -> int:
-        """Calibrations stay, and so does a weight cache that is in use."""
-        freed, self.runner = size_of(Path(self.home)), None
+        """Remove the runner's folder and the idle weight caches. Calibrations stay. Returns the bytes freed."""
+        freed = size_of(Path(self.home))
+        self.runner = None
         remove_folder(Path(self.home))
         return freed + empty(cache_root() / WEIGHTS)
 
     def program(self, file: Path, progress: Progress, cores: Sequence[int] = ()) -> list[str]:
-        """The runtime chooses its cores only on a phone. Here, every program inherits the same ones."""
+        """The command that runs a program in place. `cores` is unused: the runtime picks cores only on a phone."""
         return [str(file.resolve())]
 
     def free_bytes(self) -> int:

@@ -66,7 +66,7 @@ def distinct_devices() -> list[AttachedDevice]:
 
 
 def default_serials() -> list[str]:
-    """What a command for many devices uses when none is named: ANDROID_SERIAL, or else all that are attached."""
+    """The devices for a command that takes many and was given none: ANDROID_SERIAL, or else all that are attached."""
     return [serial] if (serial := os.environ.get("ANDROID_SERIAL")) else [d.serial for d in distinct_devices()]
 
 
@@ -169,7 +169,7 @@ def connect(
             device.transport.pause(0.2)
         _holders[identity] = threading.get_ident()
         stack.callback(_holders.pop, identity)
-        # A run that was killed can't clean up. Its watcher ends its job when the folder goes.
+        # A run that was killed may have left a job running. Its watcher ends that job once the folder is gone.
         device.transport.remove(f"{device.home}/jobs")
         device.let_sleep()
         stack.callback(device.let_sleep)

@@ -85,7 +85,9 @@ def _examine(serial: str, progress: Progress, on_failure: Level) -> list[Finding
 
 
 def _resources(device: Device, report: Callable[[str, str, object], None]) -> None:
-    info, free, ours = device.describe(), device.free_bytes(), device.used_bytes()
+    info = device.describe()
+    free = device.free_bytes()
+    ours = device.used_bytes()
     space = f"{format_bytes(free)} free, and mobilize's files take {format_bytes(ours)}"
     report("storage", f"{space}; a bundle needs twice its size, or three times in 16 bits", free < LOW_SPACE_BYTES)
     if info.ram_bytes and info.kind == "android":

@@ -56,7 +56,8 @@ def load(
     require_threads(threads, backend)
     with using(device, progress) as held:
         held.keep_awake()
-        sha256, runner = verified_sha256(bundle, progress), held.install(progress)
+        sha256 = verified_sha256(bundle, progress)
+        runner = held.install(progress)
         pushed = held.place(bundle.path, sha256, progress, spare=cache_bytes(bundle, backend))
         with (
             held.weight_cache(bundle, pushed, backend, context) as cache,

@@ -55,7 +55,7 @@ class Phone(Device):
         return f"{self._props.get('ro.serialno')} {self.serial if boot.code else boot.text.strip()}"
 
     def require_supported(self) -> str:
-        """The phone's ABI, if the runtime can run on it."""
+        """Return the phone's ABI. Raises if the runtime can't run on this phone."""
         info = readings.describe(self.serial, self._props, meminfo="", battery="")
         if info.abi not in SHA256:
             raise PlatformError(f"{info.name} is {info.abi}, and LiteRT-LM needs arm64-v8a or x86_64. Use another.")
@@ -65,7 +65,8 @@ class Phone(Device):
 
     def _install(self, progress: Progress) -> Runner:
         abi = self.require_supported()
-        library, runner = android_library(abi, progress), self.install_runner()
+        library = android_library(abi, progress)
+        runner = self.install_runner()
         pushed = self.push(library, SHA256[abi], f"{self.home}/bin/liblitert-lm.so", SILENT)
         runtime = RuntimeInfo(name="LiteRT-LM", version=RUNTIME_VERSION, sha256=pushed.sha256)
         return Runner(self.transport, self.home, runner, pushed.path, runtime)
@@ -129,7 +130,8 @@ class Phone(Device):
         if not needed:
             return
         caches = partial(self._caches.prune, adding=0)
-        for prune in (caches, self._models.prune, caches):  # caches go only if that is enough
+        # Caches are deleted only if that frees enough, so they are tried again once old models are gone.
+        for prune in (caches, self._models.prune, caches):
             if needed <= (free := self.free_bytes()):
                 return
             prune(freeing=needed - free)
@@ -149,7 +151,7 @@ class Phone(Device):
         return int(output[0]) * 1024 if output else 0
 
     def sensors(self) -> list[Sensor]:
-        """Those that this phone lets the shell read. The units are the kernel's."""
+        """The sensors that this phone lets the shell read. The kernel gives µA and kHz, hence the scales."""
         wanted = f"{CPU_FREQUENCIES} {BATTERY}/current_now"
         readable = self.transport.shell(f"for f in {wanted}; do cat $f >/dev/null 2>&1 && echo $f; done").text.split()
         return [
@@ -170,7 +172,9 @@ class Phone(Device):
         )
 
     def gpu_resident_bytes(self, pid: int, gpu_bytes: int) -> int | None:
-        """Mali's driver adds every page that it allocates to the process's file-backed memory, in
+        """How much of a process's GPU memory is also counted in its resident memory.
+
+        Mali's driver adds every page that it allocates to the process's file-backed memory, in
         `kbasep_os_process_page_usage_update`. Adreno's adds the pages that the CPU has touched, as any mapping does.
         """
         if self.transport.shell(f"[ -e {MALI} ]").code == 0:
@@ -180,7 +184,8 @@ class Phone(Device):
         return mapped and min(mapped, gpu_bytes)
 
     def system_log(self, pid: int, seconds: float) -> SystemLog:
-        # Process ids are used again, so older lines are left out. A crash is reported by another process.
+        # Process ids are reused, so older lines are left out. Another process reports a crash, so the crash
+        # buffer can't be filtered by id.
         logcat = f"logcat -d -v threadtime -T $(($(date +%s) - {math.ceil(seconds) + 1})).000"
         mark = "--------- crashes"
         output = self.transport.shell(f"{logcat} -b main --pid={pid}; echo {mark}; {logcat} -b crash")
@@ -191,5 +196,5 @@ class Phone(Device):
         screen.keep_on(self.transport, self.home)
 
     def let_sleep(self) -> None:
-        with suppress(PlatformError):  # a phone that is lost restores them by itself
+        with suppress(PlatformError):  # if the link is lost, the phone restores its settings by itself
             screen.restore(self.transport, self.home)

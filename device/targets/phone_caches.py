@@ -1,6 +1,7 @@
-"""Weight caches on a phone. As on this computer, each is built in a folder of its own and then sealed with checksums.
+"""Weight caches on a phone. As on this computer, each is built in a folder of its own.
 
-One run holds a phone at a time, so no other process is building or using one.
+A finished cache gets a *seal*: a file with the checksums of the runtime's files. A cache is used only while it matches
+its seal. One run holds a phone at a time, so no other process is building or using a cache.
 """
 
 import hashlib
@@ -37,7 +38,10 @@ class PhoneCaches:
         self.link.check(f"rm -rf {self.folder}/{_digest(bundle)}-*")
 
     def sizes(self) -> dict[str, int]:
-        """Each cache's bytes, least recently used first. Deletes those that have no seal, or whose bundle is gone."""
+        """List each cache's bytes, least recently used first.
+
+        This also deletes the idle caches that have no seal, or whose bundle is gone.
+        """
         keep = "".join(f' || [ "$d" = {entry} ]' for entry in self.in_use)
         listing = self.link.check(
             f'for d in {self.folder}/*; do if [ -f "$d/seal" -a -f "$d/bundle" ]{keep}; '
@@ -47,7 +51,10 @@ class PhoneCaches:
         return {entry: int(size) * 1024 for _, size, entry in rows}
 
     def prune(self, adding: int, freeing: int = 0) -> None:
-        """Keep within the limit once `adding` more bytes are written, and free `freeing` bytes if that can be done."""
+        """Delete idle caches, least recently used first, to stay within the limit once `adding` bytes are written.
+
+        If deleting idle caches can free `freeing` bytes, at least that much is deleted.
+        """
         sizes = self.sizes()
         idle = {entry: size for entry, size in sizes.items() if entry not in self.in_use}
         excess = max(sum(sizes.values()) + adding - LIMIT_BYTES, freeing if freeing <= sum(idle.values()) else 0)
@@ -66,10 +73,8 @@ class PhoneCache(ExitStack):
         super().__init__()
         self.caches, self.link, self.bundle, self.make_room = caches, caches.link, bundle, make_room
         self.prefix = caches.prefix(bundle, identity)
-        self.checksum, self.timeout_s = (
-            f"{runner} checksum files/*",
-            COMMAND_TIMEOUT_S + size / SLOWEST_HASH_BYTES_PER_S,
-        )
+        self.checksum = f"{runner} checksum files/*"
+        self.timeout_s = COMMAND_TIMEOUT_S + size / SLOWEST_HASH_BYTES_PER_S
 
     @contextmanager
     def loading(self) -> Iterator[str]:
@@ -84,10 +89,10 @@ class PhoneCache(ExitStack):
         try:
             yield f"{entry}/files"
         except BaseException:
-            with suppress(PlatformError):  # it has no seal, so a later run deletes it
+            with suppress(PlatformError):  # if this fails, a later run deletes the cache for its lack of a seal
                 self.link.remove(entry)
             raise
-        if self.link.free_bytes() >= FULL_DISK_BYTES:
+        if self.link.free_bytes() >= FULL_DISK_BYTES:  # on a full disk, the runtime may have written only a part
             self.link.shell(f"cd {entry} && {self.checksum} >partial && mv partial seal", self.timeout_s)
 
     def _find_sealed(self) -> str | None:

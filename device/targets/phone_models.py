@@ -21,23 +21,24 @@ VERSIONS_LIMIT_BYTES = 8_000_000_000
 
 
 class PhoneModels:
-    """`forget` is told each path whose file has changed."""
+    """The folders `named` and `versions`. `forget` is called with each path whose file has changed."""
 
     def __init__(self, link: AndroidTransport, named: str, versions: str, forget: Callable[[str], None]) -> None:
         self.link, self.named, self.versions, self.forget = link, named, versions, forget
         self._wanted = ""  # the version that is being placed or was placed last, which is never deleted
 
     def _paths(self, file: Path, sha256: str) -> tuple[str, str]:
+        """The two places where a file can be: under its own name, and under its hash."""
         name = os.fsencode(file.name).decode(errors="replace")  # adb-shell can send only names that are UTF-8
         return f"{self.named}/{name}", f"{self.versions}/{sha256[:16]}{SUFFIX if name.endswith(SUFFIX) else ''}"
 
     def seems_there(self, file: Path, sha256: str) -> bool:
-        """From sizes alone."""
+        """Guess from sizes alone whether the file is on the phone."""
         own, self._wanted = self._paths(file, sha256)
         return file.stat().st_size in (remote_size(self.link, own), remote_size(self.link, self._wanted))
 
     def find(self, file: Path, sha256: str, take_name: bool) -> str | None:
-        """The path of this very file. Only a hash can tell: a fine-tune can have the same size and date."""
+        """Look for this very file on the phone, by hash: a fine-tune can have the same name, size and date."""
         own, self._wanted = self._paths(file, sha256)
         places = (own, self._wanted) if take_name else (self._wanted, own)
         return next((path for path in places if holds(self.link, path, file.stat().st_size, sha256)), None)
@@ -56,11 +57,13 @@ class PhoneModels:
         if take_name:
             self._give_name(file, version, own)
         else:
-            self.link.check(f"touch -a {version}")  # the runtime names its cache after the other date
+            # Mark it as used. The time of modification must stay, since the runtime names its cache after that.
+            self.link.check(f"touch -a {version}")
         self.prune()
         return own if take_name else version
 
     def _give_name(self, file: Path, version: str, own: str) -> None:
+        """Move a file from `version` to `own`. A model that had that name is kept under its hash."""
         steps = [f"mkdir -p {posixpath.dirname(own)}"]
         if (size := remote_size(self.link, own)) is not None:
             _, kept = self._paths(file, remote_sha256(self.link, own, size))
@@ -68,7 +71,7 @@ class PhoneModels:
             self.forget(kept)
         self.forget(own)
         steps.append(f"mv -f {version} {quote(own)}")
-        self.link.check(f"if [ -e {version} ]; then {' && '.join(steps)}; fi")  # a lost link repeats a command
+        self.link.check(f"if [ -e {version} ]; then {' && '.join(steps)}; fi")  # safe to retry
 
     def prune(self, freeing: int = 0) -> None:
         """Delete the versions that were used longest ago, to keep within the limit and to free `freeing` bytes."""

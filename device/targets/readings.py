@@ -15,7 +15,7 @@ LOG_LINE = re.compile(r"^\d\d-\d\d [\d:.]+ +(\d+) +\d+ [A-Z] .*?: ?(.*?)\r?$", r
 
 
 def parse_props(text: str) -> dict[str, str]:
-    """`getprop`. A value may span lines."""
+    """Parse `getprop`. A value may span lines."""
     return dict(re.findall(r"^\[([^\]\n]+)\]: \[(.*?)\]\r?$", text, re.MULTILINE | re.DOTALL))
 
 
@@ -43,7 +43,7 @@ def describe(serial: str, props: dict[str, str], meminfo: str, battery: str) -> 
 
 
 def parse_battery(text: str) -> Battery | None:
-    """`dumpsys battery`, from BatteryService. Some vendors repeat a key for a second battery; the first counts."""
+    """Parse `dumpsys battery`, from BatteryService. If a key is repeated for a second battery, the first counts."""
     fields = dict(reversed(re.findall(r"^  (\w[\w ]*): ?(\S+)", text, re.MULTILINE)))
     if "level" not in fields or fields.get("present") == "false":
         return None
@@ -57,26 +57,35 @@ def parse_battery(text: str) -> Battery | None:
 
 
 def parse_screen_on(text: str) -> bool | None:
-    """`dumpsys power`, from PowerManagerService. A screen saver counts as on. Samsung has the second spelling."""
+    """Parse `dumpsys power`, from PowerManagerService. A screen saver counts as on.
+
+    Samsung prints `getWakefulnessLocked()` in place of `mWakefulness`.
+    """
     match = re.search(r"^\s*(?:mWakefulness|getWakefulnessLocked\(\))=([A-Z]\w+)", text, re.MULTILINE)
     return match[1] in ("Awake", "Dreaming") if match else None
 
 
 def parse_battery_saver(text: str) -> bool | None:
-    """`dumpsys power`, from BatterySavingStats (Android 9 on) or from PowerManagerService (Android 8)."""
+    """Parse `dumpsys power`, from BatterySavingStats (Android 9 on) or from PowerManagerService (Android 8)."""
     match = re.search(r"(?:Battery Saver is currently: |\bmLowPowerModeEnabled=)(\w+)", text)
     return match[1] in ("ON", "true") if match else None
 
 
 def parse_thermal_status(text: str) -> int | None:
-    """`dumpsys thermalservice`, from ThermalManagerService (Android 10 on). With no HAL it always says NONE."""
+    """Parse `dumpsys thermalservice`, from ThermalManagerService (Android 10 on).
+
+    A phone with no thermal HAL always says NONE, so its status counts as unknown.
+    """
     match = re.search(r"^Thermal Status: ([0-6])\s*$", text, re.MULTILINE)
     no_sensors = "HAL Ready: false" in text and "IsStatusOverride: true" not in text
     return int(match[1]) if match and not no_sensors else None
 
 
 def parse_temperatures(text: str) -> dict[str, float]:
-    """The hottest sensor of each kind, in °C. The list headed "Cached" changes only when a threshold is crossed."""
+    """Find the hottest sensor of each kind in `dumpsys thermalservice`, in °C.
+
+    The list headed "Cached" is skipped, because it changes only when a threshold is crossed.
+    """
     current = text.partition("Current temperatures from HAL:")[2]
     hottest: dict[str, float] = {}
     for value, code in re.findall(r"Temperature\{mValue=(-?\d+\.\d+(?:E-?\d+)?), mType=(\d{1,3}),", current):
@@ -87,30 +96,33 @@ def parse_temperatures(text: str) -> dict[str, float]:
 
 
 def parse_gpu_bytes(text: str, pid: int) -> int | None:
-    """`dumpsys gpu --gpumem`, from GpuMem.cpp (Android 12 on), which has a line for each GPU that a process uses."""
+    """Sum a process's lines in `dumpsys gpu --gpumem`, from GpuMem.cpp (Android 12 on). Each GPU has one."""
     sizes = re.findall(rf"^Proc {pid} total: (\d+)", text, re.MULTILINE)
     return sum(map(int, sizes)) if sizes else None
 
 
 def parse_adreno_resident_bytes(smaps: str) -> int | None:
-    """/proc/PID/smaps: the resident pages of the mappings of Adreno's device. None with another GPU."""
+    """Sum the resident bytes of Adreno's mappings in /proc/PID/smaps. None with another GPU."""
     sizes = re.findall(r" /dev/kgsl-3d0\s+(?:\w+: .*\n)*?Rss: +(\d+) kB", smaps)
     return sum(map(int, sizes)) * 1024 if sizes else None
 
 
 def parse_cores(text: str) -> list[int] | None:
-    """The kernel's list of cores, as in 0-3,7."""
+    """Parse the kernel's list of cores, as in 0-3,7."""
     ranges = re.findall(r"(\d{1,4})(?:-(\d{1,4}))?", text)
     return [core for first, last in ranges for core in range(int(first), int(last or first) + 1)] or None
 
 
 def parse_log_lines(text: str) -> str:
-    """`logcat`, without its dividers and complaints."""
+    """Keep the log lines of `logcat`'s output, and drop its dividers and its own errors."""
     return "".join(f"{line[0].rstrip()}\n" for line in LOG_LINE.finditer(text))
 
 
 def parse_crash(text: str, pid: int) -> list[str]:
-    """`logcat -b crash`, from debuggerd. A crash is reported by another process, which names the one that died."""
+    """Find the report of a process's crash in `logcat -b crash`.
+
+    Most of it is written by debuggerd's own process, which is found by the line that names the one that died.
+    """
     lines = LOG_LINE.findall(text)
     reporter = next((writer for writer, line in lines if line.startswith(f"pid: {pid}, tid: ")), None)
     return [line.rstrip() for writer, line in lines if writer in (reporter, str(pid)) and line.strip()]

@@ -9,7 +9,8 @@ from shlex import quote
 
 from mobilize.device.transport.android import AndroidTransport
 
-# The first holds on a charger of any kind, even at the lock screen. The second holds on battery, if it is unlocked.
+# The first setting keeps the screen on with any charger, even at the lock screen. The second does so on battery, but
+# only while the phone is unlocked.
 SETTINGS = {"global stay_on_while_plugged_in": 15, "system screen_off_timeout": 86_400_000}
 RESTORE = "restore-settings.sh"
 ABANDONED_MINUTES = 10
@@ -18,7 +19,11 @@ _RESTORE_NOW = f"sh {RESTORE}; rm -f {RESTORE} guard"
 
 
 def keep_on(link: AndroidTransport, home: str) -> None:
-    """Some makers don't let the shell change settings. The benchmark then sees the screen go off, and says so."""
+    """Save the owner's settings, change them to keep the screen on, wake the phone, and start the guard.
+
+    The guard is a loop on the phone that restores the settings once mobilize has been gone for a while. Some makers
+    don't let the shell change settings. The benchmark then sees the screen go off, and says so.
+    """
     save = "; ".join(
         f'old=$(settings get {name}); case $old in null) echo "settings delete {name}";; '
         f'[0-9]*) echo "settings put {name} $old";; esac'

@@ -57,12 +57,13 @@ class Transfer:
 
     @property
     def room_bytes(self) -> int:
-        """The free space that the rest takes, with the two pieces in flight."""
+        """The free space that the rest of the push needs, with the two pieces that can be on their way."""
         return self.size - self.kept + (2 * PIECE_BYTES if self.size > PIECE_BYTES else 0)
 
     def finish(self, target: str, progress: Progress) -> int:
         """Send the rest, check the whole, and give it its name. Returns the bytes sent."""
-        link, sent = self.link, 0
+        link = self.link
+        sent = 0
         for start in (self.kept, 0):  # once more from the start, in case what was kept has been damaged
             with progress.task("push", self.size, "bytes") as advance:
                 advance(start)
@@ -76,7 +77,8 @@ class Transfer:
                 whole = holds(link, self.partial, self.size, self.sha256)
             if whole:
                 move = f"mkdir -p {quote(posixpath.dirname(target))} && mv -f {self.partial} {quote(target)}"
-                # adb keeps the date of the source, and the runtime tells bundles apart only by name, size and date.
+                # The runtime tells bundles apart only by name, size and date, and adb keeps the source's date. So the
+                # file gets a new one.
                 ready = f"touch {self.partial} && chmod 755 {self.partial}"
                 link.check(f"if [ -e {self.partial} ]; then {ready} && {move}; fi")
                 link.remove(self.folder)
@@ -86,18 +88,21 @@ class Transfer:
 
     def _stream(self, link: Adb, advance: Advance) -> int:
         """Push the whole file. Returns the offset from which to resume in pieces, which is the size on success."""
-        # adbd deletes the file of a push that fails. It does so by name, so one that has been renamed survives.
+        # adbd deletes the file of a push that fails, by its name. So the file is renamed while adbd is writing it.
         opened = f"{self.folder}/opened"
         keep = f"mv {opened} {self.partial} 2>/dev/null; stat -c %s {self.partial} 2>/dev/null || echo 0"
         link.remove(self.folder)
-        arrived, grew, going = 0, time.monotonic(), True
+        arrived = 0
+        grew = time.monotonic()
+        going = True
         with link.sending(self.source, opened) as is_going:
             while going and time.monotonic() - grew < STREAM_STALL_S:
                 link.pause(STREAM_POLL_S)
                 going = is_going()
                 if (size := min(int(link.check(keep)), self.size)) > arrived:
                     advance(size - arrived)
-                    arrived, grew = size, time.monotonic()
+                    arrived = size
+                    grew = time.monotonic()
         offset = arrived if arrived == self.size else arrived // PIECE_BYTES * PIECE_BYTES
         advance(offset - arrived)
         return offset
@@ -107,7 +112,8 @@ class Transfer:
             self.link.write(self.partial, self.source.read_bytes())
             advance(self.size)
             return
-        runner, buffers = self.runner(), [memoryview(bytearray(PIECE_BYTES)) for _ in range(2)]
+        runner = self.runner()
+        buffers = [memoryview(bytearray(PIECE_BYTES)) for _ in range(2)]
         # The phone checks and appends one piece while the next is on the wire.
         with self.source.open("rb") as file, ThreadPoolExecutor(1) as appender:
             file.seek(start)
@@ -115,7 +121,8 @@ class Transfer:
             for offset in range(start, self.size, PIECE_BYTES):
                 self.link.pause(0)
                 slot = offset // PIECE_BYTES % 2
-                data, piece = buffers[slot][: file.readinto(buffers[slot])], f"{self.folder}/piece{slot}"
+                data = buffers[slot][: file.readinto(buffers[slot])]
+                piece = f"{self.folder}/piece{slot}"
                 self.link.write(piece, data)
                 if previous:
                     previous.result()
@@ -125,6 +132,7 @@ class Transfer:
                 previous.result()
 
     def _append(self, runner: str, piece: str, data: memoryview, offset: int) -> None:
+        """Check a piece on the phone and append it at `offset`. A piece that arrived damaged is sent again."""
         sha256 = hashlib.sha256(data).hexdigest()
         append = f"truncate -s {offset} {self.partial} && {runner} append {piece} {self.partial} && echo appended"
         for _ in range(ATTEMPTS):

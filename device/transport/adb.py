@@ -30,7 +30,7 @@ class AttachedDevice:
 
 
 def find_adb() -> str | None:
-    """MOBILIZE_ADB, where `none` means to use adb-shell; else the one on PATH; else the Android SDK's."""
+    """Find the adb program: MOBILIZE_ADB, else on PATH, else in the Android SDK. None means to use adb-shell."""
     if setting := os.environ.get(SETTING):
         if setting.lower() != "none" and not shutil.which(setting):
             raise BadInputError(f"{SETTING} is {setting}, which is not a program. Give adb's path, or `none`.")
@@ -56,7 +56,7 @@ def call(adb: str, *arguments: str, timeout_s: float = SERVER_TIMEOUT_S) -> byte
     except subprocess.TimeoutExpired as error:
         raise LinkError(f"adb gave no answer in {timeout_s:.0f} s") from error
     if done.returncode:
-        # The lines before the last can say "1 file pushed" of a push that failed.
+        # Only the last line is kept, since an earlier one can say "1 file pushed" even when the push failed.
         raise LinkError((done.stderr or done.stdout).decode(errors="replace").strip().rpartition("\n")[2][:400])
     return done.stdout
 
@@ -90,10 +90,10 @@ class Adb(AndroidTransport):
         return call(self._adb, "-s", self.serial, "exec-out", script, timeout_s=timeout_s)
 
     def _open_channel(self, script: str) -> Channel:
-        """`exec-out` would not pass on the input. -T asks for no terminal.
+        """Open the channel with `adb shell -T`, which has no terminal. `exec-out` wouldn't pass on the input.
 
-        The adb server holds back a small write until TCP has acknowledged the last, which takes 40 ms unless some data
-        goes the other way. So each read is answered with a NUL, which the worker drops.
+        The adb server holds back a small write until TCP has acknowledged the last one, which takes 40 ms unless some
+        data goes the other way. So each read is answered with a NUL, which the worker drops.
         """
         command = [self._adb, "-s", self.serial, "shell", "-T", script]
         return PipeChannel(command, CHANNEL_STALL_S, b"\0", stderr=subprocess.DEVNULL, env=_environment())
@@ -108,7 +108,8 @@ class Adb(AndroidTransport):
     @contextmanager
     def sending(self, source: Path, path: str) -> Iterator[Callable[[], bool]]:
         """Push a file in the background while the block lasts. Yields a function that tells if it is running."""
-        command, nowhere = [self._adb, "-s", self.serial, "push", str(source.resolve()), path], subprocess.DEVNULL
+        command = [self._adb, "-s", self.serial, "push", str(source.resolve()), path]
+        nowhere = subprocess.DEVNULL
         with subprocess.Popen(
             command, stdin=nowhere, stdout=nowhere, stderr=nowhere, env=_environment(), start_new_session=True
         ) as process:
@@ -118,11 +119,11 @@ class Adb(AndroidTransport):
                 process.kill()
 
     def _reconnect(self) -> None:
-        """A USB device comes back by itself. A network device that is listed as offline must be disconnected."""
+        """Connect to a network device again, after dropping adb's stale entry. A USB device returns by itself."""
         if is_address(self.serial):
             if any(device.serial == self.serial for device in attached(self._adb)):
                 call(self._adb, "disconnect", self.serial)
             call(self._adb, "connect", self.serial)
 
     def close(self) -> None:
-        """The server owns the connection."""
+        """Do nothing, since the adb server owns the connection."""

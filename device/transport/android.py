@@ -20,7 +20,7 @@ COMMAND_TIMEOUT_S = 60.0
 PROBE_TIMEOUT_S = 10.0
 CHANNEL_STALL_S = 20.0  # a worker that has a step reports ten times a second
 RECONNECT_S = 60.0  # enough to plug a cable back in
-ATTEMPTS = 5  # of one operation, on a link that comes back each time
+ATTEMPTS = 5  # at one operation, if the link drops and comes back each time
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -55,7 +55,7 @@ class AndroidTransport(Transport):
 
     @abstractmethod
     def _execute(self, script: str, timeout_s: float) -> bytes:
-        """The output of adbd's `exec:` service, which passes bytes unchanged and gives no exit code."""
+        """Run a script with adbd's `exec:` service, which passes bytes unchanged and gives no exit code."""
 
     @abstractmethod
     def _send(self, path: str, data: bytes | memoryview) -> None: ...
@@ -71,7 +71,7 @@ class AndroidTransport(Transport):
         return self._retrying(lambda: self._shell_once(script, timeout_s))
 
     def check(self, script: str, timeout_s: float = COMMAND_TIMEOUT_S) -> str:
-        """The output of a script that must succeed."""
+        """Run a script and return its output. Raises if it fails."""
         output = self.shell(script, timeout_s)
         if output.code and "No space left" in output.text:
             raise self._full()
@@ -95,7 +95,7 @@ class AndroidTransport(Transport):
         self.check(f"mkdir -p {shlex.quote(folder)} && cd {shlex.quote(folder)} && {{ {launch}; }}")
 
     def open_channel(self, command: Sequence[str], folder: str) -> Channel:
-        self._lost = None  # a chat can outlast a cable that was out for a long time
+        self._lost = None  # try again: a chat can go on after the phone was given up as lost
         self.make_folder(folder)
         return self._open_channel(f"cd {shlex.quote(folder)} && trap '' HUP PIPE && exec {shlex.join(command)} 2>log")
 
@@ -142,6 +142,7 @@ class AndroidTransport(Transport):
         raise PlatformError(f"{self.serial} failed {ATTEMPTS} times in a row: {last}\nTry another cable or port.")
 
     def _recover(self, cause: LinkError) -> None:
+        """Wait for a dropped link to come back. If it doesn't in time, this and every later operation raise."""
         deadline = time.monotonic() + self._reconnect_s
         with self._recovering:
             for attempt in itertools.count():

@@ -17,11 +17,11 @@ class Output:
 
 
 class Channel(ABC):
-    """The standard input and output of a running command. Once the command or the link has ended, so has it."""
+    """The standard input and output of a running command. It ends when the command or the link does."""
 
     @abstractmethod
     def write(self, data: bytes) -> None:
-        """Returns at once. A failure shows at the next read."""
+        """Queue data without waiting. A failure shows at the next read."""
 
     @abstractmethod
     def read(self) -> bytes:
@@ -32,7 +32,10 @@ class Channel(ABC):
 
 
 class Transport(ABC):
-    """Every operation but a channel's may be repeated without harm, which lets a dropped link be retried."""
+    """Runs commands and moves files on a device.
+
+    Except on a channel, every operation can be repeated without harm, so it can be retried after a dropped link.
+    """
 
     def __init__(self, serial: str) -> None:
         self.serial = serial
@@ -52,7 +55,7 @@ class Transport(ABC):
 
     @abstractmethod
     def open_channel(self, command: Sequence[str], folder: str) -> Channel:
-        """Start a command in a new folder, with its errors in the file `log`. It is told when the link ends."""
+        """Start a command in a new folder, with its errors in the file `log`. Its input ends when the link does."""
 
     @abstractmethod
     def write(self, path: str, data: bytes | memoryview) -> None:
@@ -60,7 +63,7 @@ class Transport(ABC):
 
     @abstractmethod
     def read(self, path: str, offset: int = 0) -> bytes:
-        """A file from `offset` on. One that doesn't exist is empty."""
+        """Read a file from `offset` on. A file that doesn't exist reads as empty."""
 
     @abstractmethod
     def make_folder(self, path: str) -> None: ...

@@ -45,7 +45,7 @@ def attached_by_usb() -> list[AttachedDevice]:
 
 
 class _Tcp(BaseTransport):  # type: ignore[misc]
-    """The library's own TCP transport loses the rest of a short write, and spins when the peer has closed."""
+    """Replaces the library's TCP transport, which loses the rest of a short write and spins on a closed socket."""
 
     def __init__(self, address: str) -> None:
         host, _, port = address.rpartition(":")
@@ -131,14 +131,17 @@ class AdbShell(AndroidTransport):
 
 
 class _StreamChannel(Channel):
-    """One of adb's streams, among others on the same connection. The library has no public call that writes to one.
+    """A channel over one of adb's streams, which shares its connection with other commands.
 
-    A thread does the transfers, because Ctrl-C in the middle of a packet would cost the whole connection.
+    It uses the library's private calls, since no public one writes to a stream. A thread does the transfers, because
+    Ctrl-C in the middle of a packet would break the whole connection.
     """
 
     def __init__(self, link: AdbShell, device: Any, stream: Any) -> None:
         self._link, self._device, self._stream = link, device, stream
-        self._thread, self._arrived, self._open = ThreadPoolExecutor(1), list[bytes](), True
+        self._thread = ThreadPoolExecutor(1)
+        self._arrived = list[bytes]()
+        self._open = True
         self._reading: Future[bytes] | None = None
 
     def write(self, data: bytes) -> None:
@@ -154,7 +157,9 @@ class _StreamChannel(Channel):
         self._thread.shutdown()
 
     def _transfer(self, action: Callable[[], object]) -> None:
-        was_open, self._open = self._open and self._link._device is self._device, False
+        """Run `action` on the connection that the stream was opened on. A failure or a CLSE closes the channel."""
+        was_open = self._open and self._link._device is self._device
+        self._open = False
         if was_open:
             with suppress(PlatformError), self._link._connection() as device:
                 self._open = device is self._device and action() != constants.CLSE
@@ -170,7 +175,7 @@ class _StreamChannel(Channel):
         return bytes(command)
 
     def _write(self, data: bytes) -> bytes:
-        """adbd acknowledges each packet, and may send output before it does."""
+        """Send data packet by packet, and return adbd's last answer. Output may come before each OKAY."""
         for start in range(0, len(data), size := self._device.max_chunk_size):
             answer = self._send(constants.WRTE, data[start : start + size])
             while answer == constants.WRTE:

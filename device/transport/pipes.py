@@ -9,18 +9,24 @@ from typing import Any
 
 from mobilize.device.transport.base import Channel
 
-# Each system has its own flag for keeping Ctrl-C from a child. mobilize stops the child itself.
+# Keeps Ctrl-C from reaching a child on Windows, as `start_new_session` does elsewhere. mobilize stops it itself.
 NEW_GROUP: int = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
 
 
 class PipeChannel(Channel):
-    """Threads move the bytes, because a pipe has no time limits on Windows. `receipt` is written after each read."""
+    """Runs `command` with pipes for its input and output.
+
+    Threads move the bytes, because Windows can't wait on a pipe with a timeout. A read gives up after `stall_s`.
+    `receipt` is written to the command after each read.
+    """
 
     def __init__(self, command: Sequence[str], stall_s: float | None, receipt: bytes = b"", **options: Any) -> None:
         self._receipt = receipt
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self._process = subprocess.Popen(command, start_new_session=True, creationflags=NEW_GROUP, **pipes, **options)
-        self._stall_s, self._to_write, self._arrived = stall_s, queue.SimpleQueue[bytes](), queue.SimpleQueue[bytes]()
+        self._stall_s = stall_s
+        self._to_write = queue.SimpleQueue[bytes]()
+        self._arrived = queue.SimpleQueue[bytes]()
         threading.Thread(target=self._write_all, args=[self._process.stdin], daemon=True).start()
         threading.Thread(target=self._read_all, args=[self._process.stdout], daemon=True).start()
 

@@ -26,10 +26,11 @@ class DamagedRecordError(PlatformError):
 
 
 class RecordReader:
-    """Takes a record's lines as they come."""
+    """Reads a record line by line, so that a run can be followed while the app is still writing it."""
 
     def __init__(self, serial: str) -> None:
-        self.serial, self.device = serial, DeviceInfo(serial=serial)
+        self.serial = serial
+        self.device = DeviceInfo(serial=serial)
         self.plan: Plan | None = None
         self.error: str | None = None  # one that belongs to no case
         self.ended = False
@@ -81,7 +82,7 @@ class RecordReader:
             raise ValueError(kind)
 
     def results(self, cut_short: str) -> list[Result]:
-        """One for each case of the plan. `cut_short` is the error of those that the record doesn't reach the end of."""
+        """A result for each case of the plan. A case that the record doesn't finish gets the error `cut_short`."""
         if self._current:
             with self._checking():
                 self._current.close(cut_short)
@@ -127,7 +128,9 @@ class _CaseReader:
                 self._settle()
                 self.reader = reader_of(self.case.jobs[event["index"]], self.case, self.clock)
                 self.result.repeated += filter(None, [self._repeat])
-                self._repeat, self._pid, self._ending = None, 0, None
+                self._repeat = None
+                self._pid = 0
+                self._ending = None
             case "action" if reader and event["index"] == len(reader.actions):
                 reader.begin(reader.job.actions[event["index"]])
             case "conditions":

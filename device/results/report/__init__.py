@@ -27,24 +27,24 @@ def write_report(
 
 
 def replace_report(results: Sequence[Result], out: Path, progress: Progress, junit: bool = False) -> Path:
-    """Write the report in place of the run that is in the folder, which is kept.
+    """Write the report in place of the folder's run, which is kept under `earlier/`.
 
-    A result that is in both keeps its log and its system trace, which result.json doesn't hold. If all are, so do the
-    farm's own files.
+    A result that is in both runs keeps its log and its system trace, since result.json doesn't hold them. If the two
+    runs have all the same results, a farm's own files stay too.
     """
     with folder.holding(out, progress):
         before, now = _measurements(folder.earlier_results(out)), _measurements(results)
         carried = folder.files_of(out, (stem for stem in now if before.get(stem) == now[stem]))
 
         def stays(file: Path) -> bool:
-            return before == now or file in carried or file == out / FILE_NAME  # which is replaced in one step
+            return before == now or file in carried or file == out / FILE_NAME  # result.json is overwritten
 
         with folder.making_way(out, [*before, *now], stays, progress):
             return write_files(results, out, progress, junit)
 
 
 def _measurements(results: Sequence[Result]) -> dict[str, object]:
-    """What tells each result from another run's, by its stem."""
+    """For each result's stem, the facts that tell that result from one of another run."""
     pairs = zip(tables.file_stems(results), results, strict=True)
     return {stem: (result.started, result.timeline.origin_us, result.status) for stem, result in pairs}
 

@@ -32,7 +32,7 @@ class Chart:
     x_label: str
     y_label: str
     x_ticks: dict[str, float]  # each label's place, in percent from the left
-    y_ticks: dict[str, float]  # and from the top
+    y_ticks: dict[str, float]  # each label's place, in percent from the top
     paths: list[tuple[str, str]]  # CSS classes, and path data
     legend: dict[str, str]
 
@@ -46,7 +46,10 @@ def ticks(highest: float) -> list[float]:
 
 
 def path_data(points: Iterable[Point], right: float, top: float, upright: bool = False) -> str:
-    """Keeps the highest point of each column, so that no peak is lost. An `upright` stroke keeps all."""
+    """Turn points into the data of an SVG path, on a grid whose edges are the values `right` and `top`.
+
+    Of the points in one column only the highest is kept, so that no peak is lost. An `upright` stroke keeps all.
+    """
     cells = [(round(x / right * WIDTH), HEIGHT - round(y / top * HEIGHT)) for x, y in points]
     if not upright:
         cells = [min(column) for _, column in itertools.groupby(cells, lambda cell: cell[0])]
@@ -59,13 +62,14 @@ def path_data(points: Iterable[Point], right: float, top: float, upright: bool =
 def _chart(
     title: str, x_label: str, y_label: str, lines: Sequence[Line], spans: Mapping[str, list[Point]] | None = None
 ) -> Chart | None:
-    """`spans` are shaded intervals of x, by their CSS class, which is also their label."""
+    """Lay out a chart, or give None if it has no points. `spans` are intervals of x to shade, by CSS class."""
     points = [point for line in lines for stroke in line.strokes for point in stroke]
     if not points:
         return None
     right = max(1e-3, *(x for x, _ in points))
     y_ticks = ticks(max(y for _, y in points) * 1.02)
-    top, paths = y_ticks[-1], []
+    top = y_ticks[-1]
+    paths = []
     shaded = {name: intervals for name, intervals in (spans or {}).items() if intervals}
     for name, intervals in shaded.items():
         edges = dict.fromkeys(tuple(round(min(x / right, 1) * WIDTH) for x in each) for each in intervals)
@@ -85,6 +89,7 @@ def _chart(
 
 
 def _strokes(series: Series, scale: float = 1, gap_s: float = math.inf) -> list[list[Point]]:
+    """A series' points, split into strokes wherever two samples are more than `gap_s` apart."""
     strokes: list[list[Point]] = []
     for seconds, value in zip(series.times_s, series.values, strict=False):
         if not strokes or seconds - strokes[-1][-1][0] > gap_s:
@@ -102,7 +107,8 @@ def _memory(result: Result) -> Chart | None:
     series, predicted, ram = result.timeline.series, result.model.predicted_peak_bytes, result.device.ram_bytes
     if not ((resident := series.get("memory.resident")) and resident.values and resident.times_s):
         return None
-    highest, end_s = max(*resident.values, predicted or 0), resident.times_s[-1]
+    highest = max(*resident.values, predicted or 0)
+    end_s = resident.times_s[-1]
     unit, scale = ("GB", 1e9) if highest >= 1e9 else ("MB", 1e6)
     lines = []
     for name, colour in zip(("resident", "anonymous", "file_backed", "swap", "gpu"), COLOURS, strict=False):
@@ -123,7 +129,7 @@ def _memory(result: Result) -> Chart | None:
 def _latency(result: Result) -> Chart | None:
     lines = []
     for prompt, colour in zip(sorted({run.prompt for run in result.runs}), itertools.cycle(COLOURS)):
-        # The last piece is flushed together with the one before it, so its gap means nothing.
+        # The runtime streams a reply's last two chunks together, so the gap between them is left out.
         runs = [itertools.pairwise(run.token_times_s[:-1]) for run in result.runs if run.prompt == prompt]
         strokes = [[(token, 1000 * (b - a)) for token, (a, b) in enumerate(run, 2)] for run in runs[:SHOWN_RUNS]]
         lines.append(Line(f"after {prompt:,} tokens", colour, strokes))
@@ -149,7 +155,7 @@ def _sensors(result: Result, title: str, prefix: str) -> Chart | None:
 
 
 def fill_charts(results: Sequence[Result]) -> tuple[list[Chart], dict[str, str]]:
-    """Speed against fill, with a line for each result, and the legend that the charts share.
+    """Chart speed against the tokens in the context, with a line for each result. Also gives their shared legend.
 
     With more results than colours, those of one bundle and backend share a colour.
     """
@@ -161,7 +167,8 @@ def fill_charts(results: Sequence[Result]) -> tuple[list[Chart], dict[str, str]]
     for title, figure in (("Decode speed against fill", "decode_tps"), ("Prefill speed against fill", "prefill_tps")):
         lines = []
         for label, (_, speeds) in zip(labels, measured, strict=True):
-            spreads, colour = {speed.prompt: getattr(speed, figure) for speed in speeds}, legend[label]
+            spreads = {speed.prompt: getattr(speed, figure) for speed in speeds}
+            colour = legend[label]
             medians = [(fill, spread.median) for fill, spread in spreads.items()]
             lines += [Line("", colour + " bold" * few, [medians]), Line("", f"{colour} dots", [[m] for m in medians])]
             if few:

@@ -16,7 +16,8 @@ def render_junit(results: Sequence[Result]) -> bytes:
     suites: dict[str, junitparser.TestSuite] = {}
     for result in results:
         # CI tools follow a test by its names, so those hold nothing that is unknown when a device is absent.
-        serial, seconds = printable(result.device.serial), max((p.end_s for p in result.timeline.phases), default=0)
+        serial = printable(result.device.serial)
+        seconds = max((p.end_s for p in result.timeline.phases), default=0)
         case = junitparser.TestCase(printable(f"{result.model.name} ({result.variant})"), serial, round(seconds, 3))
         if result.status in OUTCOMES:
             reasons = printable("\n".join(tables.reasons(result)))

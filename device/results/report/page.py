@@ -12,19 +12,20 @@ from mobilize.device.results.folder import ATTACHMENTS
 from mobilize.device.results.report import charts, review, tables
 from mobilize.device.results.result import Result, exit_code
 
-CHARTED_RESULTS = 64  # the worst. The others have their figures, and links to their traces.
+CHARTED_RESULTS = 64  # only this many of the worst results get charts. All have figures and links to traces.
 OPEN_RESULTS = 8
 LEADING_ROWS = 200  # of the table of figures. If it has more, each result also lists its own.
 
 
 def render_page(results: Sequence[Result], folder: Path) -> str:
-    """`folder` already holds the traces and the logs."""
+    """The page's HTML. It links to the traces and the logs, which must be in `folder` already."""
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     source = Path(__file__).with_name("page.html").read_text("utf-8")
     template = environment.from_string(re.sub(r"(?m)^ +", "", source))
     stems = dict(zip(map(id, results), tables.file_stems(results), strict=True))
     ranked = review.worst_first(results)
-    rows, (overview, legend) = review.rows(ranked), charts.fill_charts(results)
+    rows = review.rows(ranked)
+    overview, legend = charts.fill_charts(results)
 
     def files(result: Result) -> dict[str, str]:
         paths = {name: pattern.format(stems[id(result)]) for name, pattern in ATTACHMENTS.items()}
@@ -54,5 +55,5 @@ def render_page(results: Sequence[Result], folder: Path) -> str:
 
 
 def _phrases(cell: str) -> str:
-    """Lets a cell wrap only before a bracket or before "from"."""
+    """Make a cell's spaces non-breaking, except before a bracket or a word that starts a remark."""
     return re.sub(r" (?!\(|from |throttled|screen)", "\N{NO-BREAK SPACE}", cell)

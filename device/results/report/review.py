@@ -10,7 +10,7 @@ from mobilize.device.results.report import tables
 from mobilize.device.results.result import Result
 
 STATUS_ORDER = ("error", "failed", "passed", "skipped")
-NAMED_RESULTS = 3  # of those that share a remark
+NAMED_RESULTS = 3  # if more results than this share a remark, only the first is named
 
 
 class Row(NamedTuple):
@@ -62,14 +62,14 @@ def _percent(share: float) -> str:
 
 
 def _limit(figure: Figure, budget: float) -> str:
-    """As the suite wrote it, where that has few digits."""
+    """A budget in words. One with few digits is shown as the suite wrote it, without rounding."""
     if figure.unit != "bytes" and len(text := f"{budget:g}") <= 6 and "e" not in text:
         return text + ("%" if figure.unit == "%" else f" {figure.unit}")
     return _value(figure, budget)
 
 
 def _distance(figure: Figure, other: float) -> str:
-    """From `other` to the figure's value."""
+    """How far the figure's value is from `other`, in percent or, for an accuracy, in points."""
     difference = abs((figure.value or 0) - other)
     if figure.unit == "%":
         return f"{difference:.3g} point{'s' * (f'{difference:.3g}' != '1')}"
@@ -99,7 +99,9 @@ def _change(figure: Figure) -> str:
 
 def failures(figure: Figure) -> list[str]:
     """The sentences that say why a figure fails its result."""
-    name, value, found = label(figure), _value(figure, figure.value), []
+    name = label(figure)
+    value = _value(figure, figure.value)
+    found = []
     if figure.missed:
         found.append(f"{name.capitalize()} is {value}; the budget is {_budget(figure)}.")
     if figure.change == "regression":
@@ -125,21 +127,22 @@ def _verdict(figure: Figure) -> tuple[str, str]:
 
 
 def rows(results: Iterable[Result]) -> list[Row]:
-    """Worst first. A figure that is the same in several results of a bundle, as its size is, has one row."""
+    """The table of figures, worst first. A figure that a bundle's results share, such as its size, has one row."""
     holders: dict[tuple[str, Figure], list[Result]] = defaultdict(list)
     for result in results:
         for figure in result.figures:
             holders[result.model.name, figure].append(result)
     found = []
     for (model, figure), (first, *others) in sorted(holders.items(), key=lambda item: _rank(item[0][1])):
-        (verdict, status), value = _verdict(figure), _value(figure, figure.value)
+        verdict, status = _verdict(figure)
+        value = _value(figure, figure.value)
         where = f"{model}, in {len(others) + 1} results" if others else first.name
         found.append(Row(verdict, label(figure), value, _budget(figure), _change(figure), where, status, first))
     return found
 
 
 def columns(shown: Sequence[Row], where: bool = True) -> dict[str, str]:
-    """The title of each field of `Row` that has something to say."""
+    """The titles of the table's columns, by field of `Row`. A column that would be empty is left out."""
     titles = {"verdict": "Verdict", "figure": "Figure", "value": "Value", "budget": "Budget"}
     titles |= {"baseline": "Against the baseline"} | ({"where": "Result"} if where else {})
     return {field: title for field, title in titles.items() if any(getattr(row, field) for row in shown)}

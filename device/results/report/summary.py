@@ -9,7 +9,7 @@ from mobilize.device.results.report import review, tables
 from mobilize.device.results.result import Result
 
 OPEN_LINES = 20  # of a list or a table. The rest is folded.
-PART_BYTES = 200_000  # of each of the four. GitHub drops a summary that is larger than 1 MiB.
+PART_BYTES = 200_000  # for each list or table, since GitHub drops a summary that is larger than 1 MiB
 
 
 def render_markdown(results: Sequence[Result]) -> str:
@@ -34,7 +34,7 @@ def escape(value: str) -> str:
 
 
 def _row(cells: Iterable[str], bold: int = 0) -> str:
-    """The first `bold` cells are bold."""
+    """A row of a Markdown table, with its first `bold` cells in bold."""
     return "| " + " | ".join(f"**{escape(c)}**" if i < bold else escape(c) for i, c in enumerate(cells)) + " |"
 
 
@@ -43,6 +43,7 @@ def _item(remark: review.Remark) -> str:
 
 
 def _folded(head: list[str], body: Iterable[str], what: str) -> str:
+    """A list or a table whose first lines are shown and whose rest is folded, cut to PART_BYTES."""
     lines = list(body)
     fitting = sum(size <= PART_BYTES for size in itertools.accumulate(len(line.encode()) + 1 for line in lines))
     first, rest = lines[:fitting][:OPEN_LINES], lines[OPEN_LINES:fitting]

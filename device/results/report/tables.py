@@ -48,7 +48,7 @@ def file_stems(results: Sequence[Result]) -> list[str]:
 
 
 def number(value: float | None) -> str:
-    """Three significant figures, which is more precise than a phone's runs are."""
+    """A number to three significant figures, which is more than a phone's runs agree on."""
     if value is None:
         return UNKNOWN
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}" if value >= 0.001 else f"{value:.4f}"
@@ -67,7 +67,7 @@ def median_and_range(values: Spread) -> str:
 
 
 def core_list(cores: Sequence[int]) -> str:
-    """As the kernel writes it: 0-3,7."""
+    """Cores as the kernel lists them: 0-3,7."""
     runs = [[core for _, core in run] for _, run in itertools.groupby(enumerate(cores), lambda pair: pair[1] - pair[0])]
     return ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
 
@@ -128,8 +128,10 @@ def speed_rows(result: Result) -> list[tuple[str, ...]]:
 
 
 def facts(result: Result) -> list[tuple[str, str]]:
-    """What a result says apart from its speeds."""
-    load, memory, rows = result.load, result.memory, []
+    """The labelled lines that describe a result, apart from its speeds."""
+    load = result.load
+    memory = result.memory
+    rows = []
     if load.cold_s is not None:
         warm = f", {number(load.warm_s.median)} s warm" if load.warm_s else ""
         rows.append(

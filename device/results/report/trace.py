@@ -11,9 +11,12 @@ SEQUENCE = 1
 
 
 def perfetto_trace(result: Result) -> bytes:
-    """Timestamps are on the device's boot clock, as in the phone's own traces."""
-    trace, timeline, kinds = protos.Trace(), result.timeline, protos.TrackEvent
-    # Serialized traces can be joined. Filling in one packet again and again is much faster than making thousands.
+    """Serialize a result's timeline. Timestamps are on the device's boot clock, as in the phone's own traces."""
+    trace = protos.Trace()
+    timeline = result.timeline
+    kinds = protos.TrackEvent
+    # Serialized traces can be concatenated. So each event is written into the same packet and serialized alone, which
+    # is much faster than making thousands of packets.
     events: list[tuple[int, bytes]] = []
     single = protos.Trace()
     packet = single.packet.add(trusted_packet_sequence_id=SEQUENCE)
@@ -54,7 +57,8 @@ def perfetto_trace(result: Result) -> bytes:
         event = packet.track_event
         event.CopyFrom(kinds(type=kinds.TYPE_COUNTER, track_uuid=uuid))
         # A counter holds its value until the next, so only changes and the last sample are written.
-        held, last = None, len(series.values) - 1
+        held = None
+        last = len(series.values) - 1
         for index, (seconds, value) in enumerate(zip(series.times_s, series.values, strict=False)):
             if value != held or index == last:
                 event.double_counter_value = value

@@ -23,7 +23,7 @@ final class Job {
     private final Record record;
     private final ModelProcess process;
     private final int pauses;
-    /** Whether each step succeeded that has ended and hasn't been waited for yet. The last is the process's end. */
+    /** For each step that has ended and hasn't been waited for, whether it succeeded. The process's exit comes last. */
     private final Queue<Boolean> endings = new ArrayDeque<>();
     private double heardAt = Benchmark.seconds();
 
