@@ -48,7 +48,7 @@ class Shell:
     def _attempt(self) -> None:
         """Start a new process for the job, and carry out the actions that earlier tries have left."""
         reader, recorder, settings = self.reader, self.recorder, self.settings
-        if reader.is_cold:  # an earlier try may have written a part of the cache
+        if reader.is_cold and recorder.result.repeated:  # the try before may have written a part of the cache
             recorder.device.transport.remove(self.cache)
             recorder.device.transport.make_folder(self.cache)
         is_traced = settings.system_trace and reader.job.runs
