@@ -28,13 +28,12 @@ class Ours:
     quant: str = "int8"
     ctx: str = "8k"
     kv: str = "int8"
-    shortlist: int = 0
 
     def __str__(self) -> str:
-        return f"mobilize {self.size} {self.quant}, {self.ctx} {self.kv} cache" + ", shortlist" * bool(self.shortlist)
+        return f"mobilize {self.size} {self.quant}, {self.ctx} {self.kv} cache"
 
     def file(self, folder: Path) -> Path:
-        path = folder / f"{self.size}-{self.quant}-{self.ctx}-{self.kv}-{self.shortlist}.litertlm"
+        path = folder / f"{self.size}-{self.quant}-{self.ctx}-{self.kv}.litertlm"
         if not path.exists():
             model, options = _checkpoint(folder, self.size), {"ctx": self.ctx, "kv": self.kv, "verify": False}
             export(model, output=path, quant=self.recipe(model), calibrate=False, **options)
@@ -44,7 +43,7 @@ class Ours:
         """With as many bytes moved to int8 as calibration would move."""
         recipe, shape = load_recipe(self.quant), read_shape(json.loads((model / "config.json").read_bytes()), self.size)
         rules = (f'{{ tensors = "{name}", format = "{kind}" }},' for name, kind in recipe.likely_formats(shape).items())
-        text = f'format = "{recipe.format}"\nshortlist = {self.shortlist}\nrules = [{"".join(rules)}]\n'
+        text = f'format = "{recipe.format}"\nrules = [{"".join(rules)}]\n'
         (path := model.with_name(f"{self.quant}.toml")).write_text(text, "utf-8")
         return path
 

@@ -24,7 +24,7 @@ from mobilize.export import plan
 
 THREADS, DECODE, CONTEXT = 2, 48, 8192
 INT8, INT4, THEIRS, Q8, Q4 = Ours(), Ours(quant="int4"), LitertTorch(), Gguf("Q8_0", "Q8_0"), Gguf("Q4_0", "Q6_K")
-ROW, SHORTLIST, Q8_CACHE = Ours(quant="int4-row"), Ours(shortlist=1024), Gguf("Q8_0", "Q8_0", "q8_0")
+ROW, Q8_CACHE = Ours(quant="int4-row"), Gguf("Q8_0", "Q8_0", "q8_0")
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Race:
 
 RACES = {
     "short": Race((20, 256), 5, (INT8, THEIRS)),
-    "llama": Race((256,), 5, (INT8, Q8, SHORTLIST, INT4, ROW, Q4)),
+    "llama": Race((256,), 5, (INT8, Q8, INT4, ROW, Q4)),
     "half": Race((4096,), 3, (INT8, THEIRS)),
     "full": Race((8000,), 1, (INT8, THEIRS, Q8_CACHE)),
     "caches": Race((256, 2048), 1, (INT8, Ours(kv="f16"), Ours(kv="f32"))),

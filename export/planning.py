@@ -63,8 +63,7 @@ class Plan(BaseModel, frozen=True):
 def choose_form(shape: Shape, recipe: Recipe, context: int, target: Target) -> Form:
     kind = FORMS[target.backend]
     kv = target.kv or kind.precision(shape, bool(recipe.formats & INTEGER_FORMATS), target.activations)
-    shortlist = recipe.shortlist if kind.shortlists else 0
-    return kind(context, kv, shape.tensors.values(), target.rewind_tokens, shortlist, target.draft is not None)
+    return kind(context, kv, shape.tensors.values(), target.rewind_tokens, target.draft is not None)
 
 
 def largest_context(shape: Shape, recipe: Recipe, target: Target) -> int:
@@ -149,7 +148,7 @@ def run(settings: PlanSettings, progress: Progress = SILENT) -> Plan:
         set(settings.ctx) or {*(context for context in CONTEXTS if context < shape.max_context), shape.max_context}
     )
     shipped = [recipe for recipe in map(load_recipe, presets("recipes")) if _suits(recipe, shape)]
-    recipes = _given_recipes(settings) or shipped
+    recipes = _given_recipes(settings, progress) or shipped
     rows = [_row(shape, recipe, context, settings) for recipe in recipes for context in contexts]
     candidates = recipes if settings.quant else _usual_recipes(shape)
     best = recommend(shape, candidates, settings, settings.ctx) if settings.ram else None
@@ -170,9 +169,9 @@ def run(settings: PlanSettings, progress: Progress = SILENT) -> Plan:
     )
 
 
-def _given_recipes(settings: PlanSettings) -> list[Recipe]:
-    """Recipes that share a name, such as a preset and an edited copy of it, go by what was typed."""
-    recipes = {str(quant): load_recipe(quant) for quant in settings.quant}
+def _given_recipes(settings: PlanSettings, progress: Progress) -> list[Recipe]:
+    """Load the recipes of --quant. Two with one name, such as a preset and a copy of it, are named as typed."""
+    recipes = {str(quant): load_recipe(quant, progress) for quant in settings.quant}
     names = [recipe.name for recipe in recipes.values()]
     return [r if names.count(r.name) == 1 else r.model_copy(update={"name": typed}) for typed, r in recipes.items()]
 

@@ -55,7 +55,7 @@ class ExportPlan:
 
 
 def prepare(settings: ExportSettings, progress: Progress) -> ExportPlan:
-    asked = load_recipe(settings.quant).choose_calibration(settings.wants_calibration)
+    asked = load_recipe(settings.quant, progress).choose_calibration(settings.wants_calibration)
     template = read_text(settings.chat_template, MAX_TEMPLATE_BYTES, "a template") if settings.chat_template else None
     source = open_checkpoint(
         settings.model, settings.revision, progress, settings.base, settings.base_revision, settings.completion

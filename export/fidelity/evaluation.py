@@ -105,7 +105,9 @@ def remedy(bundle: Path) -> str:
     """What would bring a bundle closer to its original."""
     if (manifest := read_bundle(bundle).manifest) is None:
         return "Export its checkpoint with mobilize."
-    recipe = Recipe.model_validate(manifest.recipe | {"calibrate": manifest.calibration is not None})
+    # A bundle from another version of mobilize may have keys that today's recipes lack.
+    known = {key: value for key, value in manifest.recipe.items() if key in Recipe.model_fields}
+    recipe = Recipe.model_validate(known | {"calibrate": manifest.calibration is not None})
     return verdict.remedy(recipe, manifest.kv, manifest.engine == "direct", manifest.activations)
 
 

@@ -54,8 +54,6 @@ def footprint(shape: Shape, formats: Mapping[str, Format], form: Form) -> Footpr
     stored = {name: stored_bytes(m.rows, m.columns, formats[name]) for name, m in shape.matrices.items()}
     multiplied = [linear.weight for projection in shape.projections for linear in projection.linears]
     read = [stored[name] * (2 if formats[name] == "fp16" and form.widens_fp16 else 1) for name in multiplied]
-    if form.shortlist:
-        read[-1] = form.table_bytes(shape) + form.shortlist * shape.hidden
     bundle, runtime = bundle_bytes(shape, formats, form), RUNTIME_BYTES + TOKENIZER_RAM_BYTES * shape.vocabulary
     return Footprint(
         bundle_bytes=bundle,

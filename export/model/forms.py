@@ -13,10 +13,8 @@ from mobilize.bundle.manifest import Precision
 from mobilize.export.architecture.rope import Rope
 from mobilize.export.architecture.shape import Attention, Norm, Shape, ShortConv
 from mobilize.export.litert.graph import Dims, Tensor
-from mobilize.export.litert.matrix import stored_bytes
 from mobilize.export.model.attention import AttentionWriter, TiledAttention, WholeAttention
 from mobilize.export.model.positions import LONGEST_STEP, TILE, NewTokens
-from mobilize.export.weights import shortlist
 
 # The runtime cuts a prompt into these lengths, longest first, and pads what is left to the shortest.
 PREFILL_LENGTHS = (LONGEST_STEP, 32)
@@ -29,13 +27,11 @@ class Form(ABC):
     kv: Precision
     sizes: Collection[Dims]  # of the model's tensors
     rewind: int | None = None  # how far back a chat can be rewound where layers keep a ring; None is any distance
-    shortlist: int = 0  # the tokens that get exact logits; 0 is all of them
     drafts: bool = False  # whether the bundle has a drafter
 
     runs_on: ClassVar[str]  # the backends that the bundle declares
     reads_whole_cache: ClassVar[bool]
     widens_fp16: ClassVar[bool]  # whether 16-bit weights are copied to float32 at load
-    shortlists: ClassVar[bool]  # whether the backend can pick out the best tokens
     rounds_inputs: ClassVar[bool]  # to int8, before a product with integer weights
 
     @classmethod
@@ -90,7 +86,7 @@ class Form(ABC):
 
     def table_bytes(self, shape: Shape) -> int:
         """What the form adds to the file."""
-        return stored_bytes(shape.vocabulary, shape.hidden, shortlist.FORMAT) if self.shortlist else 0
+        return 0
 
     def token_bytes(self, shape: Shape) -> int:
         """What one token takes in the layers that keep them all."""
@@ -113,7 +109,7 @@ class Form(ABC):
 
 class CpuForm(Form):
     runs_on, reads_whole_cache, widens_fp16 = "cpu", False, True
-    shortlists = rounds_inputs = True
+    rounds_inputs = True
 
     @classmethod
     def precision(cls, shape: Shape, rounded: bool, activations: str | None) -> Precision:
@@ -141,8 +137,6 @@ class CpuForm(Form):
         multiplied = [linear for projection in shape.projections for linear in projection.linears]
         kept_fp16 = sum(size for m in multiplied if (size := stored[m.weight]) == 2 * m.rows * m.columns)
         looked_up = min(stored[shape.embedding.weight], LOOKED_UP_BYTES)
-        if self.shortlist:  # in time, shortlists touch every page of the exact head
-            looked_up = stored[shape.head.linears[0].weight] + looked_up * (not shape.tied)
         return read_bytes + kept_fp16 + looked_up + self.state_bytes(shape, self.slots) + self.mask_bytes
 
 
@@ -150,7 +144,7 @@ class GpuForm(Form):
     """The graph declares a float32 cache. With fp16 activations, the runtime narrows that too, and `kv` is f16."""
 
     runs_on, reads_whole_cache, widens_fp16 = "gpu,cpu", True, False
-    shortlists = rounds_inputs = False
+    rounds_inputs = False
 
     @classmethod
     def precision(cls, shape: Shape, rounded: bool, activations: str | None) -> Precision:

@@ -14,7 +14,7 @@ from mobilize.export.litert.graph import Graph, Tensor
 from mobilize.export.model import drafter
 from mobilize.export.model.cache import DTYPES, Cache
 from mobilize.export.model.forms import Form
-from mobilize.export.model.head import shortlisted, unrounded_product
+from mobilize.export.model.head import unrounded_product
 from mobilize.export.model.positions import TILE, NewTokens, Ring, rewound_too_far
 from mobilize.export.weights.stream import Weights
 
@@ -130,18 +130,15 @@ class Signature:
         return x if multiplier == 1 else x * multiplier
 
     def logits(self, x: Tensor) -> Tensor:
-        x, (head,), length = self._in_basis(x, self.shape.head), self.shape.head.linears, self.form.shortlist
-        if length:
-            logits, *corrections = shortlisted(x, self.new.offsets, head, self.weights, length)
-        elif self.form.rounds_inputs and self.weights.calibrated and self.weights.formats[head.weight] == "int8":
-            logits, corrections = unrounded_product(x, self.weights.matrix(head)), []
+        x, (head,) = self._in_basis(x, self.shape.head), self.shape.head.linears
+        if self.form.rounds_inputs and self.weights.calibrated and self.weights.formats[head.weight] == "int8":
+            logits = unrounded_product(x, self.weights.matrix(head))
         else:
-            logits, corrections = self._linear(x, head), []
+            logits = self._linear(x, head)
         logits = logits if self.lost is None else self.form.stop_if(self.lost, logits)
-        logits = logits if self.no_guess is None else self.g.pad(logits, (1, self.length, self.shape.vocabulary))
-        logits = logits + self.g.scatter(corrections[0], corrections[1], logits.shape) if corrections else logits
         if self.no_guess is None:
             return logits
+        logits = self.g.pad(logits, (1, self.length, self.shape.vocabulary))
         return self.g.update(logits, self.g.constant([[[NEVER]] * self.length]), {2: self.no_guess})
 
     def project(self, x: Tensor, projection: Projection) -> list[Tensor]:

@@ -38,7 +38,7 @@ def require(name: str, config: dict[str, Any], recipe: Recipe, backend: str, why
             f"config.json of {name} scales RoPE by `{scaling}`, and litert-torch would ignore that in a Qwen3.5. Set "
             "`rope_type` to `default` there, and keep --ctx within the model's own context."
         )
-    if recipe.calibrate or recipe.rules or recipe.shortlist or recipe.untied_embedding or recipe.format not in _RECIPES:
+    if recipe.calibrate or recipe.rules or recipe.untied_embedding or recipe.format not in _RECIPES:
         raise BadInputError(
             f"{why} litert-torch can export it, but only with --quant {' or '.join(_RECIPES)}, uncalibrated."
         )

@@ -16,10 +16,10 @@ from mobilize.export.arrays import Floats
 from mobilize.export.checkpoint.tensors import WeightTensor
 from mobilize.export.litert.matrix import INTEGER_FORMATS, Format
 from mobilize.export.weights.basis import Basis
-from mobilize.export.weights.shortlist import sampled_rows
 from mobilize.progress import Advance
 
 MAX_SCALE = 8  # and 1 / 8 at least, since the estimate can be far off for a single channel
+SAMPLED_ROWS = 4096  # of the embedding or the head, which are too large to read whole for an estimate
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,8 @@ def _floored(energies: Floats) -> Floats:
 
 
 def _column_energy(table: WeightTensor) -> Floats:
-    rows = sampled_rows(table)
+    """The mean square of each column, over an evenly spaced sample of the rows."""
+    rows = range(0, table.shape[0], max(1, table.shape[0] // SAMPLED_ROWS))
     return np.asarray(sum(np.square(table.rows(row, 1)[0], dtype=np.float64) for row in rows) / len(rows))
 
 

@@ -8,12 +8,13 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field, model_validator
 
 from mobilize.base.data_files import lower_keys
-from mobilize.base.toml_files import presets, read_toml
-from mobilize.base.validation import AnyCase, suggestion
+from mobilize.base.toml_files import load_toml, presets
+from mobilize.base.validation import AnyCase, suggestion, validate
 from mobilize.errors import BadInputError
 from mobilize.export.architecture.shape import Shape
 from mobilize.export.litert.matrix import BLOCK, INT4_FORMATS, INTEGER_FORMATS, Format
 from mobilize.export.weights.budget import upgrades, weight_bytes
+from mobilize.progress import SILENT, Progress
 
 MAX_RULES = 4096
 SMALL_MODEL = 500_000_000  # parameters. Such a model loses the most in int4, and is quick to calibrate.
@@ -39,7 +40,6 @@ class Recipe(_Table, frozen=True):
     rules: Annotated[tuple[Rule, ...], Field(max_length=MAX_RULES)] = ()
     # How much the weights may grow, as a share of their size, by moving sensitive matrices from int4 to int8.
     upgrade: Annotated[float, Field(ge=0, le=1)] = 0
-    shortlist: Annotated[int, Field(ge=0, le=4096)] = 0  # the tokens that a CPU scores exactly; 0 is all of them
     untied_embedding: Annotated[Format | None, AnyCase] = None  # wins over the rules if the head is another matrix
     rotation: Literal[0, 16, 32, 64, 128, 256] = 128  # the channels that are rotated together; 0 turns it off
     calibrate: bool | None = None  # unless set, whenever something is in int4
@@ -78,11 +78,6 @@ class Recipe(_Table, frozen=True):
             )
         if self.untied_embedding and not shape.tied:
             formats[table.weight] = self.untied_embedding
-        if self.shortlist and (formats[shape.head.linears[0].weight] != "int8" or shape.hidden % BLOCK):
-            raise BadInputError(
-                f"The recipe {self.name} sets `shortlist`, which needs the head in int8 and a multiple of {BLOCK} "
-                "columns. Give the head that format, or leave `shortlist` out."
-            )
         for name, matrix in matrices.items():
             if formats[name] in INT4_FORMATS and matrix.columns % BLOCK:
                 raise BadInputError(
@@ -132,8 +127,8 @@ class Recipe(_Table, frozen=True):
         return self.model_copy(update={"calibrate": calibrate, "upgrade": self.upgrade if calibrate else 0})
 
 
-def load_recipe(name: str | Path) -> Recipe:
-    """A preset by its name, or a TOML file."""
+def load_recipe(name: str | Path, progress: Progress = SILENT) -> Recipe:
+    """Load a preset by its name, or a TOML file. The key `shortlist`, which 0.2.0 had, is dropped with a note."""
     shipped = presets("recipes")
     path = shipped.get(str(name).strip().lower(), Path(name).expanduser())
     if path.suffix.lower() != ".toml":
@@ -141,5 +136,9 @@ def load_recipe(name: str | Path) -> Recipe:
             f"{str(name)!r} is not a recipe.{suggestion(str(name), shipped)} "
             f"Choose from {', '.join(shipped)}, or give a .toml file."
         )
-    recipe = read_toml(path, Recipe)
+    stored = load_toml(path)
+    current = {key: value for key, value in stored.items() if key.strip().lower() != "shortlist"}
+    if len(current) < len(stored):
+        progress.note(f"`shortlist` in {path} is ignored, since every token now gets an exact logit. Remove that line.")
+    recipe = validate(Recipe, current, str(path))
     return recipe if recipe.name else recipe.model_copy(update={"name": path.stem})

@@ -32,7 +32,6 @@ BUNDLES = {
     "cpu-f32": {"kv": "f32"},
     "cpu-int4-calibrated": {"quant": RELEASE / "settings/recipe.toml", "calibration": RELEASE / "settings/text.txt"},
     "cpu-drafted": {"draft": "lookup"},
-    "cpu-shortlist": {"quant": RELEASE / "settings/shortlist.toml"},
     "gpu-fp32": {"backend": "gpu"},
     "gpu-fp16": {"backend": "gpu", "activations": "fp16"},
 }

@@ -178,10 +178,22 @@ def test_an_export_config_and_a_recipe(stored):
 
 
 def test_an_export_config_with_a_drafter_and_a_shortlist(tmp_path):
-    done = export(config=V0_2 / "settings/export-drafted.toml", output=tmp_path)
-    assert (done.manifest.draft, done.manifest.recipe["rotation"]) == ("lookup", 32)
-    with Engine(done.path) as engine:
+    done = mobilize("export", "--config", V0_2 / "settings/export-drafted.toml", "-o", tmp_path, "--json")
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("`shortlist`") == 1
+    exported = json.loads(done.stdout)
+    assert (exported["manifest"]["draft"], exported["manifest"]["recipe"]["rotation"]) == ("lookup", 32)
+    assert "shortlist" not in exported["manifest"]["recipe"]
+    with Engine(exported["path"]) as engine:
         assert two_turns(engine) == [ANSWER, SECOND_ANSWER]
+
+
+def test_a_bundle_with_a_shortlist_gets_advice_when_it_misses_max_kld(tmp_path):
+    (tmp_path / "text.txt").write_text(f"{QUESTION} {ANSWER} {FOLLOW_UP} {SECOND_ANSWER} " * 4, "utf-8")
+    flags = ["--reference", V0_2 / "checkpoint", "--text", tmp_path / "text.txt", "--chunks", 1, "--chunk-size", 64]
+    done = mobilize("eval", V0_2 / "bundles/cpu-shortlist.litertlm", *flags, "--max-kld", 0)
+    assert done.returncode == 1, done.stderr
+    assert "Export with --calibrate" in " ".join(done.stderr.split())
 
 
 def test_a_gpu_export_config(stored):

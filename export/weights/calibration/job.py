@@ -68,13 +68,13 @@ def calibrate(
                 texts.save(part, _worker(job, tensors).sensitivity(tokens, group))
             costs = {name: float(cost[0]) for name, cost in texts.load(part).items()}
             moved = upgrades(job.shape, formats, costs, job.spare_bytes)
-    formats, coarse = formats | moved, bool(recipe.shortlist)
+    formats = formats | moved
     tokens_sha256 = hashlib.sha256(tokens.astype("<i4").tobytes()).hexdigest()
-    key = digest(identity, tokens_sha256, tokens.shape, formats, group, coarse)
+    key = digest(identity, tokens_sha256, tokens.shape, formats, group)
     with _locked(Store.named(key), job.progress) as store:
         if not all(map(store.has, parts(job.shape))):
             _require_space(job, store, formats, tokens.size)
-            _worker(job, tensors).quantize(tokens, formats, group, coarse, store)
+            _worker(job, tensors).quantize(tokens, formats, group, store)
     record = Calibration(
         method=VERSION,
         text=job.text.name if job.text else None,

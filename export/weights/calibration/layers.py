@@ -11,7 +11,6 @@ from torch.nn import functional
 from mobilize.export.architecture import decoder
 from mobilize.export.architecture.shape import Block
 from mobilize.export.litert.matrix import Format
-from mobilize.export.weights import shortlist
 from mobilize.export.weights.calibration.balancing import FittedBasis, round_inputs
 from mobilize.export.weights.calibration.correction import Moments, correction
 from mobilize.export.weights.calibration.gptq import Feedback, Rounded
@@ -92,23 +91,16 @@ def quantize_block(
     return new_first, new_second
 
 
-def quantize_head(model: Original, states: States, format: Format, group: int, coarse: bool) -> Quantized:
-    """With `coarse`, the copy for a shortlist is made too."""
-    moments, (head,) = Moments.zeros(model.shape.hidden, 0, model.device), model.shape.head.linears
+def quantize_head(model: Original, states: States, format: Format, group: int) -> Quantized:
+    (head,) = model.shape.head.linears
+    moments = Moments.zeros(model.shape.hidden, 0, model.device)
     for _, ours in states.batches():
         moments.add(model.final_norm(ours), ours[..., :0], torch.ones_like(states.token_weights))
     basis = choose_basis(moments, model.slices(head), group)
     feedback = Feedback.of(torch.add(*moments.hessians(basis)), DAMPING)
-
-    def rounded(format: Format, less: Tensor | int) -> Rounded:
-        parts = [feedback.round(basis.weights(rows - less), format) for rows in model.slices(head)]
-        return Rounded(format, torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts]))
-
-    matrices = {head.weight: rounded(format, 0)}
-    if coarse:
-        mean = torch.from_numpy(shortlist.mean_row(model.tensors[head.weight])).to(model.device)
-        matrices[shortlist.coarse_copy(head).weight] = rounded(shortlist.FORMAT, mean)
-    return Quantized(basis, matrices, None)
+    parts = [feedback.round(basis.weights(rows), format) for rows in model.slices(head)]
+    rounded = Rounded(format, torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts]))
+    return Quantized(basis, {head.weight: rounded}, None)
 
 
 def _quantize(stacked: Stacked, moments: Moments, errors: Tensor, formats: Formats, group: int) -> Quantized:

@@ -22,7 +22,6 @@ from mobilize.errors import PlatformError
 from mobilize.export.architecture.shape import Shape
 from mobilize.export.litert.matrix import Packed
 from mobilize.export.weights.basis import Basis
-from mobilize.export.weights.shortlist import coarse_copy
 from mobilize.export.weights.stream import Weights
 
 # Raise one of these when the method or the files change, so that no stale weights are used.
@@ -83,7 +82,7 @@ def calibrated_weights(store: Store, shape: Shape, weights: Weights, group: int)
     bases, matrices = {}, {}
     for part in parts(shape):
         with safe_open(store.path(part), "np") as file:
-            for name in {*shape.matrices, coarse_copy(shape.head.linears[0]).weight} & {*file.keys()}:
+            for name in shape.matrices.keys() & file.keys():
                 bases[name] = Basis(file.get_tensor(f"{name}.basis"), group)
                 matrices[name] = partial(_read_matrix, store, part, name)
     return replace(weights, bases=bases, calibrated=matrices)

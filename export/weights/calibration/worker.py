@@ -73,7 +73,7 @@ class Worker:
         return {name: np.array([cost]) for name, cost in costs.items()}
 
     @torch.no_grad()
-    def quantize(self, tokens: Tokens, formats: Mapping[str, Format], group: int, coarse: bool, store: Store) -> None:
+    def quantize(self, tokens: Tokens, formats: Mapping[str, Format], group: int, store: Store) -> None:
         shape, (*blocks, head) = self.model.shape, parts(self.model.shape)
         start, states = self._resume(tokens, store)
         with self.progress.task("calibrate", len(blocks) - start + 1) as advance:
@@ -84,7 +84,7 @@ class Worker:
                 self._save_if_due(store, "states", partial(_snapshot, states, index + 1))
                 advance(1)
             format = formats[shape.head.linears[0].weight]
-            rounded = [quantize_head(self.model, states, format, group, coarse)] if format in INTEGER_FORMATS else []
+            rounded = [quantize_head(self.model, states, format, group)] if format in INTEGER_FORMATS else []
             store.save(head, _arrays(*rounded))
         store.path("states").unlink(missing_ok=True)
 

@@ -22,7 +22,6 @@ from tests.rig.image import RigUnavailableError
 from tests.support import tokenizers
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.needs import unavailable
-from tests.support.recipes import preset_with
 
 FAVOURED, REPLY_TOKENS = "ABCD", 24
 _random = np.random.default_rng(0)
@@ -35,7 +34,7 @@ TOLERANCES = {"int8": 0.05, "int4": 0.05, "int4-row": 0.05, "fp32": 0.0001}
 def model(tmp_path_factory):
     """Its attention is sharp, so that a fault in one tile shows. It mostly writes `FAVOURED`, which can be drafted.
 
-    Its vocabulary is longer than a shortlist, and no multiple of a kernel's width.
+    Its vocabulary is no multiple of a kernel's width.
     """
     controls = [*map(tokenizers.control, ("<s>", "</s>", "<|im_start|>", "<|im_end|>"))]
     tokenizer = tokenizers.byte_level(controls, 1003, [])
@@ -49,7 +48,6 @@ def model(tmp_path_factory):
 
 
 def exported(model, folder, quant, **options):
-    quant = preset_with(folder, quant, shortlist=512) if quant == "int4-row" else quant
     return export(model, output=folder, quant=quant, ctx="1k", calibrate=False, verify=False, **options).path
 
 

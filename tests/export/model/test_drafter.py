@@ -18,7 +18,6 @@ from mobilize.export.model.signatures import NEVER
 from tests.export.model.test_logits import MODELS, TOLERANCE
 from tests.export.model.test_windows import logits_of
 from tests.support.checkpoints import tiny_checkpoint, write_json
-from tests.support.recipes import preset_with
 
 NO_GUESS, STOP, SLOTS, CAP, SEARCHED = 1000, 7, 384, 300, 200
 
@@ -113,10 +112,9 @@ def test_verify_matches_transformers_at_each_width_and_after_wrong_guesses(tmp_p
         verified(runner, [1, 2])
 
 
-@pytest.mark.parametrize(("quant", "shortlist"), [("int8", 0), ("int4-row", 0), ("int4-row", 512)])
-def test_verify_and_decode_agree_with_integer_weights(tiny_model, tmp_path, quant, shortlist):
-    recipe = preset_with(tmp_path, quant, shortlist=shortlist)
-    options = {"ctx": 512, "quant": recipe, "calibrate": False, "verify": False}
+@pytest.mark.parametrize("quant", ["int8", "int4-row"])
+def test_verify_and_decode_agree_with_integer_weights(tiny_model, tmp_path, quant):
+    options = {"ctx": 512, "quant": quant, "calibrate": False, "verify": False}
     plain, drafted = (
         GraphRunner(read_bundle(export(tiny_model, output=tmp_path / f"{d}.litertlm", draft=d, **options).path))
         for d in (None, "lookup")

@@ -4,10 +4,12 @@ import pytest
 
 from mobilize.base.toml_files import presets
 from mobilize.errors import BadInputError
+from mobilize.export import plan
 from mobilize.export.architecture.families import read_shape
 from mobilize.export.settings import ExportSettings
 from mobilize.export.weights.recipe import load_recipe
 from tests.support.checkpoints import TINY
+from tests.support.notes import Notes
 
 OWN = """format = "int4"
 
@@ -75,9 +77,9 @@ def test_only_a_rule_that_is_wholly_hidden_has_no_effect(tmp_path, tied):
     ids=["clean", "Windows", "capitals", "full names"],
 )
 def test_the_first_rule_that_matches_wins(tmp_path, text):
-    plan = recipe(tmp_path, text).plan(shape())
+    formats = recipe(tmp_path, text).plan(shape())
     names = ("0.mlp.down_proj", "1.mlp.down_proj", "1.mlp.up_proj")
-    assert [plan[f"model.layers.{name}.weight"] for name in names] == ["fp16", "int8", "int4"]
+    assert [formats[f"model.layers.{name}.weight"] for name in names] == ["fp16", "int8", "int4"]
 
 
 @pytest.mark.parametrize(
@@ -95,6 +97,19 @@ def test_the_first_rule_that_matches_wins(tmp_path, text):
 def test_a_recipe_that_would_not_do_what_it_says_is_refused(tmp_path, text, changes, message):
     with pytest.raises(BadInputError, match=message):
         recipe(tmp_path, text).plan(shape(**changes))
+
+
+@pytest.mark.parametrize("line", ["shortlist = 64", "shortlist = 0", "SHORTLIST = 1024"])
+def test_a_shortlist_in_a_stored_recipe_is_dropped_with_a_note(tiny_model, tmp_path, line):
+    path, notes = tmp_path / "own.toml", Notes()
+    assert recipe(tmp_path, OWN) == load_recipe(path, notes)
+    rows = plan(tiny_model, quant=[path]).rows
+    assert not notes
+
+    assert recipe(tmp_path, OWN) == recipe(tmp_path, f"{line}\n{OWN}")
+    assert plan(tiny_model, quant=[path], progress=notes).rows == rows
+    assert [note.partition(" is ignored")[0] for note in notes] == [f"`shortlist` in {path}"]
+    assert path.read_text("utf-8").startswith(line)
 
 
 @pytest.mark.parametrize(
