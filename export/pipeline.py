@@ -10,7 +10,6 @@ from pathlib import Path
 
 from mobilize.base.files import sha256_file
 from mobilize.bundle import manifest as manifests
-from mobilize.bundle.reader import DECODER, DRAFTER, EMBEDDER
 from mobilize.export.architecture.families import architecture_of, read_shape
 from mobilize.export.architecture.shape import Shape
 from mobilize.export.bundle.checks import PromptCheck
@@ -24,9 +23,7 @@ from mobilize.export.fidelity.verdict import WeightsCheck
 from mobilize.export.fidelity.weights_check import MadeFrom, Sample
 from mobilize.export.litert.flatbuffer import ModelFile
 from mobilize.export.litert.matrix import INTEGER_FORMATS
-from mobilize.export.model import drafter, signatures
-from mobilize.export.model.footprint import footprint
-from mobilize.export.model.forms import FORMS, Form
+from mobilize.export.model.forms import FORMS
 from mobilize.export.preparation import ExportPlan, check_size, prepare
 from mobilize.export.settings import ExportSettings
 from mobilize.export.template.passages import SCORED_TOKENS
@@ -71,12 +68,12 @@ def run(settings: ExportSettings, progress: Progress = SILENT) -> Exported:
             return {name: digest.result() for name, digest in hashing.items()}
 
         folder = source.folder if plan.shape else stack.enter_context(source.for_transformers(tensors, work))
-        if plan.shape and plan.form:
-            weights, calibrated = _weights(plan, plan.shape, tensors, lambda: hashes() | adapter, work, progress)
-            parts = _write_graphs(_graphs(plan, plan.shape, weights, plan.form), work, progress)
-            peak = footprint(plan.shape, weights.formats, plan.form).peak_bytes
-            rewind = plan.form.rewind_limit(plan.shape)
-            usual = verdict.usual_kld(plan.shape, weights.formats, calibrated is not None, plan.form.kv)
+        if design := plan.design:
+            weights, calibrated = _weights(plan, design.shape, tensors, lambda: hashes() | adapter, work, progress)
+            parts = _write_graphs(design.graphs(weights), work, progress)
+            peak = design.footprint(weights.formats).peak_bytes
+            rewind = design.form.rewind_limit(design.shape)
+            usual = verdict.usual_kld(design.shape, weights.formats, calibrated is not None, design.form.kv)
         else:
             parts, calibrated, peak = _convert(plan, tensors, folder, work, progress), None, None
             usual = verdict.USUAL_KLD.get(plan.recipe.format, (0, 0))[0]
@@ -124,17 +121,8 @@ def _weights(
         return Weights(tensors, formats, estimate_bases(shape, tensors, formats, recipe.rotation, advance)), None
 
 
-def _graphs(plan: ExportPlan, shape: Shape, weights: Weights, form: Form) -> dict[str, ModelFile]:
-    graphs = {DECODER: signatures.build(shape, weights, form, plan.no_guess)}
-    if plan.no_guess is not None:
-        graphs[EMBEDDER] = drafter.embedder()
-        sizes = shape.layers, shape.vocabulary, form.slots, form.context
-        graphs[DRAFTER] = drafter.drafter(*sizes, plan.chat.stops, plan.no_guess)
-    return graphs
-
-
 def _write_graphs(graphs: Mapping[str, ModelFile], work: Path, progress: Progress) -> dict[str, Path]:
-    with progress.task("weights", graphs[DECODER].weight_bytes, "bytes") as advance:
+    with progress.task("weights", sum(graph.weight_bytes for graph in graphs.values()), "bytes") as advance:
         for kind, graph in graphs.items():
             with (work / kind).open("wb") as file:
                 graph.write(file, advance)
@@ -181,11 +169,10 @@ def _manifest(
         max_kld=settings.max_kld,
         context=plan.context,
         backend=settings.backend,
-        kv=plan.form.kv if plan.form else "f32",
+        kv=plan.design.form.kv if plan.design else "f32",
         rewind=rewind,
         draft=settings.draft,
-        guesses=drafter.GUESSES if settings.draft else 0,
-        no_guess=plan.no_guess,
+        **plan.design.guesser.for_manifest if plan.design else {},
         activations=settings.activations or "fp32",
         predicted_peak_bytes=peak,
         engine="direct" if shape else "litert-torch",

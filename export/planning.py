@@ -16,8 +16,11 @@ from mobilize.export.checkpoint.source import open_checkpoint, read_config
 from mobilize.export.child import in_child
 from mobilize.export.fidelity.verdict import usual_kld
 from mobilize.export.litert.matrix import INTEGER_FORMATS
-from mobilize.export.model.footprint import Footprint, bundle_bytes, footprint
-from mobilize.export.model.forms import FORMS, Form
+from mobilize.export.model.design import Design, Footprint
+from mobilize.export.model.drafter import LookupGuesser
+from mobilize.export.model.forms import FORMS
+from mobilize.export.model.guesser import Guesser
+from mobilize.export.model.head import Head, UnroundedHead
 from mobilize.export.settings import DEFAULT_REWIND, TEMPLATE_SECONDS, ExportSettings, PlanSettings, Target
 from mobilize.export.template.chat_format import ChatFormat, read_chat_format
 from mobilize.export.weights.recipe import Recipe, load_recipe
@@ -60,10 +63,14 @@ class Plan(BaseModel, frozen=True):
     recommended: Row | None
 
 
-def choose_form(shape: Shape, recipe: Recipe, context: int, target: Target) -> Form:
+def choose_design(shape: Shape, recipe: Recipe, context: int, target: Target) -> Design:
     kind = FORMS[target.backend]
     kv = target.kv or kind.precision(shape, bool(recipe.formats & INTEGER_FORMATS), target.activations)
-    return kind(context, kv, shape.tensors.values(), target.rewind_tokens, target.draft is not None)
+    form = kind(context, kv, shape.tensors.values(), target.rewind_tokens)
+    (linear,) = shape.head.linears
+    unrounded = form.rounds_inputs and recipe.calibrates and recipe.format_of(linear.weight) == "int8"
+    head = UnroundedHead(linear) if unrounded else Head(linear)
+    return Design(shape, form, head, LookupGuesser() if target.draft else Guesser())
 
 
 def largest_context(shape: Shape, recipe: Recipe, target: Target) -> int:
@@ -90,7 +97,7 @@ def recommend(
         recipe, context = choice
         if spare(choice) < target.app_ram:
             return 0, spare(choice)
-        size = bundle_bytes(shape, recipe.likely_formats(shape), choose_form(shape, recipe, context, target))
+        size = choose_design(shape, recipe, context, target).bundle_bytes(recipe.likely_formats(shape))
         return 1, min(context, USEFUL_CONTEXT), size, context
 
     choices = [(recipe, cap) for recipe in recipes for cap in contexts or [largest_context(shape, recipe, target)]]
@@ -132,10 +139,10 @@ def require_fit(shape: Shape, recipe: Recipe, context: int, target: ExportSettin
 
 
 def _peak(shape: Shape, recipe: Recipe, context: int, target: Target) -> int:
-    form, spare = choose_form(shape, recipe, context, target), None
-    if recipe.upgrade and isinstance(target, ExportSettings) and target.max_size is not None:
-        spare = target.max_size - bundle_bytes(shape, recipe.plan(shape), form)
-    return footprint(shape, recipe.likely_formats(shape, spare), form).peak_bytes
+    design = choose_design(shape, recipe, context, target)
+    limit = target.max_size if recipe.upgrade and isinstance(target, ExportSettings) else None
+    spare = None if limit is None else limit - design.bundle_bytes(recipe.plan(shape))
+    return design.footprint(recipe.likely_formats(shape, spare)).peak_bytes
 
 
 def run(settings: PlanSettings, progress: Progress = SILENT) -> Plan:
@@ -186,19 +193,19 @@ def _suits(recipe: Recipe, shape: Shape) -> bool:
 
 
 def _row(shape: Shape, recipe: Recipe, context: int, settings: PlanSettings) -> Row:
-    form, formats = choose_form(shape, recipe, context, settings), recipe.likely_formats(shape)
-    room = footprint(shape, formats, form)
-    empty = room.read_bytes + room.kv_bytes * form.reads_whole_cache
+    design = choose_design(shape, recipe, context, settings)
+    formats = recipe.likely_formats(shape)
+    room = design.footprint(formats)
     return Row(
         **asdict(room),
         recipe=recipe.name,
         context=context,
-        kv=form.kv,
-        kv_bytes_per_token=form.token_bytes(shape),
-        rewind=form.rewind_limit(shape),
-        ceiling_tps=settings.bandwidth / empty,
+        kv=design.form.kv,
+        kv_bytes_per_token=design.form.token_bytes(shape),
+        rewind=design.form.rewind_limit(shape),
+        ceiling_tps=settings.bandwidth / (room.read_bytes + room.kv_bytes * design.form.reads_whole_cache),
         full_ceiling_tps=settings.bandwidth / (room.read_bytes + room.kv_bytes),
-        usual_kld=usual_kld(shape, formats, bool(recipe.choose_calibration(None).calibrate), form.kv),
+        usual_kld=usual_kld(shape, formats, recipe.calibrates, design.form.kv),
         fits=None if settings.ram is None else room.peak_bytes <= settings.allowed_bytes,
     )
 

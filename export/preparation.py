@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,7 @@ from mobilize.export.checkpoint.text_half import decoder_config
 from mobilize.export.child import ChildError, in_child
 from mobilize.export.fidelity.compare import SAMPLE_TEXT, cut_chunks
 from mobilize.export.fidelity.weights_check import Sample
-from mobilize.export.model import drafter
-from mobilize.export.model.footprint import most_bundle_bytes
-from mobilize.export.model.forms import Form
+from mobilize.export.model.design import Design
 from mobilize.export.settings import CHUNK_TOKENS, CHUNKS, TEMPLATE_SECONDS, ExportSettings
 from mobilize.export.template.chat_format import ChatFormat, read_chat_format
 from mobilize.export.template.reference import Reference
@@ -45,13 +43,12 @@ class ExportPlan:
     source: Checkpoint
     config: dict[str, Any]
     shape: Shape | None  # None where litert-torch writes the graph
-    form: Form | None  # likewise
+    design: Design | None  # likewise
     context: int
     output: Path
     chat: ChatFormat
     calibration: job.CalibrationJob | None
     kld_sample: Sample | None  # for --max-kld
-    no_guess: int | None  # for --draft
 
 
 def prepare(settings: ExportSettings, progress: Progress) -> ExportPlan:
@@ -78,16 +75,14 @@ def prepare(settings: ExportSettings, progress: Progress) -> ExportPlan:
     output = _output_path(settings, source, recipe, context)
     if settings.backend == "gpu" and context > GPU_DEFAULT_CONTEXT:
         progress.note(f"On a GPU, the runtime uses {GPU_DEFAULT_CONTEXT} tokens unless the app sets maxNumTokens.")
-    no_guess = drafter.choose_no_guess(chat) if settings.draft else None
-    if settings.draft and chat.samples:
-        progress.note("This model samples by default, and the drafter serves only greedy replies: use --temperature 0.")
-    form = calibration = kld_sample = None
+    design = calibration = kld_sample = None
     if shape:
         for note in recipe.without_effect(shape):
             progress.note(note)
         shape, recipe = _capped(shape, context, progress), recipe.sized_for(shape)
         planning.require_fit(shape, recipe, context, settings, progress)
-        form = planning.choose_form(shape, recipe, context, settings)
+        design = planning.choose_design(shape, recipe, context, settings)
+        design = replace(design, guesser=design.guesser.for_chat(chat, progress))
         check_size(weight_bytes(shape, recipe.plan(shape)), settings, recipe)
         if recipe.calibrate:
             otherwise = "" if recipe.needs_calibration else ", or accept a less faithful bundle with --no-calibrate"
@@ -96,7 +91,7 @@ def prepare(settings: ExportSettings, progress: Progress) -> ExportPlan:
                 if settings.calibration.is_fifo():
                     raise BadInputError(f"{settings.calibration} is a pipe. Calibration needs its text in a file.")
                 own_text.read_documents(settings.calibration)
-            spare = _spare_bytes(shape, recipe, form, chat, settings.max_size)
+            spare = _spare_bytes(design, recipe, chat, settings.max_size)
             calibration = job.CalibrationJob(
                 shape, recipe, chat, source.chat_files, template, settings.calibration, spare, progress
             )
@@ -106,19 +101,7 @@ def prepare(settings: ExportSettings, progress: Progress) -> ExportPlan:
         tokenizer, length = Reference.of_checkpoint(source.chat_files).tokenizer, min(CHUNK_TOKENS, context)
         kld_sample = Sample(cut_chunks(tokenizer, settings.kld_text or SAMPLE_TEXT, CHUNKS, length), (length - 1) // 2)
     return ExportPlan(
-        settings,
-        recipe,
-        template,
-        source,
-        config,
-        shape,
-        form,
-        context,
-        output,
-        chat,
-        calibration,
-        kld_sample,
-        no_guess,
+        settings, recipe, template, source, config, shape, design, context, output, chat, calibration, kld_sample
     )
 
 
@@ -227,13 +210,13 @@ def _read_chat_format(
     return chat
 
 
-def _spare_bytes(shape: Shape, recipe: Recipe, form: Form, chat: ChatFormat, max_size: int | None) -> int:
-    """What may be spent on moving matrices from int4 to int8."""
-    formats = recipe.plan(shape)
+def _spare_bytes(design: Design, recipe: Recipe, chat: ChatFormat, max_size: int | None) -> int:
+    """The bytes that calibration may spend on moving matrices from int4 to int8."""
+    formats = recipe.plan(design.shape)
     if not recipe.upgrade or max_size is None:
-        return int(recipe.upgrade * weight_bytes(shape, formats))
+        return int(recipe.upgrade * weight_bytes(design.shape, formats))
     texts = len(zlib.compress(chat.tokenizer)) + len(chat.metadata) + len(chat.source_template)
-    if (least := most_bundle_bytes(shape, formats, form, texts)) > max_size:
+    if (least := design.most_bundle_bytes(formats, texts)) > max_size:
         raise CheckFailedError(
             f"With nothing moved to int8, {recipe.name} takes up to {format_bytes(least)}, and --max-size is "
             f"{format_bytes(max_size)}. Raise it, or export a smaller model."

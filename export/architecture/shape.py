@@ -162,6 +162,11 @@ class Shape:
     def projections(self) -> list[Projection]:
         return [*(projection for block in self.blocks for projection in (block.inputs, block.output)), self.head]
 
+    @property
+    def block_matrices(self) -> list[Linear]:
+        """Every matrix but the embedding and the head."""
+        return [linear for projection in self.projections[:-1] for linear in projection.linears]
+
     @cached_property
     def matrices(self) -> dict[str, Linear]:
         """By the name of their weights."""

@@ -30,10 +30,11 @@ class WeightsCheck:
 
 
 def usual_kld(shape: Shape, formats: Mapping[str, Format], calibrated: bool, kv: Precision) -> float:
-    """Each format counts by its share of the weights in the layers."""
-    layers = [linear for projection in shape.projections[:-1] for linear in projection.linears]
-    errors = sum(m.rows * m.columns * USUAL_KLD.get(formats[m.weight], (0, 0))[calibrated] for m in layers)
-    kld = errors / sum(m.rows * m.columns for m in layers) or INT8_CACHE_KLD * (kv == "int8")
+    """The KLD that these formats usually give. Each counts by its share of the weights in the blocks."""
+    errors = sum(
+        m.rows * m.columns * USUAL_KLD.get(formats[m.weight], (0, 0))[calibrated] for m in shape.block_matrices
+    )
+    kld = errors / sum(m.rows * m.columns for m in shape.block_matrices) or INT8_CACHE_KLD * (kv == "int8")
     return float(f"{kld:.2g}")
 
 

@@ -11,8 +11,9 @@ import numpy as np
 
 from mobilize.bundle.manifest import Precision
 from mobilize.export.architecture.rope import Rope
-from mobilize.export.architecture.shape import Attention, Norm, Shape, ShortConv
+from mobilize.export.architecture.shape import Attention, Linear, Norm, Shape, ShortConv
 from mobilize.export.litert.graph import Dims, Tensor
+from mobilize.export.litert.matrix import Format, stored_bytes
 from mobilize.export.model.attention import AttentionWriter, TiledAttention, WholeAttention
 from mobilize.export.model.positions import LONGEST_STEP, TILE, NewTokens
 
@@ -27,12 +28,10 @@ class Form(ABC):
     kv: Precision
     sizes: Collection[Dims]  # of the model's tensors
     rewind: int | None = None  # how far back a chat can be rewound where layers keep a ring; None is any distance
-    drafts: bool = False  # whether the bundle has a drafter
 
     runs_on: ClassVar[str]  # the backends that the bundle declares
     reads_whole_cache: ClassVar[bool]
-    widens_fp16: ClassVar[bool]  # whether 16-bit weights are copied to float32 at load
-    rounds_inputs: ClassVar[bool]  # to int8, before a product with integer weights
+    rounds_inputs: ClassVar[bool]  # whether activations are rounded to int8 before a product with integer weights
 
     @classmethod
     @abstractmethod
@@ -49,7 +48,7 @@ class Form(ABC):
         """The length of the cache."""
 
     def ring_size(self, mixer: Attention | ShortConv) -> int | None:
-        """The slots of a layer that looks back over a window shorter than the cap. None for other layers."""
+        """The slots in the ring of a layer that looks back over a window. None if the layer keeps every position."""
         if mixer.window is None or (mixer.window >= self.context and isinstance(mixer, Attention)):
             return None
         kept = self.context if self.rewind is None else min(self.context, mixer.window + self.rewind)
@@ -62,12 +61,7 @@ class Form(ABC):
 
     @abstractmethod
     def stop_if(self, lost: Tensor, x: Tensor) -> Tensor:
-        """`x`, unless `lost` is 1. Then the step must fail in a way that nobody can take for an answer."""
-
-    @property
-    @abstractmethod
-    def filter_precision(self) -> Precision:
-        """What the graph stores a convolution's earlier inputs in."""
+        """Pass `x` on, unless `lost` is 1. Then make the step fail in a way that nobody can take for an answer."""
 
     @abstractmethod
     def attention(self, spec: Attention, new: NewTokens) -> AttentionWriter: ...
@@ -75,6 +69,11 @@ class Form(ABC):
     @abstractmethod
     def working_bytes(self, shape: Shape, stored: dict[str, int], read_bytes: int) -> int:
         """The RAM that the weights, the cache and a prefill take. `stored` has the bytes of each matrix."""
+
+    @property
+    def filter_precision(self) -> Precision:
+        """The precision in which the graph stores a convolution's earlier inputs."""
+        return "f32"
 
     def rms_norm(self, x: Tensor, gain: Tensor, norm: Norm) -> Tensor:
         return x * x.graph.unary("RSQRT", x.graph.reduce("MEAN", x * x) + norm.eps) * gain
@@ -84,12 +83,15 @@ class Form(ABC):
         angles = positions.reshape(1, -1, 1, 1).cast("float32") * rope.frequencies(head_dim)
         return [positions.graph.unary(name, angles) * rope.magnitude for name in ("COS", "SIN")]
 
-    def table_bytes(self, shape: Shape) -> int:
-        """What the form adds to the file."""
+    def read_bytes(self, linear: Linear, format: Format) -> int:
+        """The bytes that one product with this matrix reads from memory."""
+        return stored_bytes(linear.rows, linear.columns, format)
+
+    def file_bytes(self, shape: Shape) -> int:
         return 0
 
     def token_bytes(self, shape: Shape) -> int:
-        """What one token takes in the layers that keep them all."""
+        """The bytes of state that one token adds, in the layers that keep every position."""
         whole = (m for m in shape.stateful if (self.ring_size(m) or self.context) >= self.context)
         return sum(map(self._slot_bytes, whole))
 
@@ -108,7 +110,8 @@ class Form(ABC):
 
 
 class CpuForm(Form):
-    runs_on, reads_whole_cache, widens_fp16 = "cpu", False, True
+    runs_on = "cpu"
+    reads_whole_cache = False
     rounds_inputs = True
 
     @classmethod
@@ -133,6 +136,9 @@ class CpuForm(Form):
     def attention(self, spec: Attention, new: NewTokens) -> AttentionWriter:
         return TiledAttention(spec, new, self.kv)
 
+    def read_bytes(self, linear: Linear, format: Format) -> int:
+        return super().read_bytes(linear, "fp32" if format == "fp16" else format)  # XNNPACK widens fp16 at load
+
     def working_bytes(self, shape: Shape, stored: dict[str, int], read_bytes: int) -> int:
         multiplied = [linear for projection in shape.projections for linear in projection.linears]
         kept_fp16 = sum(size for m in multiplied if (size := stored[m.weight]) == 2 * m.rows * m.columns)
@@ -143,7 +149,8 @@ class CpuForm(Form):
 class GpuForm(Form):
     """The graph declares a float32 cache. With fp16 activations, the runtime narrows that too, and `kv` is f16."""
 
-    runs_on, reads_whole_cache, widens_fp16 = "gpu,cpu", True, False
+    runs_on = "gpu,cpu"
+    reads_whole_cache = True
     rounds_inputs = False
 
     @classmethod
@@ -152,24 +159,20 @@ class GpuForm(Form):
 
     @cached_property
     def slots(self) -> int:
-        """At load, the runtime replaces a prime length, and its multiples, with the cap that the app asks for."""
+        """A prime that divides no tensor's size: at load, the runtime replaces it with the cap that the app sets."""
         sizes = {size for dims in self.sizes for size in dims}
         primes = (n for n in itertools.count(self.context + 1) if all(n % d for d in range(2, n)))
         return next(n for n in primes if all(size % n for size in sizes))
 
     def stop_if(self, lost: Tensor, x: Tensor) -> Tensor:
-        """A GPU's kernels can't return an error, so every token gets the same logit and the reply is no text at all."""
+        """A GPU's kernels can't return an error, so this makes every logit zero, and the reply is no text at all."""
         return x * (1 - lost).cast("float32")
-
-    @property
-    def filter_precision(self) -> Precision:
-        return "f32"
 
     def attention(self, spec: Attention, new: NewTokens) -> AttentionWriter:
         return WholeAttention(spec, new)
 
     def rms_norm(self, x: Tensor, gain: Tensor, norm: Norm) -> Tensor:
-        """Spelled out in operators, the squares overflow float16 without an error. The GPU's own kernel is safe."""
+        """Use the GPU's own kernel, since with separate operators the squares overflow float16 without an error."""
         body, (inner, gains) = x.graph.subgraph(norm.name, [x, gain])
         body.returns(super().rms_norm(inner, gains, norm))
         return x.graph.composite("odml.rms_norm", {"epsilon": norm.eps}, body, x, gain)
@@ -179,23 +182,20 @@ class GpuForm(Form):
             return super().rope_cos_sin(positions, rope, head_dim)
         # float16 can't hold an angle, nor even a position past 2048, so they are looked up. The extra row keeps the
         # tables' length from being the prime that the runtime replaces.
-        g, frequencies = positions.graph, rope.frequencies(head_dim)
+        g = positions.graph
+        frequencies = rope.frequencies(head_dim)
         angles = np.arange(self.slots + 1, dtype=np.float32)[:, None] * frequencies
         tables = (g.constant(function(angles) * rope.magnitude) for function in (np.cos, np.sin))
         return [g.gather(table, positions).reshape(1, -1, 1, len(frequencies)) for table in tables]
 
-    def table_bytes(self, shape: Shape) -> int:
+    def file_bytes(self, shape: Shape) -> int:
         widths = {spec.rope: spec.rope.width(spec.head_dim) for spec in shape.attentions if spec.rope}
         return 4 * (self.slots + 1) * sum(widths.values()) * (self.kv == "f16")
 
     def working_bytes(self, shape: Shape, stored: dict[str, int], read_bytes: int) -> int:
-        """It holds every weight, a second cache to write to, and a prefill's scores before and after the softmax."""
-        scores = (
-            2
-            * 4
-            * LONGEST_STEP
-            * max((spec.heads * (self.ring_size(spec) or self.slots) for spec in shape.attentions), default=0)
-        )
+        """The GPU holds every weight, a second cache to write to, and a prefill's scores before and after softmax."""
+        per_token = max((spec.heads * (self.ring_size(spec) or self.slots) for spec in shape.attentions), default=0)
+        scores = 2 * 4 * LONGEST_STEP * per_token
         return sum(stored.values()) + 2 * self.state_bytes(shape, self.slots) + self.mask_bytes + scores
 
 

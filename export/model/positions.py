@@ -3,6 +3,7 @@
 A layer that looks back over a window keeps its state in a ring, where position p has slot p % size.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 
@@ -13,17 +14,33 @@ from mobilize.export.litert.graph import Tensor
 MASKED = -30_000  # far below any score, and within float16's range
 LONGEST_STEP = 128  # tokens, with a prefill's padding
 TILE = LONGEST_STEP  # slots, so that a step writes to two tiles at most
-_DIGIT = 1024
+_DIGIT = 1024  # float16 holds every integer below this, so a position is stored as two digits in this base
 
 
 @dataclass(frozen=True)
 class NewTokens:
-    """For a layer that keeps every position, in the slot of the same number."""
+    """The tokens of one step, as a layer sees them that keeps every position in the slot of the same number."""
 
+    ids: Tensor  # [count]
+    given_positions: Tensor  # the runtime's input_pos, [tokens]
     given_mask: Tensor  # the runtime's, [1, 1, tokens, slots]
     start: Tensor  # [1]: the first token's position
     offsets: Tensor  # [count]: 0, 1, 2 and so on
     in_one_tile: bool  # whether the tokens are known not to cross the edge of a tile
+
+    @staticmethod
+    def declare(ids: Tensor, slots: int) -> "NewTokens":
+        """Add the inputs for the tokens' positions and mask to the graph of `ids`."""
+        (count,) = ids.shape
+        positions = ids.graph.input("input_pos", (count,), "int32")
+        start = positions.narrow(0, 0, 1)  # only the first can be trusted: the runtime gives padding the position 0
+        offsets = ids.graph.constant(range(count), "int32")
+        return NewTokens(ids, positions, ids.graph.input("mask", (1, 1, count, slots)), start, offsets, count == 1)
+
+    @property
+    def positions(self) -> Tensor:
+        """[count]. They are computed where a step runs only some of the tokens that it is given."""
+        return self.given_positions if self.given_positions.shape == self.offsets.shape else self.start + self.offsets
 
     @property
     def count(self) -> int:
@@ -90,7 +107,7 @@ class Ring(NewTokens):
         return is_new * (token + (self.size - slots)) + slots
 
     def earlier(self, state: Tensor, lag: int) -> Tensor:
-        """What a [1, 1, size, channels] state has `lag` positions before each new token. Before 0 are zeros."""
+        """Read a [1, 1, size, channels] state `lag` positions before each new token. Positions below 0 give zeros."""
         slots, exists = self._earlier[lag]
         return state.graph.gather(state, slots, 2).widen() * exists
 
@@ -103,18 +120,17 @@ class Ring(NewTokens):
         }
 
 
-def rewound_too_far(rings: list[Ring], record: tuple[Tensor, Tensor]) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    """1 if the rings have overwritten a position that the new tokens need, else 0; and the record to pass on.
+def rewound_too_far(rings: list[Ring], record: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """Return 1 if a ring has overwritten a position that the new tokens need, or else 0, and the updated record.
 
-    The runtime rewinds a chat by going back to an earlier position, and trusts that the state still holds what came
-    before it. The record has the end of the furthest write since position 0, as two digits that float16 can hold.
+    To rewind a chat, the runtime only sets an earlier position, and trusts that the state still holds what came before
+    it. So the graph keeps a record: the furthest position that it has written since the chat began, as two digits.
     """
     start, count, context = rings[0].start, abs(rings[0].count), rings[0].context
     high, low = (digit.reshape(1).cast("int32") for digit in record)
     end = (high * _DIGIT + low) * start.clip(high=1)
     overwritten = [end - ring.size - (start - (ring.window - 1)).clip(0) for ring in rings]
     lost = reduce(Tensor.maximum, overwritten).clip(0, 1)
-    # Once something is lost, the record stays out of reach until a chat starts again.
+    # Once a position is lost, the record is set so high that every step fails until a new chat begins.
     end = end.maximum(start + count).maximum(lost * 2 * (context + LONGEST_STEP))
-    high, low = (digit.cast("float32").reshape(1, 1, 1, 1) for digit in (end // _DIGIT, end % _DIGIT))
-    return lost, (high, low)
+    return lost, [digit.cast("float32").reshape(1, 1, 1, 1) for digit in (end // _DIGIT, end % _DIGIT)]

@@ -51,6 +51,10 @@ class Recipe(_Table, frozen=True):
         return {self.format, *(rule.format for rule in self.rules), self.untied_embedding or self.format}
 
     @property
+    def calibrates(self) -> bool:
+        return bool(self.choose_calibration(None).calibrate)
+
+    @property
     def needs_calibration(self) -> bool:
         """Without its upgrades, such a recipe would only be another name for int4."""
         return bool(self.upgrade) and self.format != "int4-row"
@@ -101,7 +105,7 @@ class Recipe(_Table, frozen=True):
         `spare` is the bytes to spend on that, where a size limit takes the place of `upgrade`.
         """
         formats = self.plan(shape)
-        costs = {m.weight: m.rows * m.columns for projection in shape.projections[:-1] for m in projection.linears}
+        costs = {m.weight: m.rows * m.columns for m in shape.block_matrices}
         spare = int(self.upgrade * weight_bytes(shape, formats)) if spare is None else spare
         return formats | upgrades(shape, formats, costs, spare)
 

@@ -13,9 +13,8 @@ from mobilize.device.runner.library import SHA256
 from mobilize.export import export
 from mobilize.export.litert.interpreter import GraphRunner
 from mobilize.export.model.attention import MANY_TILES
-from mobilize.export.model.drafter import GUESSES
+from mobilize.export.model.drafter import GUESSES, NEVER
 from mobilize.export.model.positions import TILE
-from mobilize.export.model.signatures import NEVER
 from tests.export.weights.calibration.helpers import edited_weights
 from tests.rig.arm.cores import CORES, ArmPhone, image_for
 from tests.rig.image import RigUnavailableError

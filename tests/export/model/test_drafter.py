@@ -12,9 +12,8 @@ from mobilize.errors import BadInputError
 from mobilize.export import export
 from mobilize.export.litert.interpreter import GraphRunner, UnsupportedGraphError
 from mobilize.export.model import drafter
-from mobilize.export.model.drafter import GUESSES, POINTS, WIDTHS
+from mobilize.export.model.drafter import GUESSES, NEVER, POINTS, WIDTHS
 from mobilize.export.model.positions import TILE
-from mobilize.export.model.signatures import NEVER
 from tests.export.model.test_logits import MODELS, TOLERANCE
 from tests.export.model.test_windows import logits_of
 from tests.support.checkpoints import tiny_checkpoint, write_json
