@@ -29,7 +29,7 @@ def fail(how):
     ],
 )
 def test_a_failure_is_told_in_its_own_words(monkeypatch, how, kind, message):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     items = in_child("Work", fail, how)
     assert next(items) == 1
     with pytest.raises(kind, match=message):
