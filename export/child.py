@@ -8,7 +8,6 @@ import logging
 import os
 import pickle
 import signal
-import subprocess
 import sys
 import tempfile
 import threading
@@ -16,6 +15,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from subprocess import PIPE, Popen
 from typing import Any, TypeVar
 
 import psutil
@@ -48,21 +48,13 @@ def in_child(
     torch: bool = False,
     seconds: float = threading.TIMEOUT_MAX,
 ) -> Iterator[Item]:
-    """Yield what a module-level generator function yields. `task` names the work in errors."""
+    """Run a module-level generator function in a child, and yield what it yields. `task` names the work in errors."""
     verbose = logging.getLogger("mobilize").isEnabledFor(logging.DEBUG)
-    command = [
-        sys.executable,
-        "-P",
-        "-c",
-        f"from {__name__} import _serve; _serve()",
-        *(["--torch"] * torch),
-        *(["--verbose"] * verbose),
-    ]
+    flags = ["--torch"] * torch + ["--verbose"] * verbose
+    command = [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()", *flags]
     with (
         tempfile.TemporaryFile() as log,
-        subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=None if verbose else log
-        ) as child,
+        Popen(command, stdin=PIPE, stdout=PIPE, stderr=None if verbose else log) as child,
     ):
         assert child.stdin is not None
         assert child.stdout is not None
@@ -102,7 +94,7 @@ def _ending(status: int) -> str:
 
 
 def _own_line(error: BaseException) -> str:
-    """The start of the message. Libraries add pages of advice to it, and log more as they shut down."""
+    """The error's type and first paragraph. Libraries add pages of advice after that."""
     paragraph = " ".join(str(error).strip().partition("\n\n")[0].split())
     return f"{type(error).__name__}: {paragraph[:MAX_MESSAGE_CHARACTERS]}".removesuffix(": ")
 

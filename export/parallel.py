@@ -18,7 +18,7 @@ _controller = cache(ThreadpoolController)
 
 
 def ordered_map(function: Callable[[Item], Outcome], items: Iterable[Item]) -> Iterator[Outcome]:
-    """As `map`, a few items ahead of the caller. BLAS is kept to one thread, since its own would compete."""
+    """Like `map`, but a few items ahead of the caller. BLAS gets one thread, so that it doesn't compete with these."""
     pending: deque[Future[Outcome]] = deque()
     with _controller().limit(limits=1, user_api="blas"), ThreadPoolExecutor(THREADS) as pool:
         for item in items:

@@ -9,14 +9,14 @@ from importlib.metadata import version
 from pathlib import Path
 
 from mobilize.base.files import sha256_file
-from mobilize.bundle import manifest as manifests
+from mobilize.bundle.manifest import Adapter, Calibration, Manifest, Source
 from mobilize.export.architecture.families import architecture_of, read_shape
 from mobilize.export.architecture.shape import Shape
 from mobilize.export.bundle.checks import PromptCheck
 from mobilize.export.bundle.delivery import deliver, require_room, workspace
 from mobilize.export.bundle.pack import pack
 from mobilize.export.bundle.verification import Candidate
-from mobilize.export.checkpoint.tensors import WeightTensor, check_tensors, decoder_tensors, weight_files
+from mobilize.export.checkpoint.tensors import Tensors, check_tensors, decoder_tensors, weight_files
 from mobilize.export.fidelity import verdict
 from mobilize.export.fidelity.scores import Fidelity
 from mobilize.export.fidelity.verdict import WeightsCheck
@@ -35,6 +35,7 @@ from mobilize.export.weights.stream import Weights
 from mobilize.progress import SILENT, Progress
 
 _PACKAGES = ("mobilize", "litert-lm-builder", "ai-edge-litert", "transformers", "tokenizers")
+Hashes = dict[str, str]  # the SHA-256 of each file, by its name
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Exported:
     path: Path
     size: int
     sha256: str
-    manifest: manifests.Manifest
+    manifest: Manifest
     checks: tuple[PromptCheck, ...]  # empty if they were turned off
     fidelity: Fidelity | None = None  # measured only for `max_kld`
     weights_check: WeightsCheck | None = None  # None if the checks were turned off
@@ -52,19 +53,18 @@ def run(settings: ExportSettings, progress: Progress = SILENT) -> Exported:
     plan = prepare(settings, progress)
     if plan.source.fetched(progress) != plan.source:  # the weights show a larger model than the config did
         plan = prepare(settings, progress)
-    source, output = plan.source, plan.output
+    source = plan.source
     tensors = source.tensors(progress)
     if plan.shape:
         tensors = decoder_tensors(tensors, plan.shape)
         check_tensors(tensors, plan.shape, source.name)
-    with workspace(output) as work, ExitStack() as stack:
+    with workspace(plan.output) as work, ExitStack() as stack:
         background = ThreadPoolExecutor(1)  # for hashing
         stack.callback(background.shutdown, cancel_futures=True)
         hashing = {name: background.submit(sha256_file, source.folder / name) for name in weight_files(source.folder)}
-
         adapter = source.adapter.hashes() if source.adapter else {}
 
-        def hashes() -> dict[str, str]:
+        def hashes() -> Hashes:
             return {name: digest.result() for name, digest in hashing.items()}
 
         folder = source.folder if plan.shape else stack.enter_context(source.for_transformers(tensors, work))
@@ -75,17 +75,19 @@ def run(settings: ExportSettings, progress: Progress = SILENT) -> Exported:
             rewind = design.form.rewind_limit(design.shape)
             usual = verdict.usual_kld(design.shape, weights.formats, calibrated is not None, design.form.kv)
         else:
-            parts, calibrated, peak = _convert(plan, tensors, folder, work, progress), None, None
+            parts = _convert(plan, tensors, folder, work, progress)
+            calibrated = peak = None
             usual = verdict.USUAL_KLD.get(plan.recipe.format, (0, 0))[0]
             if (rewind := torch_engine.rewind_limit(parts)) == 0 and plan.chat.has_thoughts:
                 progress.note(
                     "This model's state can't be rewound, as the runtime does to drop a thought. After a reply with "
                     "a thought, an app must start a new conversation with the history, or a later message fails."
                 )
-        manifest, partial = _manifest(plan, hashes(), adapter, calibrated, peak, rewind), work / "partial.litertlm"
+        manifest = _manifest(plan, _source(plan, hashes(), adapter), calibrated, peak, rewind)
+        partial = work / "partial.litertlm"
         made_from = MadeFrom(folder, plan.shape and read_shape(plan.config, source.name), tensors)
+        candidate = Candidate(parts, plan.output, manifest, plan.recipe, made_from, progress)
         sample = Sample(plan.chat.passages, SCORED_TOKENS)
-        candidate = Candidate(parts, output, manifest, plan.recipe, made_from, progress)
         weights_check = candidate.check_weights(sample, usual) if settings.verify else None
         fidelity = candidate.hold_to_max_kld(plan.kld_sample, settings.max_kld or 0) if plan.kld_sample else None
         with progress.task("pack"):
@@ -95,30 +97,25 @@ def run(settings: ExportSettings, progress: Progress = SILENT) -> Exported:
             digest = background.submit(sha256_file, partial)
             with partial.open("rb+") as file:
                 os.fsync(file.fileno())
-        check_size(partial.stat().st_size, settings, plan.recipe)
+        check_size(size := partial.stat().st_size, settings, plan.recipe)
         checks = candidate.check_prompts(partial, source.chat_files, plan.template) if settings.verify else ()
-        deliver(partial, output, digest.result())
-    return Exported(output, output.stat().st_size, digest.result(), manifest, checks, fidelity, weights_check)
+        deliver(partial, plan.output, digest.result())
+    return Exported(plan.output, size, digest.result(), manifest, checks, fidelity, weights_check)
 
 
 def _weights(
-    plan: ExportPlan,
-    shape: Shape,
-    tensors: Mapping[str, WeightTensor],
-    hashes: Callable[[], dict[str, str]],
-    work: Path,
-    progress: Progress,
-) -> tuple[Weights, manifests.Calibration | None]:
-    recipe, formats = plan.recipe, plan.recipe.plan(shape)
+    plan: ExportPlan, shape: Shape, tensors: Tensors, hashes: Callable[[], Hashes], work: Path, progress: Progress
+) -> tuple[Weights, Calibration | None]:
+    formats = plan.recipe.plan(shape)
     fp16_bytes = sum(2 * m.rows * m.columns for name, m in shape.matrices.items() if formats[name] == "fp16")
     require_room(work, weight_bytes(shape, formats), fp16_bytes)
     if plan.calibration:
         long_rope = {spec.rope.short_factor for spec in shape.attentions if spec.rope and spec.rope.short_factor}
         return job.calibrate(plan.calibration, tensors, (plan.config, hashes(), *sorted(long_rope)))
-    if not (recipe.rotation and recipe.formats & INTEGER_FORMATS):
+    if not (plan.recipe.rotation and plan.recipe.formats & INTEGER_FORMATS):
         return Weights(tensors, formats), None
     with progress.task("basis", len(shape.blocks)) as advance:
-        return Weights(tensors, formats, estimate_bases(shape, tensors, formats, recipe.rotation, advance)), None
+        return Weights(tensors, formats, estimate_bases(shape, tensors, formats, plan.recipe.rotation, advance)), None
 
 
 def _write_graphs(graphs: Mapping[str, ModelFile], work: Path, progress: Progress) -> dict[str, Path]:
@@ -129,10 +126,8 @@ def _write_graphs(graphs: Mapping[str, ModelFile], work: Path, progress: Progres
     return {kind: work / kind for kind in graphs}
 
 
-def _convert(
-    plan: ExportPlan, tensors: Mapping[str, WeightTensor], folder: Path, work: Path, progress: Progress
-) -> dict[str, Path]:
-    floats, source = [tensor for tensor in tensors.values() if tensor.is_float and tensor.shape], plan.source
+def _convert(plan: ExportPlan, tensors: Tensors, folder: Path, work: Path, progress: Progress) -> dict[str, Path]:
+    floats = [tensor for tensor in tensors.values() if tensor.is_float and tensor.shape]
     require_room(work, 4 * sum(tensor.size for tensor in floats))
     with progress.task("weights", len(floats)) as advance:
         for tensor in floats:
@@ -141,28 +136,22 @@ def _convert(
             advance(1)
     with progress.task("litert-torch"):
         form = FORMS[plan.settings.backend](plan.context, "f32", [tensor.shape for tensor in floats])
-        return torch_engine.write_graphs(source.name, plan.config, folder, work, plan.recipe, form)
+        return torch_engine.write_graphs(plan.source.name, plan.config, folder, work, plan.recipe, form)
+
+
+def _source(plan: ExportPlan, hashes: Hashes, adapter_hashes: Hashes) -> Source:
+    model, adapter = plan.source.model, plan.source.adapter
+    merged = Adapter(model=adapter.name, revision=adapter.revision, files=adapter_hashes) if adapter else None
+    kind = architecture_of(plan.config)
+    return Source(model=model.name, revision=model.revision, architecture=kind, weights=hashes, adapter=merged)
 
 
 def _manifest(
-    plan: ExportPlan,
-    hashes: dict[str, str],
-    adapter_hashes: dict[str, str],
-    calibrated: manifests.Calibration | None,
-    peak: int | None,
-    rewind: int | None,
-) -> manifests.Manifest:
-    settings, source, shape, adapter = plan.settings, plan.source, plan.shape, plan.source.adapter
-    return manifests.Manifest(
-        source=manifests.Source(
-            model=source.model.name,
-            revision=source.model.revision,
-            architecture=architecture_of(plan.config),
-            weights=hashes,
-            adapter=manifests.Adapter(model=adapter.name, revision=adapter.revision, files=adapter_hashes)
-            if adapter
-            else None,
-        ),
+    plan: ExportPlan, source: Source, calibrated: Calibration | None, peak: int | None, rewind: int | None
+) -> Manifest:
+    settings = plan.settings
+    return Manifest(
+        source=source,
         recipe=plan.recipe.model_dump(mode="json"),
         calibration=calibrated,
         max_size=settings.max_size,
@@ -175,7 +164,7 @@ def _manifest(
         **plan.design.guesser.for_manifest if plan.design else {},
         activations=settings.activations or "fp32",
         predicted_peak_bytes=peak,
-        engine="direct" if shape else "litert-torch",
+        engine="direct" if plan.design else "litert-torch",
         **plan.chat.for_manifest,
-        tools={name: version(name) for name in _PACKAGES + (() if shape else torch_engine.PACKAGES)},
+        tools={name: version(name) for name in _PACKAGES + (() if plan.design else torch_engine.PACKAGES)},
     )

@@ -1,6 +1,7 @@
 """Which recipe and cap suit a phone, without the model's weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import TypeVar
 
@@ -26,7 +27,7 @@ from mobilize.export.template.chat_format import ChatFormat, read_chat_format
 from mobilize.export.weights.recipe import Recipe, load_recipe
 from mobilize.progress import SILENT, Progress
 
-CONTEXTS = (2048, 8192, 32768)  # and the model's limit
+CONTEXTS = (2048, 8192, 32768)  # the caps that a plan shows, besides the model's limit
 USEFUL_CONTEXT = 8192  # int4 is recommended if only that reaches this cap
 LEAST_CONTEXT = 512
 SHORTEST_AUTO_CONTEXT = 1024  # a system message and a few turns fill a shorter cap, so only --ctx can ask for one
@@ -106,7 +107,7 @@ def recommend(
 
 def choose_for_phone(shape: Shape, recipe: Recipe, settings: ExportSettings, progress: Progress) -> tuple[Recipe, int]:
     """The recipe and the cap for --ctx auto: those that `plan` recommends, unless --quant fixes the recipe."""
-    best = recommend(shape, _usual_recipes(shape), settings)
+    best = recommend(shape, _suitable(RECOMMENDED, shape), settings)
     if best and "quant" not in settings.model_fields_set and best[0].name != recipe.name:
         progress.note(f"{best[0].name} suits this phone better than {recipe.name}, as `mobilize plan --ram` shows.")
         recipe = best[0].choose_calibration(settings.wants_calibration)
@@ -122,7 +123,7 @@ def choose_for_phone(shape: Shape, recipe: Recipe, settings: ExportSettings, pro
 
 
 def with_rewind_for(chat: ChatFormat, settings: AnyTarget) -> AnyTarget:
-    """Decides the default of --rewind. The runtime goes back over a thought to drop it, however long that is."""
+    """Default --rewind to `all` for a model that thinks: the runtime rewinds over a thought of any length."""
     return settings.model_copy(update={"rewind": "all"}) if chat.has_thoughts and settings.rewind is None else settings
 
 
@@ -151,20 +152,17 @@ def run(settings: PlanSettings, progress: Progress = SILENT) -> Plan:
     if too_long := [context for context in settings.ctx if context > shape.max_context]:
         raise BadInputError(f"{name} handles at most {shape.max_context} tokens, and --ctx is {too_long[0]}. Lower it.")
     settings = _with_exports_rewind(settings, shape, progress)
-    contexts = sorted(
-        set(settings.ctx) or {*(context for context in CONTEXTS if context < shape.max_context), shape.max_context}
-    )
-    shipped = [recipe for recipe in map(load_recipe, presets("recipes")) if _suits(recipe, shape)]
-    recipes = _given_recipes(settings, progress) or shipped
+    contexts = sorted(set(settings.ctx) or {min(cap, shape.max_context) for cap in (*CONTEXTS, shape.max_context)})
+    recipes = _given_recipes(settings, progress) or _suitable(presets("recipes"), shape)
     rows = [_row(shape, recipe, context, settings) for recipe in recipes for context in contexts]
-    candidates = recipes if settings.quant else _usual_recipes(shape)
+    candidates = recipes if settings.quant else _suitable(RECOMMENDED, shape)
     best = recommend(shape, candidates, settings, settings.ctx) if settings.ram else None
-    table, parameters = shape.vocabulary * shape.hidden, shape.parameters
+    table = shape.vocabulary * shape.hidden
     return Plan(
         model=name,
-        parameters=parameters,
+        parameters=shape.parameters,
         embedding_parameters=table * (1 if shape.tied else 2),
-        read_parameters=parameters - (0 if shape.tied else table),
+        read_parameters=shape.parameters - (0 if shape.tied else table),
         backend=settings.backend,
         estimate=settings.backend == "gpu",
         bandwidth=settings.bandwidth,
@@ -183,13 +181,14 @@ def _given_recipes(settings: PlanSettings, progress: Progress) -> list[Recipe]:
     return [r if names.count(r.name) == 1 else r.model_copy(update={"name": typed}) for typed, r in recipes.items()]
 
 
-def _suits(recipe: Recipe, shape: Shape) -> bool:
-    """Whether the model can take a recipe's formats."""
-    try:
-        recipe.plan(shape)
-    except BadInputError:
-        return False
-    return True
+def _suitable(names: Iterable[str], shape: Shape) -> list[Recipe]:
+    """Load those of the named presets whose formats the model can take."""
+    recipes = []
+    for recipe in map(load_recipe, names):
+        with suppress(BadInputError):
+            recipe.plan(shape)
+            recipes.append(recipe)
+    return recipes
 
 
 def _row(shape: Shape, recipe: Recipe, context: int, settings: PlanSettings) -> Row:
@@ -210,13 +209,8 @@ def _row(shape: Shape, recipe: Recipe, context: int, settings: PlanSettings) -> 
     )
 
 
-def _usual_recipes(shape: Shape) -> list[Recipe]:
-    """Those that a recommendation chooses from, where none is given."""
-    return [recipe for recipe in map(load_recipe, RECOMMENDED) if _suits(recipe, shape)]
-
-
 def _with_exports_rewind(settings: PlanSettings, shape: Shape, progress: Progress) -> PlanSettings:
-    """Reads the chat template, but only where it changes the figures: it needs the tokenizer, and seconds."""
+    """Default --rewind as export would. That takes seconds, so it is done only for a model with windows."""
     if settings.rewind or not any(mixer.window for mixer in shape.stateful):
         return settings
     try:

@@ -59,7 +59,7 @@ def prepare(settings: ExportSettings, progress: Progress) -> ExportPlan:
     )
     config = source.config()
     shape = _direct_shape(source, config, settings, asked, progress)
-    recipe, context = _recipe_and_cap(source, config, shape, asked, settings, SILENT)
+    recipe, context = _recipe_and_cap(source.name, config, shape, asked, settings, SILENT)
     for key in ("ram_share", "app_ram"):
         if key in settings.model_fields_set and settings.ram is None:
             progress.note(f"--{key.replace('_', '-')} has no effect without --ram.")
@@ -68,9 +68,10 @@ def prepare(settings: ExportSettings, progress: Progress) -> ExportPlan:
     vocabulary = shape.vocabulary if shape else decoder_config(config).get("vocab_size")
     chat = _read_chat_format(source, vocabulary, template, settings.think, context, progress)
     if shape:  # the template may call for more memory, and so for another choice under --ctx auto
-        settings, first = planning.with_rewind_for(chat, settings), context
-        recipe, context = _recipe_and_cap(source, config, shape, asked, settings, progress)
-        if context != first:
+        settings = planning.with_rewind_for(chat, settings)
+        first_context = context
+        recipe, context = _recipe_and_cap(source.name, config, shape, asked, settings, progress)
+        if context != first_context:
             chat = _read_chat_format(source, vocabulary, template, settings.think, context, SILENT)
     output = _output_path(settings, source, recipe, context)
     if settings.backend == "gpu" and context > GPU_DEFAULT_CONTEXT:
@@ -79,7 +80,8 @@ def prepare(settings: ExportSettings, progress: Progress) -> ExportPlan:
     if shape:
         for note in recipe.without_effect(shape):
             progress.note(note)
-        shape, recipe = _capped(shape, context, progress), recipe.sized_for(shape)
+        shape = _capped(shape, context, progress)
+        recipe = recipe.sized_for(shape)
         planning.require_fit(shape, recipe, context, settings, progress)
         design = planning.choose_design(shape, recipe, context, settings)
         design = replace(design, guesser=design.guesser.for_chat(chat, progress))
@@ -98,7 +100,8 @@ def prepare(settings: ExportSettings, progress: Progress) -> ExportPlan:
     else:  # litert-torch changes no basis, and the manifest must not say that it did
         recipe = recipe.model_copy(update={"rotation": 0})
     if settings.max_kld is not None:
-        tokenizer, length = Reference.of_checkpoint(source.chat_files).tokenizer, min(CHUNK_TOKENS, context)
+        tokenizer = Reference.of_checkpoint(source.chat_files).tokenizer
+        length = min(CHUNK_TOKENS, context)
         kld_sample = Sample(cut_chunks(tokenizer, settings.kld_text or SAMPLE_TEXT, CHUNKS, length), (length - 1) // 2)
     return ExportPlan(
         settings, recipe, template, source, config, shape, design, context, output, chat, calibration, kld_sample
@@ -149,18 +152,13 @@ def _direct_shape(
 
 
 def _recipe_and_cap(
-    source: Checkpoint,
-    config: dict[str, Any],
-    shape: Shape | None,
-    recipe: Recipe,
-    settings: ExportSettings,
-    progress: Progress,
+    name: str, config: dict[str, Any], shape: Shape | None, recipe: Recipe, settings: ExportSettings, progress: Progress
 ) -> tuple[Recipe, int]:
     """Decides the cap and, under --ctx auto, the recipe. Refuses a cap that doesn't suit the model."""
     direct_only = settings.ram, settings.rewind, settings.draft, settings.kv not in (None, "f32")
     if shape is None and (any(direct_only) or settings.activations == "fp16"):
         raise BadInputError(
-            f"--kv, --rewind, --draft, --ram and --activations fp16 need the direct writer, and {source.name} goes "
+            f"--kv, --rewind, --draft, --ram and --activations fp16 need the direct writer, and {name} goes "
             "through litert-torch. Leave them out."
         )
     if (context := settings.ctx) == "auto":
@@ -175,7 +173,7 @@ def _recipe_and_cap(
     limit = shape.max_context if shape else decoder.get("max_position_embeddings", decoder.get("n_positions"))
     if isinstance(limit, int) and context > limit:
         raise BadInputError(
-            f"{source.name} handles at most {limit} tokens, and --ctx is {context}. Use --ctx {format_tokens(limit)}."
+            f"{name} handles at most {limit} tokens, and --ctx is {context}. Use --ctx {format_tokens(limit)}."
         )
     return recipe, context
 
@@ -194,10 +192,9 @@ def _read_chat_format(
     source: Checkpoint, vocabulary: int | None, template: str | None, think: bool, context: int, progress: Progress
 ) -> ChatFormat:
     arguments = (source.chat_files, template, think, context, vocabulary)
+    task = "Reading the tokenizer and chat template"
     try:
-        (chat,) = in_child(
-            "Reading the tokenizer and chat template", read_chat_format, *arguments, seconds=TEMPLATE_SECONDS
-        )
+        (chat,) = in_child(task, read_chat_format, *arguments, seconds=TEMPLATE_SECONDS)
     except ChildError as error:
         raise BadInputError(f"{source.name}: {error}") from error
     if vocabulary and chat.tokens > vocabulary:

@@ -59,10 +59,9 @@ def add_output(ops: Operations, x: Array, y: Array, block: Block) -> Array:
 
 def update_state(ops: Operations, x: Array, block: Block) -> None:
     """Do only the part of a block that later tokens depend on."""
-    mixer, linears = block.mixer, block.inputs.linears
-    if not isinstance(mixer, Attention):
+    if not isinstance(mixer := block.mixer, Attention):
         mix(ops, ops.project(x, block.inputs), block)
-    elif len(linears) == 1:
+    elif len(linears := block.inputs.linears) == 1:
         _, k, v = _parts(ops.project(x, block.inputs), block)
         _store(ops, k, v, block, mixer)
     else:

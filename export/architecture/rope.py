@@ -41,7 +41,7 @@ class Rope(BaseModel, frozen=True):
     partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] = 1
 
     def for_length(self, tokens: int) -> Self:
-        """LongRoPE turns a whole text by its long factors if the text is longer than the model first learned."""
+        """This RoPE for a text of `tokens`. Past the trained length, LongRoPE uses its long factors for all of it."""
         is_long = tokens > self.original_max_position_embeddings
         return self.model_copy(update={"short_factor": self.long_factor}) if is_long else self
 
@@ -83,8 +83,6 @@ class Rope(BaseModel, frozen=True):
         stretch = math.log(max(self.factor or 1, 1))
         if self.rope_type == "longrope":
             return math.sqrt(1 + stretch / math.log(max(self.original_max_position_embeddings, 2)))
-
-        def gain(weight: float) -> float:
-            return 1 + 0.1 * weight * stretch
-
-        return gain(self.mscale) / gain(self.mscale_all_dim) if self.mscale and self.mscale_all_dim else gain(1)
+        if self.mscale and self.mscale_all_dim:
+            return (1 + 0.1 * self.mscale * stretch) / (1 + 0.1 * self.mscale_all_dim * stretch)
+        return 1 + 0.1 * stretch

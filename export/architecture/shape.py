@@ -47,8 +47,6 @@ class Projection:
 
 @dataclass(frozen=True)
 class Attention:
-    """Mixes queries, keys and values."""
-
     heads: int
     kv_heads: int
     head_dim: int
@@ -93,10 +91,10 @@ class Block:
     @property
     def widths(self) -> list[int]:
         """The channels of each of the mixer's inputs."""
-        mixer, mixed = self.mixer, self.output.linears[0].columns
-        if isinstance(mixer, Attention):
-            return [mixed, *[mixer.kv_heads * mixer.head_dim] * 2]
-        return [mixed] * (3 if isinstance(mixer, ShortConv) else 2)
+        mixed = self.output.linears[0].columns
+        if isinstance(self.mixer, Attention):
+            return [mixed, *[self.mixer.kv_heads * self.mixer.head_dim] * 2]
+        return [mixed] * (3 if isinstance(self.mixer, ShortConv) else 2)
 
 
 @dataclass(frozen=True)
@@ -109,8 +107,8 @@ class Shape:
     lm_head: Linear  # the checkpoint lacks it if `tied`
     tied: bool
     embedding_multiplier: float = 1
-    # For a checkpoint that holds more than the decoder: how a tensor's name starts there, and how it starts here.
-    # None marks the parts that are left out.
+    # For a checkpoint that holds more than the decoder: pairs of a prefix of tensors' names in the checkpoint, and the
+    # prefix that replaces it here. None leaves those tensors out.
     prefixes: tuple[tuple[str, str | None], ...] = ()
 
     def capped(self, context: int) -> "Shape":
@@ -169,7 +167,7 @@ class Shape:
 
     @cached_property
     def matrices(self) -> dict[str, Linear]:
-        """By the name of their weights."""
+        """Every matrix, by the name of its weight tensor."""
         linears = [self.embedding, *(linear for projection in self.projections for linear in projection.linears)]
         return {linear.weight: linear for linear in linears}
 

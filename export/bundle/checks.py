@@ -23,18 +23,8 @@ from mobilize.errors import BadInputError, MobilizeError
 from mobilize.export.checkpoint.chat_files import ChatFiles
 from mobilize.export.child import ChildError, KilledError, in_child
 from mobilize.export.template.marks import control_tokens
-from mobilize.export.template.reference import (
-    ANSWER,
-    SYSTEM,
-    TOOL,
-    TOOL_CALL,
-    TOOL_RESULT,
-    Message,
-    Reference,
-    assistant,
-    user,
-)
-from mobilize.export.template.tool_use import CALL_ID
+from mobilize.export.template.reference import ANSWER, SYSTEM, TOOL, TOOL_CALL, TOOL_RESULT, Reference, assistant, user
+from mobilize.export.template.tool_use import CALL_ID, Message
 from mobilize.progress import Progress
 from mobilize.runtime import Engine
 
@@ -101,9 +91,8 @@ def _run(
         if checkpoint:
             reference: Reference | None = Reference.of_checkpoint(checkpoint, template)
         else:
-            reference = Reference.of_bundle(
-                engine.bundle, engine.start_text, next(iter(engine.stop_texts.values()), "")
-            )
+            stop = next(iter(engine.stop_texts.values()), "")
+            reference = Reference.of_bundle(engine.bundle, engine.start_text, stop)
         suite = _Suite(engine, reference)
         for name in _names(engine.bundle):
             yield _outcome(name, getattr(suite, name.replace(" ", "_")))
@@ -128,8 +117,7 @@ class _Suite:
     def __init__(self, engine: Engine, reference: Reference | None) -> None:
         self.engine, self._reference = engine, reference
         self.start = engine.start_ids
-        manifest = engine.bundle.manifest
-        self.default = manifest.think if manifest else None
+        self.default = engine.bundle.manifest.think if engine.bundle.manifest else None
         self.switches = (None, True, False) if engine.bundle.metadata.supports_thinking else (None,)
         channels = engine.bundle.metadata.channels
         start, end = (channels[0].start.rstrip(), channels[0].end) if channels else ("<think>", "</think>")
@@ -147,7 +135,7 @@ class _Suite:
     def tokenizer(self) -> None:
         tokens = self.engine.tokenize(SAMPLE)
         if self._reference is not None:
-            # After a control token, as text is in a chat. Some tokenizers treat the very start differently.
+            # Put the sample after a control token, as in a chat: some tokenizers treat the very start differently.
             stops = self.engine.stop_tokens if self.templated else []
             lead = self.engine.detokenize(stops[0]) if stops else ""
             self._same("the sample", self.engine.tokenize(lead + SAMPLE), self._reference.encode(lead + SAMPLE))
@@ -187,10 +175,10 @@ class _Suite:
 
     def control_tokens(self) -> None:
         """Control tokens in a user's message, a call or a tool's result must reach the model as ordinary text."""
-        reference, channels = self.reference, self.engine.bundle.metadata.channels
+        reference = self.reference
         if not self.engine.text_mark:
             raise _SkippedError("only mobilize's own chats keep them text. Export it again to protect an app too")
-        markers = [text for channel in channels for text in (channel.start, channel.end)]
+        markers = [text for channel in self.engine.bundle.metadata.channels for text in (channel.start, channel.end)]
         controls = control_tokens(reference, markers, [*self.engine.stop_texts])
         added = reference.tokenizer.get_added_vocab()
         ids = {added[text] for text in controls.every if text in added}
@@ -215,7 +203,9 @@ class _Suite:
         with_system = self.templated and self.reference.second_turn([SYSTEM]) and not self.reference.moves_system()
         for history in ([], [SYSTEM]) if with_system else ([],):
             with self._conversation(history) as conversation:
-                prompts, fed, count, reply = [], len(self.start), len(self.start), list[Piece]()
+                prompts = []
+                reply = list[Piece]()
+                fed = count = len(self.start)
                 for message in (user("Hi"), user("And you?")):
                     prompts.append(conversation.render(message))
                     if count + len(self.engine.tokenize(prompts[-1])) + REPLY_TOKENS >= (self.engine.context or inf):
@@ -232,7 +222,7 @@ class _Suite:
                 self._same_second_turn([*history, user("Hi"), assistant(ANSWER), user("And you?")], *prompts)
 
     def drafter(self) -> None:
-        """The runtime loads the drafter's graph only when a reply first uses it."""
+        """Send one message with the drafter on, since the runtime loads its graph only when a reply first uses it."""
         with closing(self.engine.converse(ChatSetup(self.engine.bundle.sampler(0), drafts=True))) as conversation:
             message = user("1, 2, 1, 2, 1,")
             if len(self.engine.tokenize(conversation.render(message))) + REPLY_TOKENS >= (self.engine.context or inf):
@@ -240,7 +230,7 @@ class _Suite:
             list(conversation.send(message, Decoding(max_tokens=REPLY_TOKENS)))
 
     def _require_a_channel_for_thoughts(self, reply: Sequence[Piece]) -> None:
-        """Export can't always tell from a template whether its model thinks, and here the model itself shows it."""
+        """Fail if the model thinks and the bundle has no channel for that. A template doesn't always show it."""
         text = "".join(chunk.text for piece in reply for chunk in chunks_of(piece.message))
         may_think = "</think>" in str(self.reference.tokenizer.chat_template)
         if may_think and not self.engine.bundle.metadata.channels and text.lstrip().startswith("<think>"):
@@ -252,7 +242,7 @@ class _Suite:
     def _conversation(
         self, history: Sequence[Message], tools: Sequence[Any] = (), think: bool | None = None
     ) -> closing[Conversation]:
-        """The runtime's own, as an app has it. mobilize's `Chat` would make up for some faults of a template."""
+        """Start the runtime's own conversation, as an app does. mobilize's `Chat` would hide some template faults."""
         setup = ChatSetup(self.engine.bundle.sampler(0), tools=tools, think=think)
         return closing(self.engine.converse(setup, read_history(history)))
 
@@ -271,7 +261,7 @@ class _Suite:
             self._same("the second turn", [stop, *self.engine.tokenize(second)], expected[expected.index(stop) :])
 
     def _same_prompts(self, messages: Sequence[Message], tools: Sequence[Any] = ()) -> bool:
-        """Returns False if the template refuses such a chat, so that there was nothing to compare."""
+        """Compare the runtime's prompt with transformers'. Returns False if the template refuses such a chat."""
         compared = False
         for think in self.switches:
             if expected := self.reference.try_render(messages, tools, self.default if think is None else think):
@@ -286,7 +276,6 @@ class _Suite:
         if actual != expected:
             assert self._reference is not None
             at = next(i for i, (a, b) in enumerate(zip_longest(actual, expected)) if a != b)
-            ours, theirs = (
-                self._reference.tokenizer.decode(ids[max(at - 3, 0) : at + 12]) for ids in (actual, expected)
-            )
+            around = slice(max(at - 3, 0), at + 12)
+            ours, theirs = (self._reference.tokenizer.decode(ids[around]) for ids in (actual, expected))
             raise _FailedError(f"For {what}, token {at} differs: the runtime has {ours!r} and transformers {theirs!r}.")

@@ -15,7 +15,7 @@ from mobilize.errors import BadInputError, PlatformError
 
 _BUNDLE = re.compile(re.escape(HEADER_MAGIC_BYTES) + rb".*", re.DOTALL)
 _CHECKSUM = re.compile(rb"\\?[0-9a-fA-F]{64}([ \t].*)?\s*")  # one line, as sha256sum writes it
-_START_BYTES = 1 << 13  # more than such a line
+_START_BYTES = 1 << 13  # how much of a file is read to recognize it; more than such a line
 
 
 def require_replaceable(output: Path) -> None:
@@ -39,7 +39,7 @@ def _checksum_file(output: Path) -> Path:
 
 @contextmanager
 def workspace(output: Path) -> Iterator[Path]:
-    """A folder beside the output. Its name is fixed, so what a killed export left goes with the next one."""
+    """Lock a folder beside the output. Its name is fixed, so the next export clears what a killed one left."""
     work = output.with_name(f".{output.name}.partial")
     try:
         work.mkdir(parents=True, exist_ok=True)
@@ -62,7 +62,7 @@ def workspace(output: Path) -> Iterator[Path]:
 
 
 def require_room(work: Path, weight_bytes: int, fp16_bytes: int = 0) -> None:
-    """The bundle lies beside its graph while it is packed, and beside the runtime's weight cache while checked.
+    """Require room for two copies of the weights: the bundle, and first its graph and then its weight cache.
 
     `fp16_bytes` is the part of the weights that is in 16 bits, which takes twice its size in the cache.
     """

@@ -54,25 +54,21 @@ def pack(path: Path, parts: Mapping[str, Path], chat: ChatFormat, manifest: mani
 
 
 def _replace_stamps(bundle: Bundle) -> None:
-    """The builder stamps a random UUID and the time. Put a hash of the contents and the epoch in their place."""
+    """Replace the builder's random UUID and time with a hash of the contents and the epoch."""
 
     def pairs(items: Mapping[str, str]) -> list[Any]:
         return [lm.Metadata(key, value, lm.DType.STRING).to_key_value_pair() for key, value in items.items()]
 
     with bundle.path.open("r+b") as file:
-        contents = bundle.sections[0].offset
         stamps = {"uuid": content_uuid(bundle), "creation_timestamp": NO_TIME}
+        kinds = vars(schema.AnySectionDataType)
         sections = [
-            schema.SectionObjectT(
-                pairs(s.items), s.offset, s.offset + s.size, getattr(schema.AnySectionDataType, s.kind)
-            )
-            for s in bundle.sections
+            schema.SectionObjectT(pairs(s.items), s.offset, s.offset + s.size, kinds[s.kind]) for s in bundle.sections
         ]
-        header = schema.LiteRTLMMetaDataT(
-            schema.SystemMetadataT(pairs(bundle.items | stamps)), schema.SectionMetadataT(sections)
-        )
+        system = schema.SystemMetadataT(pairs(bundle.items | stamps))
+        header = schema.LiteRTLMMetaDataT(system, schema.SectionMetadataT(sections))
         builder = flatbuffers.Builder()
         builder.Finish(header.Pack(builder))
         start = file.seek(container.HEADER_END_LOCATION_BYTE_OFFSET)
         end = struct.pack("<Q", container.HEADER_BEGIN_BYTE_OFFSET + len(builder.Output()))
-        file.write((end + builder.Output()).ljust(contents - start, b"\0"))
+        file.write((end + builder.Output()).ljust(bundle.sections[0].offset - start, b"\0"))

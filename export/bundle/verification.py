@@ -43,7 +43,7 @@ class Candidate:
         return checks
 
     def check_weights(self, sample: Sample, usual_kld: float) -> WeightsCheck:
-        """This looks for damage, so the reference has the LongRoPE factors that the bundle's cap chose."""
+        """Compare logits with the checkpoint's, to find damage. Both use the LongRoPE factors of the bundle's cap."""
         try:
             measured = measure(self.graphs, self.source.for_length(self.manifest.context), sample, self.progress)
         except UnsupportedGraphError as error:
@@ -64,7 +64,7 @@ class Candidate:
         return check
 
     def hold_to_max_kld(self, sample: Sample, max_kld: float) -> Fidelity:
-        """As in `eval`, the reference is the original as transformers would run it on the sample."""
+        """Require a KLD within `max_kld`. As in `eval`, the reference is the original as transformers would run it."""
         original = self.source.for_length(len(sample.passages[0]) - 1)
         fidelity = measure(self.graphs, original, sample, self.progress).fidelity
         if fidelity.kld_mean.value > max_kld:

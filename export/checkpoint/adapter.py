@@ -11,9 +11,9 @@ from mobilize.errors import BadInputError
 from mobilize.export.checkpoint.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MERGE_IT, AdapterConfig
 from mobilize.export.checkpoint.edits import Edit, LowRank, TrainedRows
 from mobilize.export.checkpoint.names import EMBEDDING, HEAD, place, unwrapped
-from mobilize.export.checkpoint.tensors import WeightTensor, read_file
+from mobilize.export.checkpoint.tensors import Tensors, WeightTensor, read_file
 
-# A module, and what peft saved of it. Scripts that save the state themselves leave the adapter's name, `default`, in.
+# Splits a name into its module and peft's part. Scripts that save the state themselves also leave `.default` in.
 _NAME = re.compile(
     r"(?P<module>.+?)\.(?P<part>"
     r"lora_[AB]\.(weight|bias)|lora_embedding_[AB]|lora_magnitude_vector(\.weight)?|token_adapter\.trainable_tokens_delta"
@@ -30,14 +30,14 @@ class Adapter:
     folder: Path
     revision: str | None
     config: AdapterConfig
-    edits: Mapping[str, Edit]  # by the place of the tensor that each changes
+    edits: Mapping[str, Edit]  # by the `place` of the tensor that each changes
 
     def hashes(self) -> dict[str, str]:
-        """The config is among them, because it sets the scale."""
+        """Hash the weights, and the config too, because it sets the scale."""
         return {name: sha256_file(self.folder / name) for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
 
     def unties(self) -> bool:
-        """Whether it gives a head that was tied to the embedding other values than the embedding."""
+        """Whether merging makes a head that was tied to the embedding differ from it."""
         edits = self._edits(tied=True)
         return not edits.get(EMBEDDING, Edit()).equals(edits.get(HEAD, Edit()))
 
@@ -47,9 +47,10 @@ class Adapter:
         saved = [tensor.shape[0] for edit in tables if (tensor := edit.own or edit.base)]
         return max([*(saved or [original]), *(max(edit.tokens.ids) + 1 for edit in tables if edit.tokens)])
 
-    def merge(self, tensors: Mapping[str, WeightTensor], tied: bool, base: str) -> dict[str, WeightTensor]:
+    def merge(self, tensors: Tensors, tied: bool, base: str) -> dict[str, WeightTensor]:
         """The base's tensors, under their own names, with the adapter applied. Nothing is read until it is needed."""
-        merged, edits = dict(tensors), self._edits(tied)
+        merged = dict(tensors)
+        edits = self._edits(tied)
         names = {place(name): name for name in tensors}
         if tied and HEAD not in names and EMBEDDING in names:
             if self.unties():
@@ -68,11 +69,12 @@ class Adapter:
         return merged
 
     def _edits(self, tied: bool) -> dict[str, Edit]:
-        """In a tied model, peft loads a saved table into both places, and trained tokens apply to both."""
+        """The edits, with a tied model's saved table and trained tokens applied to both tables, as peft does."""
         edits = dict(self.edits)
         if tied and (EMBEDDING in edits or HEAD in edits):
             embedding, head = edits.get(EMBEDDING, Edit()), edits.get(HEAD, Edit())
-            shared, tokens = embedding.base or head.base, head.tokens
+            shared = embedding.base or head.base
+            tokens = head.tokens
             if embedding.tokens and not head.own and (tokens is None or tokens.ids == embedding.tokens.ids):
                 tokens = embedding.tokens
             edits |= {EMBEDDING: replace(embedding, base=shared), HEAD: replace(head, base=shared, tokens=tokens)}
@@ -84,7 +86,8 @@ class Adapter:
                 f"{where} of {base} is stored as {original.dtype}, so it is a quantized copy. Give the full-precision "
                 "model as --base."
             )
-        shape, free = (edit.own or edit.base or original).shape, int(where in (EMBEDDING, HEAD))
+        shape = (edit.own or edit.base or original).shape
+        free = int(where in (EMBEDDING, HEAD))  # the leading axes that may differ, since a vocabulary can grow
         sizes = [(shape, free), *([(edit.tokens.values.shape, 1)] if edit.tokens else [])]
         sizes += [(edit.low_rank.shape, free)] if edit.low_rank else []
         sizes += [(edit.addend[0].shape, 0)] if edit.addend else []
@@ -108,8 +111,8 @@ class Adapter:
         """Refuse an adapter that lacks weights for some of these tensors of the base, though its config names them."""
         untouched = (name for name in tensors if place(name) not in self.edits and not _OPTIONAL.search(name))
         modules = (name.removesuffix(".weight") for name in untouched if name.endswith(".weight"))
-        config = self.config
-        if missing := [m for m in modules if (config.targets(m) and ".layers." in m) or config.has_own_copy(m)]:
+        needed = (m for m in modules if (self.config.targets(m) and ".layers." in m) or self.config.has_own_copy(m))
+        if missing := list(needed):
             raise BadInputError(
                 f"{self.name} has no weights for {len(missing)} of its target modules in {base}, such as {missing[0]}. "
                 f"{_WRONG_BASE} If that is the one, save the adapter again whole, or remove the modules that weren't "
@@ -145,7 +148,7 @@ def read_adapter(name: str, folder: Path, revision: str | None, config: AdapterC
     return Adapter(name, folder, revision, config, edits)
 
 
-def _read_edit(name: str, module: str, kind: str, parts: Mapping[str, WeightTensor], config: AdapterConfig) -> Edit:
+def _read_edit(name: str, module: str, kind: str, parts: Tensors, config: AdapterConfig) -> Edit:
     def first(*prefixes: str) -> WeightTensor | None:
         return next((parts[prefix + kind] for prefix in prefixes if prefix + kind in parts), None)
 
@@ -163,7 +166,7 @@ def _read_edit(name: str, module: str, kind: str, parts: Mapping[str, WeightTens
     return Edit(base, own, _read_low_rank(name, module, parts, config), tokens)
 
 
-def _read_low_rank(name: str, module: str, parts: Mapping[str, WeightTensor], config: AdapterConfig) -> LowRank | None:
+def _read_low_rank(name: str, module: str, parts: Tensors, config: AdapterConfig) -> LowRank | None:
     is_embedding = "lora_embedding_A" in parts
     a, b = (parts.get(f"lora_embedding_{letter}" if is_embedding else f"lora_{letter}.weight") for letter in "AB")
     magnitude = parts.get("lora_magnitude_vector")

@@ -84,20 +84,20 @@ class AdapterConfig(BaseModel):
 
 
 def _names(modules: list[str] | str | None, module: str) -> bool:
-    """A text is a regular expression for a module's whole name, and a list has the ends of names."""
+    """Whether `modules` includes a module. A string is a pattern for the whole name, and a list has ends of names."""
     if isinstance(modules, str):
         return matches(modules, module, whole=True)
     return f".{module}".endswith(tuple(f".{name}" for name in modules or ()))
 
 
 def read_adapter_config(folder: Path, name: str) -> AdapterConfig:
-    document, where = read_json(folder / ADAPTER_CONFIG), f"{ADAPTER_CONFIG} of {name}"
+    document = read_json(folder / ADAPTER_CONFIG)
+    where = f"{ADAPTER_CONFIG} of {name}"
     if "lora_parameters" in document:
         raise BadInputError(f"{name} is an MLX adapter. Fuse it with `mlx_lm.fuse`, or train it with peft.")
     if (kind := str(document.get("peft_type", "LORA")).upper()) != "LORA":
-        fix = (
-            "A bundle has no place for learned prompts. Train a LoRA." if "num_virtual_tokens" in document else MERGE_IT
-        )
+        no_place = "A bundle has no place for learned prompts. Train a LoRA."
+        fix = no_place if "num_virtual_tokens" in document else MERGE_IT
         raise BadInputError(f"{name} is a {kind} adapter, and mobilize merges only LoRA. {fix}")
     config = validate(AdapterConfig, document, where)
     if (config.task_type or "CAUSAL_LM").upper() != "CAUSAL_LM":
@@ -121,7 +121,7 @@ def named_base(config: AdapterConfig, adapter: str) -> tuple[str, str | None]:
     """The model that an adapter says it was trained on, and its revision."""
     if not (base := (config.base_model_name_or_path or "").strip()):
         raise BadInputError(f"{adapter} doesn't name the model that it was trained on. Give that as --base.")
-    revision = None if config.revision == "unsloth" else config.revision  # older versions of it write their name there
+    revision = None if config.revision == "unsloth" else config.revision  # old versions of Unsloth write that there
     if cached := _IN_HUB_CACHE.search(base):
         base, revision = f"{cached[1]}/{cached[2]}", cached[3]
     if _QUANTIZED_SUFFIX.search(base) and not Path(base).is_dir():
@@ -130,7 +130,7 @@ def named_base(config: AdapterConfig, adapter: str) -> tuple[str, str | None]:
 
 
 def quantized_base(adapter: str, base: str, config: dict[str, Any]) -> BadInputError:
-    """QLoRA trains against a rounded copy of a model. The adapter is then merged into the original."""
+    """The error for an adapter trained on a quantized copy, as in QLoRA. It must be merged into the original."""
     names = (_QUANTIZED_SUFFIX.sub("", str(name)) for name in (base, config.get("_name_or_path") or base))
     original = next((name for name in names if name != base), None)
     return BadInputError(

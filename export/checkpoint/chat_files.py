@@ -8,25 +8,18 @@ from typing import Any
 
 from mobilize.export.checkpoint.json_files import read_json
 
-VOCABULARY = ("tokenizer.json", "tokenizer.model", "vocab.json")  # each is enough
+VOCABULARY = ("tokenizer.json", "tokenizer.model", "vocab.json")  # any one of them is enough
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _TEMPLATES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
 _JSON_TEMPLATES = ("tokenizer_config.json", "chat_template.json")
-PATTERNS = (
-    *VOCABULARY,
-    "merges.txt",
-    *_SETTINGS,
-    *_TEMPLATES,
-    *_JSON_TEMPLATES,
-    "config.json",
-    "generation_config.json",
-)
+_CONFIGS = ("config.json", "generation_config.json")
+PATTERNS = (*VOCABULARY, "merges.txt", *_SETTINGS, *_TEMPLATES, *_JSON_TEMPLATES, *_CONFIGS)
 
 
 @dataclass(frozen=True)
 class ChatFiles:
     name: str  # of the model
-    folders: tuple[Path, ...]  # the first that has a kind of file gives it
+    folders: tuple[Path, ...]  # each kind of file is taken from the first folder that has it
     completion: bool = False  # leave the template out
 
     @classmethod
@@ -43,7 +36,7 @@ class ChatFiles:
 
     @property
     def generation(self) -> Path:
-        """As in transformers, config.json holds these settings where there is no generation_config.json."""
+        """The file of generation settings: generation_config.json or else, as in transformers, config.json."""
         name = "generation_config.json" if self.holder("generation_config.json") else "config.json"
         return (self.holder(name) or self.folders[0]) / name
 
@@ -58,14 +51,14 @@ class ChatFiles:
         return {path.relative_to(home): path for home, patterns in kinds if home for path in _glob(home, patterns)}
 
     def json_template(self) -> str | dict[str, str] | None:
-        """The template, or those of each name, unless it has files of its own."""
+        """The template that a JSON file holds, or several by name. None if the template has files of its own."""
         folder = self.template_holder
         template = _in_json(folder) if folder and not _glob(folder, _TEMPLATES) else None
         return {each["name"]: each["template"] for each in template} if isinstance(template, list) else template
 
 
 def _is_there(path: Path) -> bool:
-    """A broken link counts, so that it is reported and the base's file isn't used in its place."""
+    """Whether a file exists. A broken link counts, so that it is reported and the base's file doesn't replace it."""
     return path.is_file() or path.is_symlink()
 
 

@@ -18,7 +18,7 @@ _TRAINING_KEYS = ("max_position_embeddings", "sliding_window", *_ROPE_KEYS)
 
 
 def with_usual_class(config: dict[str, Any]) -> dict[str, Any]:
-    """FSDP puts its name before the class's. A class with no head is whole if the head is tied."""
+    """Correct the class's name: drop FSDP's prefix, and read a headless class with a tied head as the whole model."""
     match config.get("architectures"):
         case [str(saved), *_]:
             name = saved.removeprefix("FSDP")
@@ -71,7 +71,7 @@ def changed_in_training(config: dict[str, Any], saved: dict[str, Any]) -> list[s
 
 
 def _as_trained(base: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
-    """transformers 5 has one key for RoPE where 4 has two, so a saved key also displaces those of the other version."""
+    """Apply the keys saved in training. Saved RoPE keys replace all the base's, as transformers 4 and 5 differ."""
     displaced = _ROPE_KEYS if saved.keys() & {"rope_parameters", "rope_theta"} else ()
     kept = {key: value for key, value in base.items() if key not in displaced}
     return kept | {key: saved[key] for key in _TRAINING_KEYS if key in saved}
@@ -82,7 +82,7 @@ def _with_decoder(config: dict[str, Any], decoder: dict[str, Any]) -> dict[str, 
 
 
 def _shape(config: dict[str, Any]) -> Shape | None:
-    """With its family's defaults for the keys that it leaves out. None if it has no family."""
+    """The config's shape, which fills in its family's defaults. None if it has no family."""
     with suppress(BadInputError):
         return read_shape(with_usual_class(config), "")
     return None

@@ -16,7 +16,7 @@ from mobilize.export.checkpoint.tensors import WeightTensor, same_values
 
 @lru_cache(8)
 def _whole(tensor: WeightTensor) -> Floats:
-    """A factor that every slice of one matrix needs. Don't write to it."""
+    """Read and cache a factor that every slice of one matrix needs. Don't write to the result."""
     return tensor.read()
 
 
@@ -88,7 +88,8 @@ class Edit:
 
 
 def _add_product(tensor: WeightTensor, update: LowRank, start: int, count: int) -> Floats:
-    (left, right), rows = update.factors(start, count), tensor.rows(start, count)
+    left, right = update.factors(start, count)
+    rows = tensor.rows(start, count)
     rows += (left * np.float32(update.scale)) @ right
     return rows
 
@@ -116,7 +117,7 @@ def _column_lengths(tensor: WeightTensor) -> Floats:
 
 
 def _ratios(wanted: Floats, lengths: Floats) -> Floats:
-    """A row of zeros stays one."""
+    """wanted / lengths, or 0 where a length is 0, so that a row of zeros stays zero."""
     return np.divide(wanted, lengths, out=np.zeros_like(wanted), where=lengths > 0)
 
 

@@ -27,7 +27,8 @@ def require_text_generator(model: Repository, config: dict[str, Any]) -> None:
 
 
 def _other_kind(config: dict[str, Any], has_pooling: bool) -> str | None:
-    architecture, embeddings = architecture_of(config), "and embeddings aren't supported"
+    architecture = architecture_of(config)
+    embeddings = "and embeddings aren't supported"
     if has_pooling:  # its class may be a generator's, whose head was never trained with the rest
         return f"is an embedding or ranking model, as its {EMBEDDING_MODULES} shows, {embeddings}"
     if decoder_config(config).get("use_bidirectional_attention") in (True, "all"):

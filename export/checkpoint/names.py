@@ -1,15 +1,14 @@
 """Tensor names as transformers' model classes have them, whatever wrote the checkpoint."""
 
 import re
-from collections.abc import Mapping
 
 from mobilize.errors import BadInputError
-from mobilize.export.checkpoint.tensors import WeightTensor
+from mobilize.export.checkpoint.tensors import Tensors, WeightTensor
 from mobilize.progress import Progress
 
-EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"  # as places
+EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"  # as `place` gives them
 
-# What torch.compile, FSDP and activation checkpointing put anywhere in a name, and DDP, Lightning and peft before it.
+# torch.compile, FSDP and activation checkpointing put wrappers anywhere in a name. DDP, Lightning and peft prefix it.
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _PREFIXES = re.compile(r"(module\.|_forward_module\.|base_model\.model\.)*")
 _CONTAINERS = ("model", "language_model", "vision_model")
@@ -21,13 +20,11 @@ def unwrapped(name: str) -> str:
 
 
 def place(name: str) -> str:
-    """A name without the containers, which a model's files and its classes nest in different orders."""
+    """Drop containers such as `model.` from a name, since checkpoints and classes nest them in different orders."""
     return ".".join(part for part in name.split(".") if part not in _CONTAINERS)
 
 
-def standard_names(
-    tensors: Mapping[str, WeightTensor], tied: bool, source: str, progress: Progress
-) -> dict[str, WeightTensor]:
+def standard_names(tensors: Tensors, tied: bool, source: str, progress: Progress) -> dict[str, WeightTensor]:
     renamed = {unwrapped(name): tensor for name, tensor in tensors.items()}
     if f"model.model.{EMBEDDING}" in renamed:  # a training module that held the model as `model`
         renamed = {name.removeprefix("model."): tensor for name, tensor in renamed.items()}

@@ -57,7 +57,7 @@ class Repository:
             self.snapshot.fetch(listed, progress)
 
     def require_whole_model(self) -> None:
-        """Name what it holds, when that isn't a checkpoint that can be exported."""
+        """Refuse a repository without safetensors weights and a config, and say what it holds instead."""
         if not self.has_whole_model:
             suffixes = {Path(file).suffix.lower() for file in self.files}
             if ".gguf" in suffixes:
@@ -103,7 +103,7 @@ def open_repository(
 
 
 def open_configs(model: str | Path, revision: str | None) -> Repository:
-    """Like `open_repository`, with only the files that are here once config.json is. The hub is asked only once."""
+    """Like `open_repository`, but fetches only the configs, and doesn't ask the hub again once they are cached."""
     place, revision = resolve(model, revision)
     if isinstance(place, Path):
         return open_repository(place, None, SILENT)
@@ -113,7 +113,9 @@ def open_configs(model: str | Path, revision: str | None) -> Repository:
 
 def resolve(model: str | Path, revision: str | None) -> tuple[Path | str, str | None]:
     """A folder, or a hub id with its revision."""
-    path, name, shipped = Path(model).expanduser(), str(model), presets("models")
+    name = str(model)
+    path = Path(model).expanduser()
+    shipped = presets("models")
     if path.is_dir():
         if revision is not None:
             raise BadInputError(f"A revision applies to a model on the hub, and {path} is a folder. Leave it out.")

@@ -3,7 +3,7 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,21 +12,15 @@ from typing import Any
 
 from mobilize.base.files import require_space
 from mobilize.errors import BadInputError
-from mobilize.export.checkpoint import configs
+from mobilize.export.checkpoint import adapter_config, configs
 from mobilize.export.checkpoint.adapter import Adapter, read_adapter
-from mobilize.export.checkpoint.adapter_config import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    named_base,
-    quantized_base,
-    read_adapter_config,
-)
+from mobilize.export.checkpoint.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, named_base, quantized_base
 from mobilize.export.checkpoint.chat_files import VOCABULARY, ChatFiles
 from mobilize.export.checkpoint.json_files import read_json
 from mobilize.export.checkpoint.kinds import require_text_generator
 from mobilize.export.checkpoint.names import standard_names
 from mobilize.export.checkpoint.repository import HUB_ID, Repository, open_configs, open_repository
-from mobilize.export.checkpoint.tensors import WeightTensor, read_tensors, weight_files, write_tensors
+from mobilize.export.checkpoint.tensors import Tensors, WeightTensor, read_tensors, weight_files, write_tensors
 from mobilize.export.checkpoint.text_half import decoder_config, text_config, text_tensors
 from mobilize.progress import SILENT, Progress
 
@@ -36,7 +30,7 @@ class Checkpoint:
     model: Repository  # the whole one, which is the base of any adapter
     adapter: Adapter | None
     chat_files: ChatFiles
-    own_head: bool  # its config says tied, and its weights say otherwise. On the hub, only `fetched` finds that out.
+    own_head: bool  # the config ties the head, but the weights have another. On the hub, only `fetched` can tell.
 
     @property
     def name(self) -> str:
@@ -48,7 +42,7 @@ class Checkpoint:
 
     def config(self) -> dict[str, Any]:
         config = self.model.config()
-        if _is_quantized(config):
+        if config.get("quantization_config") or config.get("quantization"):
             if self.adapter:
                 raise quantized_base(self.adapter.name, self.model.name, config)
             method = "MLX" if "quantization" in config else str(config["quantization_config"])[:60]
@@ -59,7 +53,7 @@ class Checkpoint:
         return _exported_config(self.model, self.own_head, self.adapter)
 
     def fetched(self, progress: Progress) -> "Checkpoint":
-        """Downloads the weights, and returns the checkpoint with what they show."""
+        """Download the weights, and return the checkpoint with `own_head` set from them."""
         names = weight_files(self.folder)
         if all((self.folder / name).exists() for name in names):
             return self
@@ -68,24 +62,25 @@ class Checkpoint:
 
     def tensors(self, progress: Progress) -> dict[str, WeightTensor]:
         """Fetches the weights. The names are those of transformers' class, and the values are the merged model's."""
-        config, name = self.model.config(), self.model.name
+        config = self.model.config()
         tied = not self.fetched(progress).own_head and configs.is_tied(config)
-        tensors = standard_names(read_tensors(self.folder), tied, name, progress)
+        tensors = standard_names(read_tensors(self.folder), tied, self.model.name, progress)
         if not self.adapter:
             return text_tensors(config, tensors)
-        merged = self.adapter.merge(tensors, tied, name)
-        self.adapter.require_whole(text_tensors(config, tensors), name)
+        merged = self.adapter.merge(tensors, tied, self.model.name)
+        self.adapter.require_whole(text_tensors(config, tensors), self.model.name)
         return text_tensors(config, merged)
 
     @contextmanager
-    def for_transformers(self, tensors: Mapping[str, WeightTensor], parent: Path | None = None) -> Iterator[Path]:
-        """A folder from which transformers loads this very model. Unless it is the model's own, it is temporary."""
+    def for_transformers(self, tensors: Tensors, parent: Path | None = None) -> Iterator[Path]:
+        """Yield a folder from which transformers loads this very model: the model's own, or a temporary copy."""
         own = self.chat_files.folders == (self.folder,) and self.config() == self.model.config()
         if own and not self.adapter and tensors.keys() == read_tensors(self.folder).keys():
             yield self.folder
             return
         with tempfile.TemporaryDirectory(dir=parent, prefix="mobilize-") as name:
-            folder, needed = Path(name), sum(tensor.stored_bytes for tensor in tensors.values() if tensor.is_float)
+            folder = Path(name)
+            needed = sum(tensor.stored_bytes for tensor in tensors.values() if tensor.is_float)
             elsewhere = "or give -o on another disk" if parent else "or set TMPDIR to a folder on another disk"
             require_space(folder, needed, f"a merged copy of {self.name}", elsewhere)
             for relative, path in self.chat_files.for_transformers().items():
@@ -115,7 +110,8 @@ def open_checkpoint(
         own.require_whole_model()
         if base is None and base_revision:
             raise BadInputError(f"--base-revision applies to a base, and {own.name} is no adapter. Add --base.")
-        adapter, whole = None, own
+        adapter = None
+        whole = own
         other = open_repository(base, base_revision, progress, needs_weights=False) if base else None
     require_text_generator(whole, configs.with_usual_class(whole.config()))
     folders = (own.folder, other.folder) if other else (own.folder,)
@@ -160,7 +156,7 @@ def _find_own_head(whole: Repository, progress: Progress) -> bool:
 
 def _open_adapter(own: Repository, progress: Progress) -> Adapter:
     own.require_adapter_config()
-    config = read_adapter_config(own.folder, own.name)
+    config = adapter_config.read_adapter_config(own.folder, own.name)
     own.require_adapter_weights()
     own.fetch([ADAPTER_WEIGHTS], progress)
     adapter = read_adapter(own.name, own.folder, own.revision, config)
@@ -185,7 +181,7 @@ def _choose_base(
 
 
 def _ambiguous(own: Repository, adapter: Adapter) -> BadInputError:
-    """A model beside an adapter is either its base or the result of merging it, and no file says which."""
+    """The error for a model beside an adapter. It may be the base or the merged result, and no file says which."""
     itself = f"{own.name} --base-revision {own.revision}" if own.snapshot else str(own.folder)
     named = f" (it names {name})" if (name := adapter.config.base_model_name_or_path) else ""
     return BadInputError(
@@ -198,7 +194,7 @@ def _ambiguous(own: Repository, adapter: Adapter) -> BadInputError:
 
 def _open_whole_model(model: str | Path, revision: str | None, progress: Progress) -> Repository:
     found = open_repository(model, revision, progress)
-    if not found.has_adapter:  # the caller names that as the fault
+    if not found.has_adapter:  # for a base that is an adapter, `_open_base` has a better error
         found.require_whole_model()
     return found
 
@@ -234,8 +230,9 @@ def _note_adapter(own: Repository, adapter: Adapter, whole: Repository, progress
 
 
 def _check_borrowed_files(checkpoint: Checkpoint, base: Repository, progress: Progress) -> None:
-    """No later check could tell that a tokenizer is another model's."""
-    files, config, original = checkpoint.chat_files, checkpoint.config(), text_config(base.config())
+    """Refuse a tokenizer from the base that can't be this model's. No later check would notice that."""
+    files = checkpoint.chat_files
+    config, original = checkpoint.config(), text_config(base.config())
     if files.holder(*VOCABULARY) == base.folder != files.folders[0]:
         if original.get("model_type", config.get("model_type")) != config.get("model_type"):
             raise BadInputError(
@@ -251,7 +248,3 @@ def _check_borrowed_files(checkpoint: Checkpoint, base: Repository, progress: Pr
     used = {*files.for_transformers().values(), files.generation}
     if not checkpoint.adapter and base.folder not in {files.template_holder, *(path.parent for path in used)}:
         progress.note(f"{checkpoint.name} is a whole model with all its own files, so --base has no effect.")
-
-
-def _is_quantized(config: dict[str, Any]) -> bool:
-    return bool(config.get("quantization_config") or config.get("quantization"))

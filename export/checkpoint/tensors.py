@@ -35,7 +35,7 @@ class WeightTensor:
 
     shape: tuple[int, ...]
     dtype: str  # in the file
-    rows: Callable[[int, int], Floats]  # from the first row's index and a count
+    rows: Callable[[int, int], Floats]  # reads rows, given the first one's index and a count
 
     @property
     def size(self) -> int:
@@ -54,7 +54,7 @@ class WeightTensor:
         return starmap(self.rows, self._spans(values))
 
     def map_slices(self, function: Callable[[Floats], Outcome], values: int = SLICE_VALUES) -> Iterator[Outcome]:
-        """`function` of each slice, in order. Several slices are worked on at once, and it may overwrite them."""
+        """Apply `function` to each slice, on several threads, and yield in order. It may overwrite the slice."""
         return ordered_map(lambda span: function(self.rows(*span)), self._spans(values))
 
     def _spans(self, values: int) -> Iterator[tuple[int, int]]:
@@ -65,8 +65,12 @@ class WeightTensor:
         return self.rows(0, self.shape[0])
 
 
+Tensors = Mapping[str, WeightTensor]
+
+
 def _read_rows(name: str, path: Path, entry: dict[str, Any], start: int, count: int) -> Floats:
-    dtype, width = np.dtype(_DTYPES[entry["dtype"]]), math.prod(entry["shape"][1:])
+    dtype = np.dtype(_DTYPES[entry["dtype"]])
+    width = math.prod(entry["shape"][1:])
     offset = entry["offset"] + start * width * dtype.itemsize
     rows = np.fromfile(path, dtype, count * width, offset=offset).astype(np.float32, copy=False)
     if not np.isfinite(rows).all():
@@ -104,10 +108,11 @@ def read_file(path: Path) -> dict[str, WeightTensor]:
     }
 
 
-def write_tensors(path: Path, tensors: Mapping[str, WeightTensor]) -> None:
-    """Write those that hold floats as a safetensors file, a slice at a time."""
+def write_tensors(path: Path, tensors: Tensors) -> None:
+    """Write the float tensors as a safetensors file, a slice at a time. The library would need them all in memory."""
     floats = sorted(((name, t) for name, t in tensors.items() if t.is_float), key=lambda item: item[1].dtype != "F32")
-    header, end = dict[str, Any](__metadata__={"format": "pt"}), 0
+    header = dict[str, Any](__metadata__={"format": "pt"})
+    end = 0
     for name, tensor in floats:
         start, end = end, end + tensor.stored_bytes
         header[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [start, end]}
@@ -140,7 +145,7 @@ def _read_header(path: Path) -> dict[str, dict[str, Any]]:
     return {name: {**entry, "offset": 8 + length + entry["data_offsets"][0]} for name, entry in entries.items()}
 
 
-def decoder_tensors(tensors: Mapping[str, WeightTensor], shape: Shape) -> dict[str, WeightTensor]:
+def decoder_tensors(tensors: Tensors, shape: Shape) -> dict[str, WeightTensor]:
     """The decoder's part of a checkpoint, under the names that `shape` uses."""
     kept = {}
     for name, tensor in tensors.items():
@@ -150,7 +155,7 @@ def decoder_tensors(tensors: Mapping[str, WeightTensor], shape: Shape) -> dict[s
     return kept
 
 
-def check_tensors(tensors: Mapping[str, WeightTensor], shape: Shape, source: str) -> None:
+def check_tensors(tensors: Tensors, shape: Shape, source: str) -> None:
     """Refuse a checkpoint that doesn't hold exactly what its config describes."""
     expected = shape.tensors
     mismatch = f"The weights of {source} don't match its config.json"

@@ -1,12 +1,11 @@
 """The text decoder of a model that also takes images or audio, for the architectures that litert-torch exports."""
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from mobilize.export.architecture.families import architecture_of
 from mobilize.export.checkpoint.names import HEAD
-from mobilize.export.checkpoint.tensors import WeightTensor
+from mobilize.export.checkpoint.tensors import Tensors, WeightTensor
 
 # transformers' class for the decoder alone, by the class of the whole model.
 TEXT_CLASSES = {
@@ -17,12 +16,12 @@ _KEYS_AND_VALUES = re.compile(r"layers\.(\d+)\.self_attn\.[kv]_")
 
 
 def decoder_config(config: dict[str, Any]) -> dict[str, Any]:
-    """A model that also takes images has its decoder's options in a part of their own."""
+    """The decoder's part of a config. A model that also takes images has it under `text_config`."""
     return text if isinstance(text := config.get("text_config"), dict) else config
 
 
 def _is_cut(config: dict[str, Any]) -> bool:
-    """transformers loads a Qwen3.5's decoder alone, but builds all of a Gemma, whose vision tower may need timm."""
+    """Whether the decoder must be cut out. transformers builds all of a Gemma, whose vision tower may need timm."""
     return architecture_of(config) in TEXT_CLASSES and architecture_of(config).startswith("Gemma")
 
 
@@ -34,7 +33,7 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
     return decoder_config(config) | own | {"tie_word_embeddings": config.get("tie_word_embeddings", True)}
 
 
-def text_tensors(config: dict[str, Any], tensors: Mapping[str, WeightTensor]) -> dict[str, WeightTensor]:
+def text_tensors(config: dict[str, Any], tensors: Tensors) -> dict[str, WeightTensor]:
     """The tensors that go with `text_config(config)`.
 
     A layer that shares an earlier one's cache computes no keys and values, though a checkpoint may hold matrices for

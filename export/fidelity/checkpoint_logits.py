@@ -1,7 +1,7 @@
 """The checkpoint's own logits, computed in float32 with numpy. No weights are kept, so memory stays small."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from mobilize.export.architecture import decoder
 from mobilize.export.architecture.rope import Rope
 from mobilize.export.architecture.shape import Attention, Block, Linear, Norm, Projection, Shape, ShortConv
 from mobilize.export.arrays import Floats
-from mobilize.export.checkpoint.tensors import WeightTensor
+from mobilize.export.checkpoint.tensors import Tensors
 
 SLICE_VALUES = 1 << 20  # enough rows for an efficient product
 
@@ -17,8 +17,9 @@ SLICE_VALUES = 1 << 20  # enough rows for an efficient product
 class CheckpointPass:
     """Runs several passages at once, laid end to end, so that each weight is read one time."""
 
-    def __init__(self, shape: Shape, tensors: Mapping[str, WeightTensor], passages: Sequence[Sequence[int]]) -> None:
-        self.shape, self.tensors, self.tokens = shape, tensors, np.concatenate(passages)
+    def __init__(self, shape: Shape, tensors: Tensors, passages: Sequence[Sequence[int]]) -> None:
+        self.shape, self.tensors = shape, tensors
+        self.tokens = np.concatenate(passages)
         self.positions = np.concatenate([np.arange(len(passage)) for passage in passages])
         self.starts = np.flatnonzero(self.positions == 0)[1:]
         self.largest_activation = 0.0
@@ -62,7 +63,8 @@ class CheckpointPass:
         return np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], -1)
 
     def convolve(self, x: Floats, conv: ShortConv) -> Floats:
-        filters, y = self.tensors[conv.weight].read()[:, 0], np.zeros_like(x)
+        filters = self.tensors[conv.weight].read()[:, 0]
+        y = np.zeros_like(x)
         for back in range(conv.window):
             y += np.roll(x, back, 1) * (self.positions >= back)[:, None] * filters[:, -1 - back]
         return y + self.tensors[conv.bias].read() if conv.bias else y
@@ -78,7 +80,7 @@ class CheckpointPass:
 
 
 def _attend(q: Floats, k: Floats, v: Floats, window: int | None) -> Floats:
-    """Each is [heads, tokens, head_dim]."""
+    """Causal attention within one passage. `q`, `k` and `v` are [heads, tokens, head_dim]."""
     tokens = q.shape[1]
     scores = np.where(np.tri(tokens) > np.tri(tokens, k=-(window or tokens)), q @ k.mT, -np.inf)
     weights = np.exp(scores - scores.max(-1, keepdims=True))

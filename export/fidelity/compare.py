@@ -26,16 +26,17 @@ from mobilize.progress import Progress
 from mobilize.runtime import native_logs_hidden
 
 SAMPLE_TEXT = Path(__file__).with_name("sample.txt")
-MAX_LOADED_BYTES = 1_500_000_000  # of bundles that share one pass of the original
-THREADS = min(4, max(1, (os.cpu_count() or 1) // 2))  # they spin between operators, so they get cores to spare
+MAX_LOADED_BYTES = 1_500_000_000  # bundles are loaded together up to this size, to share one pass of the original
+THREADS = min(4, max(1, (os.cpu_count() or 1) // 2))  # LiteRT's threads spin between operators, so leave cores free
 
 
 def cut_chunks(tokenizer: Any, path: Path, count: int, length: int, text: str = "") -> list[list[int]]:
-    """Up to `count` whole chunks. Where the tokenizer adds a start token, it replaces the first of each.
+    """Cut a text into up to `count` whole chunks. A start token, if the tokenizer adds one, replaces each one's first.
 
     `text` is the file's, if it has been read already. A pipe can be read only once.
     """
-    text, wanted = (text or read_text(path)).removesuffix("\n"), count * length
+    text = (text or read_text(path)).removesuffix("\n")
+    wanted = count * length
     characters = 8 * wanted
     while len(tokens := tokenizer(text[:characters], verbose=False)["input_ids"]) < wanted + 64 and text[characters:]:
         characters *= 2
@@ -59,8 +60,8 @@ def require_same_tokens(bundle: Bundle, tokenizer: Any, reference: str) -> None:
 def compare(bundles: Sequence[Bundle], checkpoint: Path, chunks: list[list[int]], progress: Progress) -> list[Fidelity]:
     with progress.task("reference"), native_logs_hidden():  # torch's add-ons print warnings as they are imported
         original = _original(checkpoint)
-    length = len(chunks[0])
-    scored, results = length - 1 - length // 2, []
+    scored = (len(chunks[0]) - 1) // 2
+    results = []
     with progress.task("score", len(bundles) * len(chunks) * scored) as advance:
         for group in _groups(bundles):
             runners = [GraphRunner(bundle, THREADS) for bundle in group]
@@ -78,13 +79,14 @@ def compare(bundles: Sequence[Bundle], checkpoint: Path, chunks: list[list[int]]
 
 
 def _original(checkpoint: Path) -> Callable[[Sequence[int], int], Floats]:
-    """From some tokens and a count to the logits at that many last positions."""
+    """Load the original, as a function from tokens and a count to the logits at that many last positions."""
     config = read_json(checkpoint / "config.json")
     if (family := families().get(architecture_of(config))) is None or family.IN_TRANSFORMERS:
         from mobilize.export.fidelity.original import OriginalModel
 
         return OriginalModel(checkpoint).logits
-    shape, tensors = read_shape(config, str(checkpoint)), read_tensors(checkpoint)
+    shape = read_shape(config, str(checkpoint))
+    tensors = read_tensors(checkpoint)
     check_tensors(tensors, shape, str(checkpoint))
 
     def logits(tokens: Sequence[int], last: int) -> Floats:
@@ -105,12 +107,12 @@ def _groups(bundles: Sequence[Bundle]) -> Iterator[list[Bundle]]:
 
 
 def score_passage(runner: GraphRunner, chunk: Sequence[int], expected: Floats) -> Doubles:
-    """`expected` has the reference's logits for the last tokens of `chunk`."""
-    first, rows = len(chunk) - 1 - len(expected), []
+    """Score a bundle on the last tokens of `chunk`, for which `expected` has the reference's logits."""
     if runner.slots < len(chunk):
         raise BadInputError(f"{runner.path} holds {runner.slots} tokens, less than a chunk. Lower --chunk-size.")
     runner.position = 0
-    runner.prefill(chunk[:first])
+    runner.prefill(chunk[: (first := len(chunk) - 1 - len(expected))])
+    rows = []
     for position, reference in enumerate(expected, first):
         logits = runner.decode(chunk[position])
         if len(logits) != len(reference):

@@ -67,7 +67,6 @@ def run(paths: Sequence[str | Path], settings: EvalSettings, progress: Progress,
             "--device and --backend apply to tasks, since the runtime gives no logits. Add --tasks, or leave them out."
         )
     _check_thinking(bundles, settings)
-    method, fidelities = None, list[Fidelity | None]([None] * len(bundles))
     measures = bool(not tasks or settings.reference or settings.text or settings.max_kld is not None)
     _note_unused(settings, measures, progress)
     for bundle in bundles:
@@ -75,15 +74,14 @@ def run(paths: Sequence[str | Path], settings: EvalSettings, progress: Progress,
         if tasks:
             bundle.require_backend(settings.backend)
             bundle.require_loadable_name()
-    if measures:
-        method, fidelities[:] = _measure(bundles, settings, progress)
+    method, fidelities = _measure(bundles, settings, progress) if measures else (None, [None] * len(bundles))
+    manner = Manner(settings.think, settings.max_tokens, settings.temperature, settings.repetition_penalty)
     accuracies = list[Accuracy | None]([None] * len(bundles))
     for index, bundle in enumerate(bundles if tasks else ()):
         with (
             (load or Engine)(bundle, backend=settings.backend) as engine,
             progress.task("tasks", len(tasks)) as advance,
         ):
-            manner = Manner(settings.think, settings.max_tokens, settings.temperature, settings.repetition_penalty)
             accuracies[index] = run_tasks(engine, tasks, manner, advance, progress)
     results = (
         BundleResult(
@@ -112,12 +110,8 @@ def remedy(bundle: Path) -> str:
 
 
 def _note_unused(settings: EvalSettings, measures: bool, progress: Progress) -> None:
-    needs = (
-        {}
-        if measures
-        else dict.fromkeys(("revision", "base", "base_revision", "chunks", "chunk_size"), "--reference or --text")
-    )
-    for key, needed in (needs | ({} if settings.tasks else {"max_tokens": "--tasks"})).items():
+    needs = dict.fromkeys(("revision", "base", "base_revision", "chunks", "chunk_size"), "--reference or --text")
+    for key, needed in (({} if measures else needs) | ({} if settings.tasks else {"max_tokens": "--tasks"})).items():
         if key in settings.model_fields_set:
             progress.note(f"--{key.replace('_', '-')} has no effect without {needed}.")
 
@@ -137,7 +131,8 @@ def _measure(bundles: list[Bundle], settings: EvalSettings, progress: Progress) 
     for bundle in bundles:
         if bundle.context and bundle.context < settings.chunk_size:
             raise BadInputError(f"{bundle.path} holds {bundle.context} tokens. Use --chunk-size {bundle.context}.")
-    source, text = _open_reference(bundles, settings, progress), settings.text or SAMPLE_TEXT
+    source = _open_reference(bundles, settings, progress)
+    text = settings.text or SAMPLE_TEXT
     if (limit := source.config().get("max_position_embeddings", settings.chunk_size)) < settings.chunk_size:
         raise BadInputError(f"{source.name} handles at most {limit} tokens. Use --chunk-size {limit}.")
     tokenizer = Reference.of_checkpoint(source.chat_files).tokenizer
@@ -148,19 +143,19 @@ def _measure(bundles: list[Bundle], settings: EvalSettings, progress: Progress) 
     if len(chunks) < settings.chunks:
         progress.note(f"{text.name} fills {len(chunks)} of the {settings.chunks} chunks.")
     source = source.fetched(progress)
-    tensors, adapter = source.tensors(progress), source.adapter
+    tensors = source.tensors(progress)
     hashes = {name: sha256_file(source.folder / name) for name in weight_files(source.folder)}
-    adapter_hashes = adapter.hashes() if adapter else None
+    adapter_hashes = source.adapter.hashes() if source.adapter else None
     for bundle in bundles:
         if made := bundle.manifest and bundle.manifest.source:
-            if made.adapter and not adapter:
-                progress.note(
-                    f"{bundle.path} has the adapter {made.adapter.model} merged in, and {source.name} hasn't."
-                )
-            elif (made.weights, made.adapter and made.adapter.files) != (hashes, adapter_hashes):
+            if (merged := made.adapter) and not source.adapter:
+                progress.note(f"{bundle.path} has the adapter {merged.model} merged in, and {source.name} hasn't.")
+            elif (made.weights, merged and merged.files) != (hashes, adapter_hashes):
                 progress.note(f"{bundle.path} was made from other weight files than those of {source.name}.")
-    name, revision = str(settings.text or "the built-in sample"), (adapter or source.model).revision
-    method = Method(source.name, revision, name, digest, len(chunks), settings.chunk_size)
+    name = str(settings.text or "the built-in sample")
+    method = Method(
+        source.name, (source.adapter or source.model).revision, name, digest, len(chunks), settings.chunk_size
+    )
     with source.for_transformers(tensors) as folder:
         return method, compare(bundles, folder, chunks, progress)
 
@@ -174,7 +169,7 @@ def _open_reference(bundles: list[Bundle], settings: EvalSettings, progress: Pro
         raise BadInputError(
             "The bundles don't name one model on the hub that they were made from. Give the original as --reference."
         )
-    base, base_revision, whole = settings.base, settings.base_revision, sources[0]
-    if not base and whole.revision and whole.adapter:
+    base, base_revision = settings.base, settings.base_revision
+    if not base and (whole := sources[0]).revision and whole.adapter:
         base, base_revision = whole.model, base_revision or whole.revision
     return open_checkpoint(origin.model, settings.revision or origin.revision, progress, base, base_revision)

@@ -23,19 +23,14 @@ class _Widen(torch.nn.Module):
 
 
 class OriginalModel:
-    """16-bit weights stay so in memory, and each is widened while it is used. That halves the memory, exactly."""
+    """Keeps 16-bit weights as they are, and widens each while it is used. That halves the memory and loses nothing."""
 
     def __init__(self, folder: Path) -> None:
         stored = frozenset(tensor.dtype for tensor in read_tensors(folder).values() if tensor.is_float)
         logging.disable_progress_bar()
+        options = {"dtype": _NARROW.get(stored, torch.float32), "local_files_only": True, "trust_remote_code": False}
         try:
-            model, report = AutoModelForCausalLM.from_pretrained(
-                folder,
-                dtype=_NARROW.get(stored, torch.float32),
-                local_files_only=True,
-                trust_remote_code=False,
-                output_loading_info=True,
-            )
+            model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
         except (ValueError, RuntimeError) as error:
             reason = str(error).strip().splitlines()[0]
             raise BadInputError(f"transformers can't load {folder}: {reason} Check --reference.") from error
@@ -48,7 +43,7 @@ class OriginalModel:
                 parametrize.register_parametrization(module, name, _Widen(), unsafe=True)
 
     def logits(self, tokens: Sequence[int], last: int) -> Floats:
-        """[last, vocabulary], for the last positions."""
+        """The logits at the `last` final positions, as [last, vocabulary]."""
         with torch.inference_mode():
             ids = torch.tensor([tokens], device=self._device)
             return np.asarray(self._model(ids, use_cache=False, logits_to_keep=last).logits[0, -last:].cpu())

@@ -46,19 +46,19 @@ def table(evaluation: Evaluation) -> list[list[str]]:
 
 
 def caption(evaluation: Evaluation) -> str:
-    where, tasks = "Measured on this computer's CPU.", evaluation.results[0].tasks
-    if tasks and (tasks.device, tasks.backend) != ("local", "cpu"):
+    lines = []
+    first = evaluation.results[0]
+    if (method := evaluation.method) and first.fidelity:
+        lines.append(
+            f"{method.reference} has a perplexity of {first.fidelity.reference_perplexity.value:.5g} on {method.text}: "
+            f"{first.fidelity.tokens} tokens scored, in {method.chunks} chunks of {method.chunk_size}."
+        )
+    where = "Measured on this computer's CPU."
+    if (tasks := first.tasks) and (tasks.device, tasks.backend) != ("local", "cpu"):
         whose = "this computer" if tasks.device == "local" else tasks.device
         where = f"The tasks ran on the {tasks.backend.upper()} of {whose}."
         where += " The rest was measured on this computer's CPU." * bool(evaluation.method)
-    lines = [f"{where} ± is one standard error."]
-    if (method := evaluation.method) and (first := evaluation.results[0].fidelity):
-        lines.insert(
-            0,
-            f"{method.reference} has a perplexity of {first.reference_perplexity.value:.5g} on {method.text}: "
-            f"{first.tokens} tokens scored, in {method.chunks} chunks of {method.chunk_size}.",
-        )
-    return "\n".join(lines)
+    return "\n".join([*lines, f"{where} ± is one standard error."])
 
 
 def _cells(result: BundleResult) -> Iterator[tuple[str, str]]:
@@ -108,7 +108,7 @@ def _flat(record: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _as_text(value: Any) -> Any:
-    """A spreadsheet would run a cell that begins like a formula."""
+    """Put a quote before text that begins like a formula, which a spreadsheet would run."""
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
 
 

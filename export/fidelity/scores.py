@@ -47,7 +47,7 @@ def _softmax(logits: Floats) -> tuple[Doubles, Doubles]:
 
 
 def summarize(scores: Doubles) -> Fidelity:
-    """From a row of `TokenScore` for each token."""
+    """Summarize an array that has a `TokenScore` in each row."""
     reference_loss, loss, kld, same_top = scores.T
     ratio = _exp(mean(loss - reference_loss))
     return Fidelity(
@@ -69,7 +69,7 @@ def _exp(estimate: Estimate) -> Estimate:
 
 
 def _quantile(values: Doubles, share: float) -> Estimate:
-    """The error is half the distance between the values whose ranks lie one standard deviation to each side."""
+    """Estimate a quantile. Its error is half the gap between the values one standard deviation of rank to each side."""
     deviation = math.sqrt(share * (1 - share) / len(values))
     low, middle, high = np.quantile(values, np.clip([share - deviation, share, share + deviation], 0, 1))
     return Estimate(float(middle), float(high - low) / 2)

@@ -1,6 +1,6 @@
 """Measuring a graph's logits against its checkpoint's, in a child process.
 
-The graph is still a file of its own then. LiteRT can map such a file, but would copy a section of a bundle into memory.
+The check runs before packing: LiteRT can map a graph's own file, but would copy a section of a bundle into memory.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +13,7 @@ from mobilize.bundle.reader import DECODER
 from mobilize.errors import BadInputError
 from mobilize.export.architecture.shape import Shape
 from mobilize.export.arrays import Floats
-from mobilize.export.checkpoint.tensors import WeightTensor
+from mobilize.export.checkpoint.tensors import Tensors
 from mobilize.export.child import in_child
 from mobilize.export.fidelity.checkpoint_logits import CheckpointPass
 from mobilize.export.fidelity.compare import score_passage
@@ -23,6 +23,7 @@ from mobilize.export.parallel import THREADS
 from mobilize.progress import Progress
 
 HEAD_ROWS = 256  # the most tokens whose logits are held at a time
+WEIGHT_CACHE = "weight-cache"  # XNNPACK's file, beside the graph
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class MadeFrom:
 
     folder: Path
     shape: Shape | None
-    tensors: Mapping[str, WeightTensor]
+    tensors: Tensors
 
     def for_length(self, tokens: int) -> "MadeFrom":
         """The model as it runs on a text of this length. Only LongRoPE depends on that."""
@@ -57,29 +58,27 @@ def measure(graphs: Mapping[str, Path], source: MadeFrom, sample: Sample, progre
     with progress.task("logits", len(sample.passages) + 1) as advance:
         for measured in steps:  # noqa: B007
             advance(1)
-    _cache(graphs).unlink(missing_ok=True)
+    graphs[DECODER].with_name(WEIGHT_CACHE).unlink(missing_ok=True)
     assert measured is not None
     return measured
 
 
-def _cache(graphs: Mapping[str, Path]) -> Path:
-    return graphs[DECODER].with_name("weight-cache")
-
-
 def _measure(graphs: Mapping[str, Path], source: MadeFrom, sample: Sample) -> Iterator[Measured | None]:
-    """Yields None after each step but the last."""
+    """Yield None as each passage starts, to show progress, and then the result."""
     fed = [passage[:-1] for passage in sample.passages]
     counts = [min(sample.scored, len(tokens)) for tokens in fed]
     largest = None
     if source.shape:
         run = CheckpointPass(source.shape, source.tensors, fed)
         states = [rows[-count:] for rows, count in zip(run.final_states(), counts, strict=True)]
-        expected, largest = _logits(run, states), run.largest_activation
+        expected = _logits(run, states)
+        largest = run.largest_activation
     else:
         from mobilize.export.fidelity.original import OriginalModel
 
         expected = iter(list(map(OriginalModel(source.folder).logits, fed, counts)))
-    runner, scores = GraphRunner(graphs, THREADS, _cache(graphs)), []
+    runner = GraphRunner(graphs, THREADS, graphs[DECODER].with_name(WEIGHT_CACHE))
+    scores = []
     for passage, logits in zip(sample.passages, expected, strict=True):
         yield None
         if not np.isfinite(logits.sum()):
@@ -89,7 +88,7 @@ def _measure(graphs: Mapping[str, Path], source: MadeFrom, sample: Sample) -> It
 
 
 def _logits(run: CheckpointPass, states: Sequence[Floats]) -> Iterator[Floats]:
-    """Short passages share one reading of the head."""
+    """Yield each passage's logits. Short passages are grouped, so that they share one reading of the head."""
     step = max(1, HEAD_ROWS // max(map(len, states)))
     for group in (states[start : start + step] for start in range(0, len(states), step)):
         yield from np.split(run.logits(np.concatenate(group)), np.cumsum([len(rows) for rows in group[:-1]], dtype=int))

@@ -29,7 +29,6 @@ _TYPES = {
     "bool": schema.TensorType.BOOL,
 }
 STORED_AS = {"fp32": "float32", "fp16": "float16", "int8": "int8", "int4": "int4", "int4-row": "int4"}
-_OFFSET_FIELD = 6  # of Buffer.offset, in the table's vtable
 
 
 class _Builder(flatbuffers.Builder):  # type: ignore[misc]
@@ -66,6 +65,17 @@ class _RowScales(schema.QuantizationParametersT):  # type: ignore[misc]
         return self.table
 
 
+class _Appended(schema.BufferT):  # type: ignore[misc]
+    """A buffer whose data follows the flatbuffer. Its offset is filled in once the flatbuffer's size is known."""
+
+    def Pack(self, builder: Any) -> int:
+        schema.BufferStart(builder)
+        schema.BufferAddOffset(builder, 1)  # a field that holds its default, 0, would be left out
+        self.offset_field = builder.Offset()  # the distance from the end of the flatbuffer
+        schema.BufferAddSize(builder, self.size)
+        return int(schema.BufferEnd(builder))
+
+
 @dataclass
 class _Stored:
     matrix: Matrix
@@ -99,25 +109,24 @@ class ModelFile:
         return len(tensors) - 1
 
     def set_unit_scale(self, subgraph: int, tensor: int) -> None:
-        """Declare that an int8 tensor's entries stand for themselves."""
+        """Give an int8 tensor the scale 1, so that dequantizing it only converts its type."""
         unit = schema.QuantizationParametersT(scale=[1.0], zeroPoint=[0])
         self.subgraphs[subgraph].tensors[tensor].quantization = unit
 
     def add_constant(self, subgraph: int, value: NDArray[Any]) -> int:
         content = value.tobytes()
         if content not in self._constants:
-            self._constants[content] = self._add_buffer(data=np.frombuffer(content, np.uint8))
+            self._constants[content] = self._add_buffer(schema.BufferT(np.frombuffer(content, np.uint8)))
         return self.add_tensor(subgraph, value.shape, value.dtype.name, buffer=self._constants[content])
 
     def add_matrix(self, subgraph: int, matrix: Matrix) -> int:
         blocks = matrix.columns // BLOCK
         if matrix.name not in self._matrices:
-            # A field that holds its default is left out of a table, so the offsets start as 1, to be overwritten.
-            stored = self._matrices[matrix.name] = _Stored(matrix, self._add_buffer(offset=1, size=matrix.data_bytes))
+            stored = self._matrices[matrix.name] = _Stored(matrix, self._add_buffer(_Appended(size=matrix.data_bytes)))
             if matrix.format in ROW_FORMATS:
                 stored.row_scales = _RowScales(matrix.rows)
             elif matrix.format == "int4":
-                stored.block_scales = self._add_buffer(offset=1, size=matrix.rows * blocks * 2)
+                stored.block_scales = self._add_buffer(_Appended(size=matrix.rows * blocks * 2))
         stored = self._matrices[matrix.name]
         quantization = stored.row_scales
         if stored.block_scales is not None:
@@ -126,8 +135,8 @@ class ModelFile:
                 detailsType=schema.QuantizationDetails.BlockwiseQuantization,
                 details=schema.BlockwiseQuantizationT(scales=scales, zeroPoints=-1, blockSize=BLOCK),
             )
-        shape, dtype = (matrix.rows, matrix.columns), STORED_AS[matrix.format]
-        return self.add_tensor(subgraph, shape, dtype, name=matrix.name, buffer=stored.data, quantization=quantization)
+        fields = {"name": matrix.name, "buffer": stored.data, "quantization": quantization}
+        return self.add_tensor(subgraph, (matrix.rows, matrix.columns), STORED_AS[matrix.format], **fields)
 
     def add_operator(
         self, subgraph: int, name: str, version: int, inputs: list[int], outputs: list[int], options: Any
@@ -153,15 +162,13 @@ class ModelFile:
     def write(self, file: BinaryIO, advance: Advance) -> None:
         """Write the file, holding one slice of one matrix at a time. Reports the bytes of weights written."""
         header = self._pack()
-        packed = schema.Model.GetRootAs(header, 0)
         end = len(header)
 
         def place(buffer: int) -> int:
             nonlocal end
             offset = end + -end % ALIGNMENT
             end = offset + self._buffers[buffer].size
-            table = packed.Buffers(buffer)._tab
-            struct.pack_into("<Q", header, table.Pos + table.Offset(_OFFSET_FIELD), offset)
+            struct.pack_into("<Q", header, len(header) - self._buffers[buffer].offset_field, offset)
             return offset
 
         def put(values: NDArray[Any], offset: int) -> int:
@@ -189,8 +196,8 @@ class ModelFile:
         file.seek(0)
         file.write(header)
 
-    def _add_buffer(self, **fields: Any) -> int:
-        self._buffers.append(schema.BufferT(**fields))
+    def _add_buffer(self, buffer: Any) -> int:
+        self._buffers.append(buffer)
         return len(self._buffers) - 1
 
     def _pack(self) -> bytearray:

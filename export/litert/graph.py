@@ -1,6 +1,6 @@
 """Building one LiteRT subgraph from operators.
 
-A size below -1 is free: it is set while the graph runs, and is at most its absolute value. LiteRT plans the graph again
+A size of -N, with N above 1, is dynamic: it is set while the graph runs, and is at most N. LiteRT plans the graph again
 only in a run where such a size has changed.
 """
 
@@ -73,7 +73,6 @@ class Tensor:
         return self.graph.binary("LESS", self, other, dtype="bool")
 
     def reshape(self, *shape: int) -> Tensor:
-        """One size may be -1."""
         shape = tuple(math.prod(self.shape) // -math.prod(shape) if size == -1 else size for size in shape)
         if shape == self.shape:
             return self
@@ -99,7 +98,7 @@ class Tensor:
         return self.graph.op("SLICE", [self, corner, self.graph.sizes(shape)], shape)
 
     def first(self, count: Tensor) -> Tensor:
-        """The first `count` entries of a vector. Its size becomes free."""
+        """The first `count` entries of a vector. The result's size is dynamic."""
         return self.graph.op("SLICE", [self, self.graph.constant([0], "int32"), count], (-self.shape[0],))
 
     def rotate_groups(self, rotation: Floats) -> Tensor:
@@ -114,7 +113,7 @@ class Tensor:
         return self.graph.op("BITCAST", [self], self.shape, dtype=dtype)
 
     def widen(self) -> Tensor:
-        """As float32. XNNPACK takes over the widening of int8 only if it is called dequantizing."""
+        """Convert to float32. XNNPACK takes over a conversion from int8 only if it is a DEQUANTIZE."""
         if self.dtype != "int8":
             return self.cast("float32")
         self.graph.model.set_unit_scale(self.graph.index, self.index)
@@ -144,7 +143,7 @@ class Graph:
         return self.inputs[name]
 
     def subgraph(self, name: str, like: Sequence[Tensor]) -> tuple[Graph, list[Tensor]]:
-        """A graph for an operator of this one to call, and its inputs."""
+        """Start a graph for an operator of this one to call. Returns it, and its inputs, which are typed as `like`."""
         g = Graph(self.model, f"{self.name}_{name}")
         return g, [g.input(str(index), tensor.shape, tensor.dtype) for index, tensor in enumerate(like)]
 
@@ -230,7 +229,7 @@ class Graph:
         return self.op("DYNAMIC_UPDATE_SLICE", [x, values, self.corner(len(x.shape), starts)], x.shape)
 
     def matmul(self, a: Tensor, b: Tensor, transposed: bool = False) -> Tensor:
-        """a @ b, or a @ b.T, over the last two axes. Both are floats: XNNPACK takes an int8 b, and gives zeros."""
+        """a @ b, or a @ b.T, over the last two axes. Both must be floats: with an int8 b, XNNPACK returns zeros."""
         shape = (*_broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2 if transposed else -1])
         return self.op("BATCH_MATMUL", [a, b], shape, schema.BatchMatMulOptionsT(adjY=transposed))
 
@@ -241,7 +240,7 @@ class Graph:
         return x * self.unary("LOGISTIC", x)
 
     def gelu(self, x: Tensor) -> Tensor:
-        """In its approximation by tanh."""
+        """GELU, in its approximation by tanh."""
         return self.op("GELU", [x], x.shape, schema.GeluOptionsT(approximate=True))
 
     def fully_connected(self, x: Tensor, matrix: Matrix | Floats) -> Tensor:
@@ -272,12 +271,12 @@ class Graph:
     def lookup(self, ids: Tensor, matrix: Matrix) -> Tensor:
         """The rows of a matrix, as float32."""
         if matrix.format not in INTEGER_FORMATS:  # the GPU backend aborts on an EMBEDDING_LOOKUP of floats
-            # A tensor of its own on the same buffer. If a tied head shared it, LiteRT-LM would read float16 rows wrong.
+            # The table gets its own tensor. If a tied head shared the tensor, LiteRT-LM would misread float16 rows.
             return self.gather(self._new_matrix(matrix), ids).cast("float32")
         return self.op("EMBEDDING_LOOKUP", [ids, self.matrix(matrix)], (*ids.shape, matrix.columns), dtype="float32")
 
     def composite(self, name: str, attributes: dict[str, Any], body: Graph, *inputs: Tensor) -> Tensor:
-        """A named operator that a backend may know. The others run `body`. The result is shaped as the first input."""
+        """Add a named operator, shaped as its first input. A backend that doesn't know the name runs `body`."""
         options = schema.StableHLOCompositeOptionsT(
             name=name,
             decompositionSubgraphIndex=body.index,
@@ -286,14 +285,14 @@ class Graph:
         return self.op("STABLEHLO_COMPOSITE", inputs, inputs[0].shape, options)
 
     def branch(self, condition: Tensor, then: Graph, otherwise: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """The outputs of one graph or the other."""
+        """Run `then` or `otherwise` on `inputs`, and return its outputs."""
         options = schema.IfOptionsT(thenSubgraphIndex=then.index, elseSubgraphIndex=otherwise.index)
         return self._op("IF", [condition, *inputs], [(tensor.shape, tensor.dtype) for tensor in then.outputs], options)
 
     def loop(self, condition: Graph, body: Graph, state: Sequence[Tensor]) -> list[Tensor]:
-        """Replace `state` by body(state) for as long as condition(state) holds. Gives the parts that the body changes.
+        """Replace `state` by body(state) while condition(state) holds. Returns the tensors that the body changes.
 
-        The others are declared empty. LiteRT never writes them, but would keep room for each at its declared size.
+        The unchanged outputs are declared empty. LiteRT never writes them, but would keep room for their declared size.
         """
         options = schema.WhileOptionsT(condSubgraphIndex=condition.index, bodySubgraphIndex=body.index)
         changed = [after is not before for before, after in zip(body.inputs.values(), body.outputs, strict=True)]

@@ -19,7 +19,7 @@ from mobilize.errors import BadInputError
 from mobilize.export.arrays import Floats
 from mobilize.runtime import native_logs_hidden
 
-MASKED = -0.7  # times the largest number of its type is what LiteRT-LM puts in a mask
+MASKED = -0.7  # LiteRT-LM masks a position with this, times the largest number of the mask's type
 # The inputs that another graph looks up for each token, and that graph's model type.
 _EMBEDDERS = {"embeddings": EMBEDDER, "per_layer_embeddings": "tf_lite_per_layer_embedder"}
 _FED = {"tokens", "input_pos", "mask", "param_tensor", *_EMBEDDERS}
@@ -39,7 +39,7 @@ class UnsupportedGraphError(BadInputError):
 
 @atexit.register
 def _hide_last_logs() -> None:
-    """LiteRT keeps one environment until Python has ended, and then reports each part that it frees."""
+    """Silence stderr at exit, when LiteRT frees its environment and logs each part of it."""
     if GraphRunner.used:
         sys.stderr.flush()
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
@@ -54,14 +54,16 @@ class GraphRunner:
     used = False
 
     def __init__(self, graphs: Bundle | Mapping[str, Path], threads: int = 1, cache: Path | None = None) -> None:
-        """A bundle's graphs are copied into memory. Graphs in files, by model type, are mapped instead.
+        """Load a bundle's graphs, which copies them into memory, or map graphs from files, given by model type.
 
         With `cache`, XNNPACK keeps its repacked weights in that file.
         """
         GraphRunner.used = True
-        self.path, self.position = graphs.path if isinstance(graphs, Bundle) else graphs[DECODER], 0
-        self._source, self._copies = graphs, list[bytes]()  # LiteRT reads the copies for as long as it runs
-        # litert-torch's own graph of a running state never clears it, and knows padding by a token of its choice.
+        self.path = graphs.path if isinstance(graphs, Bundle) else graphs[DECODER]
+        self.position = 0
+        self._source = graphs
+        self._copies = list[bytes]()  # LiteRT reads from these for as long as it runs
+        # In a bundle from litert-torch itself, the graph neither clears a running state nor recognizes our padding.
         self._unguarded = isinstance(graphs, Bundle) and graphs.has_unguarded_state
         with self._native():
             # Paths go as bytes, because LiteRT refuses a `str` of a file name that isn't UTF-8.
@@ -72,12 +74,11 @@ class GraphRunner:
             self._prefills = {self._inputs[n]["input_pos"]["shape"][0]: n for n in names if n.startswith("prefill")}
             self.slots = int(decode["mask"]["shape"][-1])
             self._cache = {name: self._filled("decode", name, 0) for name in decode if name.startswith("kv_cache")}
-            outputs, buffer = self._model.get_output_tensor_details("decode"), self._model.create_output_buffer_by_name
-            self._results = {name: buffer("decode", name) for name in outputs if name not in self._cache}
+            outputs = self._model.get_output_tensor_details("decode")
+            results = [name for name in outputs if name not in self._cache]
+            self._results = {name: self._model.create_output_buffer_by_name("decode", name) for name in results}
             self._vocabulary = outputs["logits"]["shape"][-1]
-            self._embedders = {
-                key: self._load(kind, CpuOptions(1)) for key, kind in _EMBEDDERS.items() if key in decode
-            }
+            self._embedders = {key: self._load(_EMBEDDERS[key], CpuOptions(1)) for key in _EMBEDDERS if key in decode}
 
     def __del__(self) -> None:
         with native_logs_hidden():  # LiteRT reports each thing that it frees
@@ -86,7 +87,7 @@ class GraphRunner:
 
     def prefill(self, tokens: Sequence[int]) -> None:
         while len(tokens):
-            # Padding that ran past the cache would be moved back, over real tokens.
+            # A prefill whose padding passed the end of the cache would be shifted back, over real tokens.
             room = [length for length in self._prefills if self.position + length <= self.slots]
             length = max((n for n in room if n <= len(tokens)), default=min(room, default=0))
             if length and not (self._unguarded and length > len(tokens)):
@@ -97,14 +98,16 @@ class GraphRunner:
             tokens = tokens[length:]
 
     def decode(self, token: int) -> Floats:
-        """The logits of the token that follows."""
+        """Feed one token, and return the logits for the next."""
         self._run("decode", [token], self._results)
         return np.asarray(self._results["logits"].read(self._vocabulary, np.float32))
 
     def _run(self, signature: str, tokens: Sequence[int], outputs: dict[str, Any]) -> None:
-        details, end = self._inputs[signature], self.position + len(tokens)
+        details = self._inputs[signature]
+        end = self.position + len(tokens)
         ids, positions = np.zeros((2, details["input_pos"]["shape"][0]), np.int32)
-        ids[: len(tokens)], positions[: len(tokens)] = tokens, np.arange(self.position, end)
+        ids[: len(tokens)] = tokens
+        positions[: len(tokens)] = np.arange(self.position, end)
         visible = np.arange(self.slots) <= positions[:, None]
         visible[len(tokens) :] = False
         kind = np.dtype(details["mask"]["dtype"])
@@ -116,37 +119,37 @@ class GraphRunner:
             for key in self._embedders.keys() & details.keys():
                 values[key] = [self._embed(key, token) for token in ids]
             if "param_tensor" in details:  # tells fused GPU operators which slots are written and read
-                values["param_tensor"] = np.pad(
-                    [self.position, end, end], (0, details["param_tensor"]["shape"][-1] - 3)
-                )
+                unused = details["param_tensor"]["shape"][-1] - 3
+                values["param_tensor"] = [self.position, end, end, *[0] * unused]
             inputs = {name: self._filled(signature, name, value) for name, value in values.items() if name in details}
             self._model.run_by_name(signature, self._cache | inputs, self._cache | outputs)
         self.position = end
 
     def _embed(self, key: str, token: int) -> Any:
-        model, shape = self._embedders[key], self._inputs["decode"][key]["shape"][2:]
+        model = self._embedders[key]
         signatures = model.get_signature_list()
         name = next((name for name in signatures if name.startswith("decode")), next(iter(signatures)))
         (source,), (result,) = signatures[name]["inputs"], signatures[name]["outputs"]
         given, taken = model.create_input_buffer_by_name(name, source), model.create_output_buffer_by_name(name, result)
         given.write(np.array([token], np.int32))
         model.run_by_name(name, {source: given}, {result: taken})
+        shape = self._inputs["decode"][key]["shape"][2:]
         return taken.read(math.prod(shape), np.float32).reshape(shape)
 
     def _filled(self, signature: str, name: str, value: Any) -> Any:
-        details, buffer = self._inputs[signature][name], self._model.create_input_buffer_by_name(signature, name)
+        details = self._inputs[signature][name]
+        buffer = self._model.create_input_buffer_by_name(signature, name)
         buffer.write(np.full(details["shape"], value, details["dtype"]))
         return buffer
 
     def _load(self, kind: str, cpu: Any) -> Any:
-        source, options = self._source, Options(cpu_options=cpu)
-        if not isinstance(source, Bundle):
-            return CompiledModel.from_file(os.fsencode(source[kind]), options=options)
+        if not isinstance(source := self._source, Bundle):
+            return CompiledModel.from_file(os.fsencode(source[kind]), options=Options(cpu_options=cpu))
         named = (section for section in source.sections if section.items.get("model_type", "").lower() == kind)
         if (section := source.decoder if kind == DECODER else next(named, None)) is None:
             raise UnsupportedGraphError(self.path, "it takes embeddings, and the bundle has no embedder")
         self._copies.append(source.read(section))
-        return CompiledModel.from_buffer(self._copies[-1], options=options)
+        return CompiledModel.from_buffer(self._copies[-1], options=Options(cpu_options=cpu))
 
     def _check(self, inputs: dict[str, Any]) -> dict[str, Any]:
         if unknown := sorted(name for name in inputs if name not in _FED and not name.startswith("kv_cache")):

@@ -16,7 +16,7 @@ from mobilize.export.weights.basis import hadamard
 
 DTYPES = {"f32": "float32", "f16": "float16", "int8": "int8"}
 
-# A vector's scale is an int8 too, which counts these steps of its logarithm, and so spans 2^-16 to 2^16.
+# A vector's scale is stored as an int8 too: its logarithm, in steps of this size. Scales thus span 2^-16 to 2^16.
 _LOG_STEP = math.log(2) / 8
 _MAX_GROUP = 128
 
@@ -25,7 +25,7 @@ Cache = Sequence[Tensor]  # of one layer: its keys, its values, and their scales
 
 @dataclass(frozen=True)
 class Tiles:
-    """Some of the cache, in float32."""
+    """Some tiles of the cache, widened to float32."""
 
     keys: Tensor  # [tiles, kv_heads, D, TILE]
     values: Tensor  # [tiles, kv_heads, TILE, D]
@@ -37,8 +37,10 @@ class TiledCache:
     """Reads and writes the caches of the layers that have one attention spec, in one signature."""
 
     def __init__(self, spec: Attention, new: NewTokens, precision: Precision) -> None:
-        self.heads, self.head_dim, self.scaled, self.new = spec.kv_heads, spec.head_dim, precision == "int8", new
-        self.dtype, self.tiles = DTYPES[precision], new.slots // TILE
+        self.spec, self.new = spec, new
+        self.dtype = DTYPES[precision]
+        self.scaled = precision == "int8"
+        self.tiles = new.slots // TILE
         slot = new.slot(new.start)
         first = slot // TILE
         # A prefill can start anywhere, so it can cross the edge between two tiles.
@@ -51,20 +53,20 @@ class TiledCache:
         self.offset = slot - first * TILE
 
     def types(self) -> Types:
-        keys, values = (self.heads, self.head_dim, TILE), (self.heads, TILE, self.head_dim)
-        tiles = [keys, values, (2 * self.heads, 1, TILE)] if self.scaled else [keys, values]
+        heads, width = self.spec.kv_heads, self.spec.head_dim
+        tiles = [(heads, width, TILE), (heads, TILE, width), *[(2 * heads, 1, TILE)] * self.scaled]
         return [((self.tiles, *tile), self.dtype) for tile in tiles]
 
     def hadamard_rotate(self, x: Tensor) -> Tensor:
-        """Keeps a few large channels from setting an int8 scale. It preserves dot products, and is its own inverse."""
-        return x.rotate_groups(hadamard(self.head_dim, _MAX_GROUP)) if self.scaled else x
+        """Rotate so that a few large channels don't set an int8 scale. Dot products stay, and twice undoes it."""
+        return x.rotate_groups(hadamard(self.spec.head_dim, _MAX_GROUP)) if self.scaled else x
 
     def write(self, cache: Cache, k: Tensor, v: Tensor) -> Cache:
         """Put [1, T, kv_heads, D] keys and values at their positions."""
         scales = list[Tensor]()
         if self.scaled:
             both, *scales = _round(self.hadamard_rotate(k.graph.concat([k, v], 2)))
-            k, v = both.narrow(2, 0, self.heads), both.narrow(2, self.heads, self.heads)
+            k, v = self._halves(both, 2)
         parts = [(k.transpose(0, 2, 3, 1), 3), (v.transpose(0, 2, 1, 3), 2)]
         parts += [(steps.transpose(0, 2, 3, 1), 3) for steps in scales]
         return [self._put(state, new.cast(self.dtype), axis) for state, (new, axis) in zip(cache, parts, strict=True)]
@@ -80,24 +82,25 @@ class TiledCache:
         return state
 
     def read(self, cache: Cache, tiles: Tensor) -> Tiles:
-        """The tiles with these numbers, which count positions from the start of the chat.
+        """Read the tiles with these numbers, which count from the start of the chat even in a ring.
 
-        All the copies come first, so that XNNPACK gets what follows as one piece. It multiplies int8 as it is, without
-        widening it in memory, only if nothing comes between the widening and the product.
+        All the gathers come first, so that XNNPACK takes the operators after them as one piece. It multiplies int8
+        without widening it in memory only if nothing comes between the widening and the product.
         """
-        g, tiles = tiles.graph, tiles % self.tiles if self.new.wraps else tiles
-        keys, values, *steps = (part.widen() for part in [g.gather(state, tiles) for state in cache])
+        tiles = tiles % self.tiles if self.new.wraps else tiles
+        keys, values, *steps = (part.widen() for part in [tiles.graph.gather(state, tiles) for state in cache])
         if not steps:
             return Tiles(keys, values)
-        scales = g.unary("EXP", steps[0] * _LOG_STEP)
-        return Tiles(keys, values, scales.narrow(1, 0, self.heads), scales.narrow(1, self.heads, self.heads))
+        return Tiles(keys, values, *self._halves(tiles.graph.unary("EXP", steps[0] * _LOG_STEP), 1))
+
+    def _halves(self, both: Tensor, axis: int) -> list[Tensor]:
+        return [both.narrow(axis, start, self.spec.kv_heads) for start in (0, self.spec.kv_heads)]
 
 
 def _round(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The int8 values of the vectors along the last axis, and the steps of their scales, both still as float32."""
+    """Round each vector along the last axis to int8. Returns the values and their scales' steps, both as float32."""
     g = x.graph
-    wanted = g.reduce("REDUCE_MAX", g.unary("ABS", x)) * (1 / 127)
     least, most = (math.exp(steps * _LOG_STEP) for steps in (-127, 126))
-    wanted = wanted.clip(least, most)
+    wanted = (g.reduce("REDUCE_MAX", g.unary("ABS", x)) * (1 / 127)).clip(least, most)
     steps = g.unary("CEIL", g.unary("LOG", wanted) * (1 / _LOG_STEP))
     return g.unary("ROUND", x * g.unary("EXP", steps * -_LOG_STEP)), steps

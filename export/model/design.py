@@ -40,6 +40,8 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Design:
+    """All that decides a bundle's graphs except the weights, so `plan` has one too."""
+
     shape: Shape
     form: Form
     head: Head

@@ -140,6 +140,7 @@ def _repeated(numbers: Tensor) -> Tensor:
 
 
 def drafter(layers: int, vocabulary: int, slots: int, context: int, stops: Collection[int], no_guess: int) -> ModelFile:
+    """The graph that gives one guess a run, as the highest of its logits."""
     model = ModelFile()
     g = Graph(model, "mtp_drafter")
     both = g.input("activations", (1, 1, 2 * GUESSES))  # the last token's embedding, and then the last activations

@@ -126,7 +126,7 @@ class CpuForm(Form):
         return -(-(self.context + min(PREFILL_LENGTHS)) // TILE) * TILE
 
     def stop_if(self, lost: Tensor, x: Tensor) -> Tensor:
-        """An index past the end of a table makes the runtime return an error."""
+        """Index a table of one entry by `lost`. An index past its end makes the runtime return an error."""
         return x * x.graph.gather(x.graph.constant([1]), lost)
 
     @property
@@ -165,7 +165,7 @@ class GpuForm(Form):
         return next(n for n in primes if all(size % n for size in sizes))
 
     def stop_if(self, lost: Tensor, x: Tensor) -> Tensor:
-        """A GPU's kernels can't return an error, so this makes every logit zero, and the reply is no text at all."""
+        """Make every logit zero, so that the reply is no text at all. A GPU's kernels can't return an error."""
         return x * (1 - lost).cast("float32")
 
     def attention(self, spec: Attention, new: NewTokens) -> AttentionWriter:

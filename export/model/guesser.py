@@ -39,6 +39,7 @@ class Guesser:
         decode.publish(logits=decode.logits(decode.run()))
 
     def file_bytes(self, shape: Shape) -> int:
+        """What the guesser's operators and weights add to the bundle."""
         return 0
 
     @property

@@ -126,11 +126,11 @@ def rewound_too_far(rings: list[Ring], record: Sequence[Tensor]) -> tuple[Tensor
     To rewind a chat, the runtime only sets an earlier position, and trusts that the state still holds what came before
     it. So the graph keeps a record: the furthest position that it has written since the chat began, as two digits.
     """
-    start, count, context = rings[0].start, abs(rings[0].count), rings[0].context
+    start = rings[0].start
     high, low = (digit.reshape(1).cast("int32") for digit in record)
     end = (high * _DIGIT + low) * start.clip(high=1)
     overwritten = [end - ring.size - (start - (ring.window - 1)).clip(0) for ring in rings]
     lost = reduce(Tensor.maximum, overwritten).clip(0, 1)
     # Once a position is lost, the record is set so high that every step fails until a new chat begins.
-    end = end.maximum(start + count).maximum(lost * 2 * (context + LONGEST_STEP))
+    end = end.maximum(start + abs(rings[0].count)).maximum(lost * 2 * (rings[0].context + LONGEST_STEP))
     return lost, [digit.cast("float32").reshape(1, 1, 1, 1) for digit in (end // _DIGIT, end % _DIGIT)]

@@ -40,6 +40,7 @@ class State:
             self.tensors.update(zip(names, record, strict=True))
 
     def lose_if(self, condition: Tensor) -> None:
+        """Make the step fail, in place of giving logits, if `condition` is 1."""
         self.lost = condition if self.lost is None else condition.maximum(self.lost)
 
     def store(self, k: Tensor, v: Tensor, block: Block) -> Cache:

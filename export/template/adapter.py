@@ -1,9 +1,8 @@
-"""A checkpoint's chat template inside the adapter that stands between it and the runtime.
+"""Wrapping a checkpoint's chat template in adapter.jinja, which stands between it and the runtime.
 
 What the adapter must do is found by rendering chats through the template, never by recognising a model.
 """
 
-import re
 from dataclasses import asdict, dataclass
 from importlib import resources
 from typing import Any
@@ -13,21 +12,9 @@ from mobilize.chat.control_tokens import Breaks
 from mobilize.errors import BadInputError
 from mobilize.export.template.marks import Marks
 from mobilize.export.template.minijinja import PYTHON_MACROS, literal, translate
-from mobilize.export.template.reference import (
-    ANSWER,
-    FOLLOW_UP,
-    QUESTION,
-    SYSTEM,
-    THOUGHT,
-    TOOL,
-    TOOL_CALL,
-    TOOL_RESULT,
-    Reference,
-    assistant,
-    user,
-)
+from mobilize.export.template.reference import FOLLOW_UP, QUESTION, SYSTEM, TOOL, Reference, assistant, user
 from mobilize.export.template.tokenizer import spaces_the_start
-from mobilize.export.template.tool_use import CALL_ID, IN_SYSTEM_MESSAGE, TAG
+from mobilize.export.template.tool_use import CALL_ID, IN_SYSTEM_MESSAGE
 
 
 @dataclass(frozen=True)
@@ -43,7 +30,7 @@ class _Adapter:
     thought_end: str = "</think>"
     empty_reply: str = ""  # stands in for one that the template refuses, such as a reply that ended within its thought
     tools_in_system: bool = False
-    call_syntax: str = ""  # in which calls are written into a message's text, for a template that ignores them
+    call_syntax: str = ""  # how to write calls into a message's text, for a template that ignores `tool_calls`
     call_start: str = ""
     call_end: str = ""
     call_stop: str = ""  # the token after a call, where that doesn't end the turn
@@ -64,7 +51,7 @@ class _Adapter:
 
 
 def completion_template() -> str:
-    """The runtime's chat API needs some template. With this one a message is plain text to continue."""
+    """A template that passes messages on as plain text to continue. The runtime's chat API always needs one."""
     return _Adapter().around(translate("{% for message in messages %}{{ message.content }}{% endfor %}"), {})
 
 
@@ -85,7 +72,7 @@ def first_prompts(reference: Reference) -> list[str]:
 
 
 def _translated(reference: Reference) -> str:
-    """A checkpoint may have one template, or one for plain chats and one for chats with tools."""
+    """Translate the template. A checkpoint may have two: one for plain chats, and one for chats with tools."""
     templates = reference.tokenizer.chat_template
     if isinstance(templates, str):
         return translate(templates)
@@ -97,9 +84,11 @@ def set_template(
     metadata: Any, reference: Reference, marks: Marks, starts: bool, think: bool, notes: list[str]
 ) -> None:
     """Give an LlmMetadata the template and the parser of calls. Call `set_thinking` first."""
-    tokenizer, controls = reference.tokenizer, reference.tokenizer.added_tokens_decoder
+    tokenizer = reference.tokenizer
+    controls = tokenizer.added_tokens_decoder
     _set_tool_parser(metadata, reference, notes)
-    stop, opening = reference.end_of_turn(), reference.render([user(QUESTION)])
+    stop = reference.end_of_turn()
+    opening = reference.render([user(QUESTION)])
     opens_with_text = reference.encode(opening)[0] not in controls and not opening.startswith(" ")
     use = reference.tool_use
     written = use.calls if use.writes_calls else None
@@ -109,7 +98,7 @@ def set_template(
         stop="" if stop is None else controls[stop].content,
         stop_eats_space=stop is not None and controls[stop].rstrip,
         think=think if metadata.supports_thinking else None,
-        drops_thoughts=any(_drops_thoughts(reference, each.start, each.end) for each in metadata.channels),
+        drops_thoughts=any(reference.drops_thoughts(each.start, each.end) for each in metadata.channels),
         thought_end=metadata.channels[0].end if metadata.channels else "</think>",
         empty_reply="" if reference.try_render([user(QUESTION), assistant(""), user(FOLLOW_UP)]) else " ",
         tools_in_system=use.variable == IN_SYSTEM_MESSAGE,
@@ -137,8 +126,8 @@ def set_template(
 def set_thinking(metadata: Any, reference: Reference, said_to_think: bool, notes: list[str]) -> None:
     """Give an LlmMetadata the thinking switch and the channel for thoughts, where the model has them.
 
-    Models that think and models that don't share templates, so one that only handles earlier thoughts settles nothing.
-    Then `said_to_think` does.
+    A template that only handles earlier thoughts doesn't show that its model thinks, because models that don't think
+    share such templates. In that case `said_to_think` decides.
     """
     on, off = (reference.try_render([user(QUESTION)], think=think) for think in (True, False))
     metadata.supports_thinking = on != off
@@ -147,7 +136,7 @@ def set_thinking(metadata: Any, reference: Reference, said_to_think: bool, notes
             "The template's thinking switch also changes the start of the prompt, which the runtime can't take back. "
             "To switch in mid-chat, start a new conversation with the history."
         )
-    if (markers := _thought_markers(reference, metadata.supports_thinking, off)) is None:
+    if (markers := reference.thought_markers(metadata.supports_thinking, off)) is None:
         return
     start, end = markers
     opens = off.rstrip().endswith(start.rstrip())
@@ -155,33 +144,6 @@ def set_thinking(metadata: Any, reference: Reference, said_to_think: bool, notes
         notes.append("The template has no thinking switch and opens a thought, so the model thinks in every reply.")
     if metadata.supports_thinking or start.rstrip() in off or said_to_think:  # a system message may ask for thoughts
         metadata.channels.add(channel_name="thought", start=start, end=end, is_reasoning_channel=True)
-
-
-def _drops_thoughts(reference: Reference, start: str, end: str) -> bool:
-    """Whether the template leaves the thoughts of earlier turns out."""
-    inline = assistant(f"{start}{THOUGHT}\n{end}\n\n{ANSWER}")
-    return THOUGHT not in reference.try_render([user(QUESTION), inline, user(FOLLOW_UP)])
-
-
-def _thought_markers(reference: Reference, has_switch: bool, without_thinking: str) -> tuple[str, str] | None:
-    """What opens and closes a thought: from the template's text, a thought that it prints, or an empty one."""
-    source = str(reference.tokenizer.chat_template)
-    opens = without_thinking.rstrip().endswith("<think>")
-    if opens or "</think>" in source or (has_switch and len(reference.encode("</think>")) == 1):
-        return "<think>\n", "</think>"
-    for end in re.findall(r"[<\[]/[\w:]*think\w*[>\]]", source, re.IGNORECASE):
-        if (start := end.replace("/", "")) in source:
-            return start, end
-    chat = [user(QUESTION), assistant(ANSWER), user(FOLLOW_UP)]
-    header = reference.try_render(chat).partition(QUESTION)[2].partition(ANSWER)[0]
-    called = reference.try_render([user(QUESTION), TOOL_CALL | {"reasoning_content": THOUGHT}, TOOL_RESULT], [TOOL])
-    for text, thought in ((called, THOUGHT), (without_thinking, "")):
-        reply = text.partition(QUESTION)[2]
-        if reply.startswith(header) and (
-            match := re.match(rf"({TAG}[a-z]*?\n?){thought}\s*({TAG})", reply[len(header) :])
-        ):
-            return match[1], match[2]
-    return None
 
 
 def _set_tool_parser(metadata: Any, reference: Reference, notes: list[str]) -> None:
@@ -212,4 +174,5 @@ def _declare_parser(model_type: Any, calls: CallFormat) -> None:
     parser = model_type.qwen3 if calls.syntax.startswith("json") else model_type.function_gemma
     parser.code_fence_start, parser.code_fence_end = calls.start, calls.end
     if not calls.syntax.startswith("json"):
-        parser.syntax_type, parser.use_template_for_fc_format = "python" if calls.syntax == "python" else "fc", True
+        parser.syntax_type = "python" if calls.syntax == "python" else "fc"
+        parser.use_template_for_fc_format = True

@@ -64,13 +64,12 @@ class ChatFormat:
     penalties: Penalties
     part_separator: str
     text_mark: str | None
-    tokens: int  # the ids that the model must have: the tokenizer's words, and the control tokens of a chat
+    tokens: int  # how many ids the model must have, for the tokenizer's words and a chat's control tokens
     passages: list[list[int]]  # for checking the weights
     notes: tuple[str, ...]
 
     @property
     def for_manifest(self) -> dict[str, Any]:
-        """The manifest's fields that say how to chat."""
         names = ("think", "tool_calls", "leading_space", "penalties", "part_separator", "text_mark")
         return {name: getattr(self, name) for name in names}
 
@@ -95,10 +94,11 @@ class ChatFormat:
 def read_chat_format(
     source: Path | ChatFiles, template: str | None, think: bool, context: int, vocabulary: int | None = None
 ) -> Iterator[ChatFormat]:
-    """Yields once; this runs in a child process. `vocabulary` is the number of rows in the model's embedding."""
+    """Yield the chat format, once, from a child process. `vocabulary` is the number of rows in the embedding."""
     files = ChatFiles.of(source)
     reference = Reference.of_checkpoint(files, template)
-    tokenizer, notes = reference.tokenizer, list[str]()
+    tokenizer = reference.tokenizer
+    notes = list[str]()
     metadata = llm_metadata_pb2.LlmMetadata(max_num_tokens=context, min_runtime_version=RUNTIME_VERSION)
     metadata.supports_thinking = metadata.supports_function_calling = False
     metadata.llm_model_type.generic_model.SetInParent()
@@ -107,7 +107,8 @@ def read_chat_format(
 
     stops = [*_ids(generation.eos_token_id), *_ids(tokenizer.eos_token_id)]
     starts = tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
-    used, controls = [tokenizer.vocab_size - 1], None
+    used = [tokenizer.vocab_size - 1]
+    controls = None
     if tokenizer.chat_template:
         prompts = first_prompts(reference)
         printed = starts or "bos_token" in str(tokenizer.chat_template)
@@ -163,7 +164,7 @@ def _ids(value: int | list[int] | None) -> list[int]:
 
 
 def _refuse_a_chat_model(files: ChatFiles, tokenizer: Any, stops: list[int]) -> None:
-    """A chat model that has lost its template would still export, and then babble."""
+    """Refuse what looks like a chat model that has lost its template. It would export, and then babble."""
     if end := next(filter(_ENDS_A_TURN.fullmatch, map(str, tokenizer.convert_ids_to_tokens(stops))), None):
         sign = f"it ends replies with {end}, as a chat model does"
     elif _CHAT_NAME.search(files.name):
@@ -179,10 +180,10 @@ def _refuse_a_chat_model(files: ChatFiles, tokenizer: Any, stops: list[int]) -> 
 
 
 def _read_generation(file: Path, notes: list[str]) -> _Generation:
-    name, settings = file.name, read_json(file)
+    settings = read_json(file)
     for option, off in _UNCARRIED.items():
         if settings.get(option) not in (None, off, []):
-            notes.append(f"{name} sets {option} = {settings[option]}, which a bundle can't carry.")
+            notes.append(f"{file.name} sets {option} = {settings[option]}, which a bundle can't carry.")
     return validate(_Generation, settings, str(file))
 
 
@@ -195,7 +196,8 @@ def _penalties(generation: _Generation, notes: list[str]) -> Penalties:
 
 def _set_sampler(metadata: Any, generation: _Generation, notes: list[str]) -> None:
     sampler = metadata.sampler_params
-    sampler.type, sampler.k, sampler.p, sampler.temperature = sampler_params_pb2.SamplerParameters.TOP_P, 1, 1, 1
+    sampler.type = sampler_params_pb2.SamplerParameters.TOP_P
+    sampler.k = sampler.p = sampler.temperature = 1
     if generation.do_sample and generation.temperature != 0 and generation.top_p != 0:
         top_k = DEFAULT_TOP_K if generation.top_k is None else generation.top_k
         sampler.k = min(top_k, MAX_TOP_K) if top_k > 0 else MAX_TOP_K

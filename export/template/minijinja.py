@@ -90,7 +90,7 @@ _COMPARISONS = {"eq": "==", "ne": "!=", "gt": ">", "gteq": ">=", "lt": "<", "lte
 
 
 class _GenerationTag(Extension):
-    """transformers' `{% generation %}` only marks text for training."""
+    """Accepts transformers' `{% generation %}` tag and drops it, since it only marks text for training."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -104,19 +104,18 @@ def literal(value: Any) -> str:
     if value is None:
         return "none"
     # The runtime rewrites whatever looks like a Python method call or a generation tag, even inside a string.
-    return re.sub(
-        r"\.(?=[a-z]+\()|%(?= (end)?generation)", lambda m: f"\\u{ord(m[0]):04x}", json.dumps(value, ensure_ascii=False)
-    )
+    pattern = r"\.(?=[a-z]+\()|%(?= (end)?generation)"
+    return re.sub(pattern, lambda m: f"\\u{ord(m[0]):04x}", json.dumps(value, ensure_ascii=False))
 
 
 def translate(template: str) -> str:
     if len(template) > MAX_TEMPLATE_CHARACTERS:
         raise BadInputError(f"The chat template is longer than the limit of {MAX_TEMPLATE_CHARACTERS:,} characters.")
-    environment = ImmutableSandboxedEnvironment(
+    jinja = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
     try:
-        tree = environment.parse(template)
+        tree = jinja.parse(template)
         return "\n".join(_Translator(tree).statements(tree.body))
     except TemplateSyntaxError as error:
         line = "".join(template.splitlines()[error.lineno - 1 : error.lineno]).strip()
@@ -196,14 +195,13 @@ class _Translator:
                 raise _refuse(node, f"the {type(node).__name__.lower()} statement")
 
     def loop(self, node: nodes.For) -> Iterator[str]:
-        """MiniJinja has no break or continue, and keeps what one iteration set for the next."""
+        """Translate a loop. MiniJinja has no break or continue, and leaks one iteration's variables into the next."""
         leaves = any(map(_leaves_loop, node.body))
         condition = f" if {self.value(node.test)}" if node.test else ""
         if leaves:
             yield _tag("with py_loop = namespace(stop=false)")
-        yield _tag(
-            f"for {self.target(node.target)} in {self.value(node.iter)}{condition}{' recursive' * node.recursive}"
-        )
+        recursive = " recursive" * node.recursive
+        yield _tag(f"for {self.target(node.target)} in {self.value(node.iter)}{condition}{recursive}")
         if leaves:
             yield _tag("set py_loop.skip = false")
             yield _tag("if not py_loop.stop")
@@ -287,7 +285,8 @@ class _Translator:
             return f"py_json({', '.join([self.value(node.node), *keywords])})"
         if node.name not in _SAME_FILTERS:
             return self.rewrite(_FILTERS, node.name, node.node, node, f"this use of the filter `{node.name}`")
-        name, arguments = node.name, self.arguments(node)
+        arguments = self.arguments(node)
+        name = node.name
         # These filters name another filter or a test, which must then mean the same in both engines.
         place = {"map": 0, "select": 0, "reject": 0, "selectattr": 1, "rejectattr": 1}.get(name, len(node.args))
         for named in (getattr(argument, "value", None) for argument in node.args[place : place + 1]):

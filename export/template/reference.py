@@ -8,6 +8,7 @@ import json
 import re
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,15 +18,13 @@ from mobilize.bundle.reader import Bundle
 from mobilize.errors import BadInputError
 from mobilize.export.checkpoint.chat_files import VOCABULARY, ChatFiles
 from mobilize.export.checkpoint.json_files import read_json
-from mobilize.export.template.tool_use import CALL_ID, ToolUse, find_tool_use
+from mobilize.export.template.tool_use import CALL_ID, TAG, Message, ToolUse, find_tool_use
 
 SECTION_NAME = "mobilize.source_template"
 BORROW_FILES = (
     "Give the model that it was trained from as --base, or copy that model's tokenizer.json, tokenizer_config.json, "
     "chat_template.jinja and generation_config.json beside the weights."
 )
-
-Message = dict[str, Any]
 
 # Stand-ins for the text of a message. Templates leave them alone, and no real chat holds them.
 QUESTION, ANSWER, FOLLOW_UP, THOUGHT = (f"mobilize{name}7c1e" for name in ("question", "answer", "followup", "thought"))
@@ -64,7 +63,7 @@ def assistant(text: str, **fields: Any) -> Message:
 @dataclass(frozen=True)
 class Reference:
     tokenizer: Any
-    known_tool_use: ToolUse | None = None  # a bundle's, which is not found out again
+    known_tool_use: ToolUse | None = None  # as stored in a bundle, so that it needn't be found by rendering
 
     @classmethod
     def of_checkpoint(cls, source: Path | ChatFiles, template: str | None = None) -> "Reference":
@@ -102,45 +101,42 @@ class Reference:
 
     @classmethod
     def of_bundle(cls, bundle: Bundle, start: str, stop: str) -> "Reference | None":
-        """From the bundle's own tokenizer and the template that it was made from. None for a SentencePiece bundle."""
+        """Load a bundle's tokenizer and the template that it was made from. None for a SentencePiece bundle."""
         from tokenizers import Tokenizer
         from transformers import PreTrainedTokenizerFast
 
         if (text := bundle.tokenizer()) is None:
             return None
-        template, tokens = bundle.metadata.jinja_prompt_template or None, {"bos_token": start, "eos_token": stop}
+        template = bundle.metadata.jinja_prompt_template or None
+        tokens = {"bos_token": start, "eos_token": stop}
         tool_use = ToolUse()
         if original := bundle.find("GenericBinaryData", SECTION_NAME):
             saved = json.loads(bundle.read(original))
             template, tokens = saved["template"], saved["tokens"]
             tool_use = ToolUse.model_validate(saved.get("tool_use", {}))
         tokens = {name: token for name, token in tokens.items() if token}
-        return cls(
-            PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(text), chat_template=template, **tokens),
-            tool_use,
-        )
+        fast = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(text), chat_template=template, **tokens)
+        return cls(fast, tool_use)
 
     @property
     def special_tokens(self) -> dict[str, str]:
         """The tokens that a template can print by name, such as `bos_token`."""
-        return {
-            name: token for name, token in sorted(self.tokenizer.special_tokens_map.items()) if isinstance(token, str)
-        }
+        named = sorted(self.tokenizer.special_tokens_map.items())
+        return {name: token for name, token in named if isinstance(token, str)}
 
     @cached_property
     def tool_use(self) -> ToolUse:
         def render(messages: Sequence[Message], variables: dict[str, Any]) -> str:
-            try:
+            with suppress(Exception):
                 return self._apply(messages, variables)
-            except Exception:
-                return ""
+            return ""
 
         tokens = self.tokenizer.get_added_vocab()
         use = self.known_tool_use or find_tool_use(render, str(self.tokenizer.chat_template), tokens)
         return use if use.stop in tokens else use.model_copy(update={"stop": ""})
 
     def save(self) -> bytes:
-        """What `of_bundle` needs besides the tokenizer."""
+        """Serialize what `of_bundle` needs besides the tokenizer."""
         saved = {"schema": 1, "template": self.tokenizer.chat_template, "tokens": self.special_tokens}
         if self.tool_use.variable != "tools" or self.tool_use.writes_calls:
             saved["tool_use"] = self.tool_use.model_dump()
@@ -157,16 +153,15 @@ class Reference:
 
     def try_render(self, messages: Sequence[Message], tools: Sequence[Any] = (), think: bool | None = None) -> str:
         """As `render`, but empty where the template refuses such a chat, as some do a system message."""
-        try:
+        with suppress(Exception):
             return self.render(messages, tools, think)
-        except Exception:
-            return ""
+        return ""
 
     def encode(self, text: str) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=False)["input_ids"])
 
     def second_turn(self, history: Sequence[Message], tools: Sequence[Any] = ()) -> str:
-        """What follows the first reply in the prompt for a second."""
+        """The text after the first reply, in the prompt for a second reply."""
         chat = [*history, user(QUESTION), assistant(ANSWER), user(FOLLOW_UP)]
         return self.try_render(chat, tools).partition(ANSWER)[2]
 
@@ -179,6 +174,28 @@ class Reference:
     def moves_system(self) -> bool:
         """Whether the template puts the system message in the last user turn, as Mistral's do."""
         return SYSTEM["content"] in self.second_turn([SYSTEM])
+
+    def drops_thoughts(self, start: str, end: str) -> bool:
+        """Whether the template leaves the thoughts of earlier turns out."""
+        inline = assistant(f"{start}{THOUGHT}\n{end}\n\n{ANSWER}")
+        return THOUGHT not in self.try_render([user(QUESTION), inline, user(FOLLOW_UP)])
+
+    def thought_markers(self, has_switch: bool, without_thinking: str) -> tuple[str, str] | None:
+        """Find what opens and closes a thought: in the template's source, or around a thought that it prints."""
+        source = str(self.tokenizer.chat_template)
+        opens = without_thinking.rstrip().endswith("<think>")
+        if opens or "</think>" in source or (has_switch and len(self.encode("</think>")) == 1):
+            return "<think>\n", "</think>"
+        for end in re.findall(r"[<\[]/[\w:]*think\w*[>\]]", source, re.IGNORECASE):
+            if (start := end.replace("/", "")) in source:
+                return start, end
+        chat = [user(QUESTION), assistant(ANSWER), user(FOLLOW_UP)]
+        header = re.escape(self.try_render(chat).partition(QUESTION)[2].partition(ANSWER)[0])
+        called = self.try_render([user(QUESTION), TOOL_CALL | {"reasoning_content": THOUGHT}, TOOL_RESULT], [TOOL])
+        for text, thought in ((called, THOUGHT), (without_thinking, "")):
+            if match := re.match(rf"{header}({TAG}[a-z]*?\n?){thought}\s*({TAG})", text.partition(QUESTION)[2]):
+                return match[1], match[2]
+        return None
 
     def end_of_turn(self) -> int | None:
         """The control token that the template ends a reply with."""

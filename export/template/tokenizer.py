@@ -14,17 +14,14 @@ def _steps(component: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
 
 def spaces_the_start(text: str) -> bool:
     """Whether a tokenizer.json puts a space before plain text at the very start of its input, and only there."""
-    return any(
-        step.get("prepend_scheme") == "first" for step in _steps(json.loads(text)["pre_tokenizer"], "pretokenizers")
-    )
+    steps = _steps(json.loads(text)["pre_tokenizer"], "pretokenizers")
+    return any(step.get("prepend_scheme") == "first" for step in steps)
 
 
 def strips_a_space(text: str) -> bool:
     """Whether a tokenizer.json drops the space before the first word that it decodes, as SentencePiece does."""
     steps = _steps(json.loads(text)["decoder"], "decoders")
-    return any(
-        (step["type"] == "Strip" and step["start"]) or step.get("prepend_scheme", "never") != "never" for step in steps
-    )
+    return any((s["type"] == "Strip" and s["start"]) or s.get("prepend_scheme", "never") != "never" for s in steps)
 
 
 def for_runtime(text: str, controls: Collection[str] | None, vocabulary: int | None = None) -> bytes:
@@ -36,11 +33,11 @@ def for_runtime(text: str, controls: Collection[str] | None, vocabulary: int | N
     document = json.loads(text) | {"truncation": None, "padding": None}
     if vocabulary:
         document["added_tokens"] = [token for token in document["added_tokens"] if token["id"] < vocabulary]
-    for step in _steps(document["pre_tokenizer"], "pretokenizers") if controls is not None else ():
-        if step.get("prepend_scheme") == "first":
-            step["prepend_scheme"] = "never"
     if controls is not None:
-        for token in document["added_tokens"]:  # otherwise it would be looked for after the mark has been deleted
+        for step in _steps(document["pre_tokenizer"], "pretokenizers"):
+            if step.get("prepend_scheme") == "first":
+                step["prepend_scheme"] = "never"
+        for token in document["added_tokens"]:  # a normalized token would be matched after the mark is deleted
             token["normalized"] &= token["content"] not in controls
         normalizers = [_replace(MARK, ""), *_steps(document["normalizer"], "normalizers")]
         document["normalizer"] = {"type": "Sequence", "normalizers": normalizers}
@@ -56,13 +53,13 @@ def for_runtime(text: str, controls: Collection[str] | None, vocabulary: int | N
 
 
 def _steady_byte_fallback() -> list[dict[str, Any]]:
-    """Decoders that read tokens such as `<0xE4>` as bytes, and blank only the bytes that are no character.
+    """Decoders that read tokens such as `<0xE4>` as bytes, and replace only invalid bytes with U+FFFD.
 
-    `ByteFallback` alone blanks the whole run around them. The runtime decodes the last few tokens again and again, so
-    its runs begin and end inside characters.
+    `ByteFallback` alone replaces the whole run of bytes around an invalid one. The runtime decodes the last few tokens
+    again at every step, so its runs often begin or end inside a character.
     """
     return [
-        _replace(r"\A(?!<0x)", MARK, "Regex"),  # `ByteLevel` takes a token with this character as it is
+        _replace(r"\A(?!<0x)", MARK, "Regex"),  # `ByteLevel` leaves a token with this character unchanged
         *(_replace(f"<0x{byte:02X}>", BYTE_LETTERS[byte]) for byte in range(0x80, 0x100)),
         {"type": "ByteFallback"},
         {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False},

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from mobilize.bundle.call_format import CallFormat
 
 Message = dict[str, Any]
-Render = Callable[[Sequence[Message], dict[str, Any]], str]  # from messages and variables; empty if it refuses
+Render = Callable[[Sequence[Message], dict[str, Any]], str]  # takes messages and variables; "" if the template refuses
 
 TAG = r"(?:<[^<>\s]+>|\[/?[A-Z_]+\])"  # such as <tool_call> or [TOOL_CALLS]
 IN_SYSTEM_MESSAGE = "system.tools"
@@ -41,9 +41,9 @@ _HERMES = CallFormat(syntax="json", start="<tool_call>", end="</tool_call>", par
 
 
 class ToolUse(BaseModel, frozen=True):
-    """adapter.jinja does for the runtime what `arguments` does for transformers."""
+    """How a template takes tools. `arguments` applies this for transformers, and adapter.jinja for the runtime."""
 
-    variable: str = "tools"  # under which the template reads the list, or IN_SYSTEM_MESSAGE
+    variable: str = "tools"  # the name under which the template reads the list of tools, or IN_SYSTEM_MESSAGE
     calls: CallFormat | None = None
     writes_calls: bool = False  # the template ignores `tool_calls`, so they go into the message's text
     needs_ids: bool = False
@@ -59,7 +59,8 @@ class ToolUse(BaseModel, frozen=True):
 
     def _with_calls_as_text(self, message: Message) -> Message:
         assert self.calls is not None
-        start, end, text = self.calls.start, self.calls.end, message.get("content") or ""
+        start, end = self.calls.start, self.calls.end
+        text = message.get("content") or ""
         calls = [{key: call["function"][key] for key in ("name", "arguments")} for call in message["tool_calls"]]
         if self.calls.syntax == "json":
             text = "\n".join(filter(None, [text.rstrip("\n"), *(f"{start}\n{_json(call)}\n{end}" for call in calls)]))
@@ -80,7 +81,7 @@ def _python(call: dict[str, Any]) -> str:
 
 
 def find_tool_use(render: Render, template: str, tokens: Container[str]) -> ToolUse:
-    """`tokens` has the tokenizer's added tokens."""
+    """Find how a template takes tools and writes calls. `tokens` has the tokenizer's added tokens."""
     named = sorted(set(re.findall(r"\b\w*(?:tools|functions)\b", template)), key=lambda name: ("python" in name, name))
     for variable in dict.fromkeys(["tools", IN_SYSTEM_MESSAGE, *named[:MAX_VARIABLES]]):
         use = ToolUse(variable=variable)
@@ -108,7 +109,7 @@ def find_tool_use(render: Render, template: str, tokens: Container[str]) -> Tool
 
 
 def _read_call(turn: str, header: str, ending: str) -> tuple[CallFormat | None, str]:
-    """`header` and `ending` are what stands around a plain reply, and so is no part of a call."""
+    """Return the format of the call in `turn`, and any stop token. `header` and `ending` surround a plain reply."""
     if (found := _find_body(turn)) is None:
         return None, ""
     syntax, body, before, after = found

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from mobilize.base.files import read_blocks
 from mobilize.bundle.reader import DECODER, has_running_state, read_bundle
 from mobilize.errors import BadInputError, PlatformError
 from mobilize.export.architecture.families import architecture_of
@@ -18,7 +19,6 @@ from mobilize.export.weights.recipe import Recipe
 
 PACKAGES = ("litert-torch", "ai-edge-quantizer", "torch")
 _RECIPES = {"int8": "dynamic_wi8_afp32", "fp32": "none"}
-_COPY_BYTES = 1 << 24
 _INSTALL = 'run `pip install ".[litert-torch]"` in mobilize\'s clone'
 
 
@@ -72,27 +72,24 @@ def write_graphs(
         (path,) = in_child("litert-torch", _export, checkpoint, work, settings, "gpu" in form.runs_on, torch=True)
     except ChildError as error:
         raise ChildError(f"{name} wasn't exported: {error}{_other_versions()}") from error
-    bundle, parts = read_bundle(path), {}
-    with path.open("rb") as source:
-        for section in bundle.sections:
-            if section.kind in ("TFLiteModel", "ExecutorMetadataProto"):
-                kind = section.items.get("model_type", DECODER) if section.kind == "TFLiteModel" else EXECUTOR_METADATA
-                parts[kind] = work / kind
-                source.seek(section.offset)
-                with parts[kind].open("wb") as part:
-                    for done in range(0, section.size, _COPY_BYTES):
-                        part.write(source.read(min(_COPY_BYTES, section.size - done)))
+    parts = {}
+    for section in read_bundle(path).sections:
+        if section.kind in ("TFLiteModel", "ExecutorMetadataProto"):
+            kind = section.items.get("model_type", DECODER) if section.kind == "TFLiteModel" else EXECUTOR_METADATA
+            parts[kind] = work / kind
+            with parts[kind].open("wb") as part:
+                part.writelines(read_blocks(path, section.offset, section.offset + section.size))
     path.unlink()
     return parts
 
 
 def rewind_limit(parts: Mapping[str, Path]) -> int | None:
-    """As the manifest states it, for what `write_graphs` wrote."""
+    """The manifest's `rewind` for the graphs from `write_graphs`: 0 with a running state, and otherwise no limit."""
     return 0 if EXECUTOR_METADATA in parts and has_running_state(parts[EXECUTOR_METADATA].read_bytes()) else None
 
 
 def _other_versions() -> str:
-    """litert-torch declares no bound on transformers, and fails in obscure ways with another version."""
+    """Advice that names packages whose versions aren't the pinned ones. litert-torch fails obscurely with those."""
     pins = (re.fullmatch(r'([\w-]+)==(\S+); extra == "litert-torch"', line) for line in requires("mobilize") or ())
     others = [f"{pin[1]} {pin[2]} (here: {found})" for pin in pins if pin and (found := _version(pin[1])) != pin[2]]
     return f"\nlitert-torch needs {', '.join(others)}. To get that, {_INSTALL}." if others else ""
@@ -107,7 +104,8 @@ def _version(package: str) -> str:
 
 def _model_settings(config: dict[str, Any]) -> dict[str, Any]:
     """The settings of litert-torch without which this model can't be exported."""
-    kind, settings = config.get("model_type"), dict[str, Any]()
+    kind = config.get("model_type")
+    settings = dict[str, Any]()
     if kind == "gemma4_text":  # its patched class refuses transformers' default, even in a model without experts
         settings["moe_exports_implementation"] = "litert_moe_sequential"
     if kind in ("gemma3n_text", "gemma4_text") and config.get("hidden_size_per_layer_input") != 0:

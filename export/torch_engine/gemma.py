@@ -1,8 +1,8 @@
 """How litert-torch 0.10.0 exports the decoder of Gemma 3n and Gemma 4, which gives each layer an embedding of its own.
 
 LiteRT-LM looks both kinds of embedding up in graphs of their own, so that those tables stay on disk. litert-torch's
-modules for this take only the whole model with its towers, and leave out the cap on the logits. Those here call the
-decoder's class as transformers does. Only litert-torch's child process imports this module.
+modules for this accept only the whole model with its towers, and leave out the cap on the logits. The modules here call
+the decoder's class as transformers does. Only litert-torch's child process imports this module.
 """
 
 from statistics import NormalDist
@@ -43,15 +43,14 @@ class _Decode(gemma4.LiteRTExportableModuleForDecoderOnlyLMGenerateExternalEmbed
 
 class _PerLayerEmbedder(gemma4.LiteRTExportableModuleForPerLayerEmbedder):  # type: ignore[misc]
     def forward(self, token_ids: Tensor) -> dict[str, Tensor]:
-        """Gemma 3n's table has no rows for the tokens of images and audio. As in transformers, they get the first."""
-        config, table = self.model.config, self.model.model.embed_tokens_per_layer
-        rows = table(token_ids * ((token_ids >= 0) & (token_ids < config.vocab_size_per_layer_input)))
+        """Look up each layer's embedding. As in transformers, image and audio tokens, which have none, get row 0."""
+        config = self.model.config
+        known = (token_ids >= 0) & (token_ids < config.vocab_size_per_layer_input)
+        rows = self.model.model.embed_tokens_per_layer(token_ids * known)
         return {"embeddings": rows.reshape(*token_ids.shape, config.num_hidden_layers, -1)}
 
 
 def _gaussian_topk(mlp: Any, inputs: Tensor) -> Tensor:
-    """Keeps the largest activations. litert-torch has the threshold in a buffer that transformers loads as garbage."""
-    deviation = inputs.std(-1, keepdim=True, unbiased=False)
-    return torch.relu(
-        inputs - inputs.mean(-1, keepdim=True) - deviation * NormalDist().inv_cdf(mlp.activation_sparsity)
-    )
+    """Keep the largest activations. litert-torch has the threshold in a buffer that transformers loads as garbage."""
+    margin = inputs.std(-1, keepdim=True, unbiased=False) * NormalDist().inv_cdf(mlp.activation_sparsity)
+    return torch.relu(inputs - inputs.mean(-1, keepdim=True) - margin)

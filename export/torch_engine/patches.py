@@ -22,22 +22,20 @@ def apply(on_gpu: bool) -> None:
     decoder = modules.LiteRTExportableModuleForDecoderOnlyLM
     decoder.adapt_inputs = _with_padding_by_position(decoder.adapt_inputs)
     decoder.get_sample_kv_cache = _with_room_for_a_position(decoder.get_sample_kv_cache)
-    for step in (
-        modules.LiteRTExportableModuleForDecoderOnlyLMPrefill,
-        modules.LiteRTExportableModuleForDecoderOnlyLMGenerate,
-    ):
+    prefill = modules.LiteRTExportableModuleForDecoderOnlyLMPrefill
+    for step in (prefill, modules.LiteRTExportableModuleForDecoderOnlyLMGenerate):
         step.forward = _guarded(step.forward, on_gpu)
     # Only LiteRT-LM has a kernel for this custom operator, so a graph with it could be neither checked nor evaluated.
     decomp.add_pre_convert_decomp(torch.ops.litert_torch.gated_delta_update.default, gated_delta_rule)
 
 
 def _is_real(positions: Tensor) -> Tensor:
-    """The runtime gives padding the position 0."""
+    """Which tokens aren't padding. The runtime gives padding the position 0, which only a first token really has."""
     return (positions > 0) | (torch.arange(len(positions), dtype=torch.int32) == 0)
 
 
 def _with_padding_by_position(adapt_inputs: Method) -> Method:
-    """litert-torch knows padding by its token, which may also be a word or the end of a turn."""
+    """Recognize padding by its position. litert-torch goes by its token, which may also be a word or end a turn."""
 
     def adapted(self: Any, tokens: Any, embeddings: Any, positions: Tensor, *rest: Any, **named: Any) -> Any:
         inputs = adapt_inputs(self, tokens, embeddings, positions, *rest, **named)
@@ -51,7 +49,7 @@ def _running(cache: Any) -> list[Any]:
 
 
 def _with_room_for_a_position(get_sample_kv_cache: Method) -> Method:
-    """The position is kept in one more column of the first layer's convolution state."""
+    """Add a column to the first layer's convolution state, to hold the position that the state has reached."""
 
     def widened(self: Any, config: Any) -> Any:
         inputs, shapes = get_sample_kv_cache(self, config)
@@ -67,7 +65,8 @@ def _guarded(forward: Method, on_gpu: bool) -> Method:
     def guarded(self: Any, tokens: Tensor, input_pos: Tensor, kv_cache: Any, *rest: Any, **named: Any) -> Any:
         if not (layers := _running(kv_cache)):
             return forward(self, tokens, input_pos, kv_cache, *rest, **named)
-        start, column = input_pos[:1].float(), layers[0].conv_states[:, :, -1:]
+        start = input_pos[:1].float()
+        column = layers[0].conv_states[:, :, -1:]
         goes_on = start.clamp(max=1)
         lost = (column[0, 0] - start).abs().clamp(max=1) * goes_on
         layers[0].conv_states = layers[0].conv_states[:, :, :-1]
@@ -106,12 +105,14 @@ def gated_delta_rule(
 
 
 def _chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor) -> tuple[Tensor, Tensor]:
-    count, both = v.shape[2], torch.cat([q, k], 2)
+    count = v.shape[2]
+    both = torch.cat([q, k], 2)
     causal = torch.ge(*_places(count)).float()
     total = (log_decay.mT * causal).sum(3, keepdim=True)
-    # From the column's token to the row's. For one token, the GPU backend would refuse a tensor minus itself.
+    # The decay from the column's token to the row's. For one token, the GPU would refuse a tensor minus itself.
     decay = (total - total.mT).clamp(max=0).exp() * causal if count > 1 else causal[None, None]
-    from_state, scores = both @ state, both @ k.mT
+    from_state = both @ state
+    scores = both @ k.mT
     updates = beta * (v - total.exp() * from_state[:, :, count:])
     if count > 1:
         updates = _inverse(beta * scores[:, :, count:] * decay) @ updates
@@ -120,7 +121,7 @@ def _chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_dec
 
 
 def _inverse(matrix: Tensor) -> Tensor:
-    """Of the identity plus what is below the diagonal. Each step joins the inverses of two blocks on the diagonal."""
+    """Invert the identity plus `matrix` below its diagonal. Each step joins the inverses of two diagonal blocks."""
     row, column = _places(count := matrix.shape[-1])
 
     def blocks(size: int) -> Tensor:

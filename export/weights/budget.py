@@ -12,16 +12,14 @@ def weight_bytes(shape: Shape, formats: Mapping[str, Format]) -> int:
 
 def upgrades(shape: Shape, formats: Mapping[str, Format], costs: Mapping[str, float], spare: int) -> dict[str, Format]:
     """The int4 matrices to store in int8: those that remove the most KLD for each byte, until `spare` is spent."""
-    growth = {name: _growth(shape, name, formats[name]) for name in costs if formats[name] in INT4_FORMATS}
+    matrices = {name: shape.matrices[name] for name in costs if formats[name] in INT4_FORMATS}
+    growth = {
+        name: stored_bytes(m.rows, m.columns, "int8") - stored_bytes(m.rows, m.columns, formats[name])
+        for name, m in matrices.items()
+    }
     chosen = dict[str, Format]()
     for name in sorted(growth, key=lambda name: (-costs[name] / growth[name], name)):
         if growth[name] <= spare:
             spare -= growth[name]
             chosen[name] = "int8"
     return chosen
-
-
-def _growth(shape: Shape, name: str, format: Format) -> int:
-    """The bytes that a matrix in this format gains in int8."""
-    size = shape.matrices[name].rows, shape.matrices[name].columns
-    return stored_bytes(*size, "int8") - stored_bytes(*size, format)

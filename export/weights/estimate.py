@@ -5,7 +5,6 @@ channels were independent.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,47 +12,40 @@ from mobilize.export.architecture import decoder
 from mobilize.export.architecture.rope import Rope
 from mobilize.export.architecture.shape import Attention, Block, Norm, Projection, Shape, ShortConv
 from mobilize.export.arrays import Floats
-from mobilize.export.checkpoint.tensors import WeightTensor
+from mobilize.export.checkpoint.tensors import Tensors, WeightTensor
 from mobilize.export.litert.matrix import INTEGER_FORMATS, Format
 from mobilize.export.weights.basis import Basis
 from mobilize.progress import Advance
 
-MAX_SCALE = 8  # and 1 / 8 at least, since the estimate can be far off for a single channel
+MAX_SCALE = 8  # scales stay between this and its inverse, since the estimate can be far off for a single channel
 SAMPLED_ROWS = 4096  # of the embedding or the head, which are too large to read whole for an estimate
 
-
-@dataclass(frozen=True)
-class _Powers:
-    """A channel's scale is weights^w / input^x, from the root mean squares of its input and of its column."""
-
-    x: float
-    w: float
-
-
-# In theory both are 1/2. The other two were chosen on SmolLM2, in which large columns tend to get large inputs.
-AFTER_NORM, AFTER_MIXER, HEAD = _Powers(0.5, 0.5), _Powers(0.5, 0.25), _Powers(0.25, -0.25)
+# A channel's scale is column^w / input^x, from the root mean squares of its weights and its input. These are (x, w).
+# In theory both are 1/2. The last two pairs were tuned on SmolLM2, where large columns tend to get large inputs.
+AFTER_NORM, AFTER_MIXER, HEAD = (0.5, 0.5), (0.5, 0.25), (0.25, -0.25)
 
 
 def estimate_bases(
-    shape: Shape, tensors: Mapping[str, WeightTensor], formats: Mapping[str, Format], group: int, advance: Advance
+    shape: Shape, tensors: Tensors, formats: Mapping[str, Format], group: int, advance: Advance
 ) -> dict[str, Basis]:
-    """By the name of each matrix. `advance` gets one step for each block."""
-    ops, scales = _Variances(tensors), dict[Projection, Floats]()
+    """Return the basis of each integer matrix, by its name. `advance` gets one step for each block."""
+    ops = _Variances(tensors)
+    scales = dict[Projection, Floats]()
     residual = _column_energy(tensors[shape.embedding.weight]) * shape.embedding_multiplier**2
     for block in shape.blocks:
         assert block.inputs.norm is not None
         normed = ops.norm(residual, block.inputs.norm)
         inputs, columns = ops.measure(normed, block.inputs)
-        scales[block.inputs] = _scale(normed, columns, AFTER_NORM)
+        scales[block.inputs] = _scale(normed, columns, *AFTER_NORM)
         mixed = decoder.mix(ops, inputs, block).ravel()
         (output,), columns = ops.measure(mixed, block.output)
-        scale = _scale(mixed, columns, AFTER_MIXER)
+        scale = _scale(mixed, columns, *AFTER_MIXER)
         scales[block.output] = scale / scale.max()  # no norm bounds this input, and a GPU's float16 could overflow
         output = ops.norm(output, block.output_norm) if block.output_norm else output
         residual = residual + output.ravel() * block.multiplier**2
         advance(1)
     gains = ops.norm(np.ones_like(residual), shape.norm)
-    scales[shape.head] = _scale(gains, _column_energy(tensors[shape.head.linears[0].weight]), HEAD)
+    scales[shape.head] = _scale(gains, _column_energy(tensors[shape.head.linears[0].weight]), *HEAD)
     return {
         linear.weight: Basis(scale, group)
         for projection, scale in scales.items()
@@ -62,8 +54,8 @@ def estimate_bases(
     }
 
 
-def _scale(inputs: Floats, columns: Floats, powers: _Powers) -> Floats:
-    logs = (powers.w * np.log(_floored(columns)) - powers.x * np.log(_floored(inputs))) / 2
+def _scale(inputs: Floats, columns: Floats, x: float, w: float) -> Floats:
+    logs = (w * np.log(_floored(columns)) - x * np.log(_floored(inputs))) / 2
     # Rounded, so that the last bits of a processor's log and exp don't reach the bundle.
     return np.asarray(np.exp(logs - logs.mean()).clip(1 / MAX_SCALE, MAX_SCALE).astype(np.float16), np.float32)
 
@@ -81,12 +73,13 @@ def _column_energy(table: WeightTensor) -> Floats:
 class _Variances:
     """The decoder's operations on the variance of each channel."""
 
-    def __init__(self, tensors: Mapping[str, WeightTensor]) -> None:
+    def __init__(self, tensors: Tensors) -> None:
         self.tensors = tensors
 
     def measure(self, x: Floats, projection: Projection) -> tuple[list[Floats], Floats]:
-        """The variances of each matrix's outputs, and the energy of each column. All matrices count equally in that."""
-        weighting, outputs, shares = (x / _floored(x).mean()).astype(np.float32), [], []
+        """Return the variances of each matrix's outputs, and each column's energy, with all matrices weighted alike."""
+        weighting = (x / _floored(x).mean()).astype(np.float32)
+        outputs, shares = [], []
 
         def sums(rows: Floats) -> tuple[Floats, Floats]:
             squares = np.square(rows, out=rows)

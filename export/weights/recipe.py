@@ -18,7 +18,7 @@ from mobilize.progress import SILENT, Progress
 
 MAX_RULES = 4096
 SMALL_MODEL = 500_000_000  # parameters. Such a model loses the most in int4, and is quick to calibrate.
-MORE_TOKENS = 36864  # for those, and for int4-row, which loses more than int4
+MORE_TOKENS = 36864  # to calibrate on, for small models and for int4-row, which loses more than int4
 
 
 class _Table(BaseModel, frozen=True, extra="forbid"):
@@ -56,15 +56,14 @@ class Recipe(_Table, frozen=True):
 
     @property
     def needs_calibration(self) -> bool:
-        """Without its upgrades, such a recipe would only be another name for int4."""
+        """Whether the recipe is pointless uncalibrated: without its upgrades it would be plain int4."""
         return bool(self.upgrade) and self.format != "int4-row"
 
     def format_of(self, tensor: str) -> Format:
-        """The format of the first rule that matches, or else the recipe's own."""
         return next((rule.format for rule in self.rules if rule.matches(tensor)), self.format)
 
     def plan(self, shape: Shape) -> dict[str, Format]:
-        """The format of each matrix of a model. Refuses what would do something other than it says."""
+        """The format of each matrix of a model. Refuses a recipe that can't do for this model what it says."""
         matrices, table, head = shape.matrices, shape.embedding, shape.lm_head
         for rule in self.rules:
             if not any(map(rule.matches, [*matrices, head.weight])):
@@ -100,7 +99,7 @@ class Recipe(_Table, frozen=True):
             yield f"`calibration_tokens` in the recipe {self.name} has no effect without --calibrate."
 
     def likely_formats(self, shape: Shape, spare: int | None = None) -> dict[str, Format]:
-        """As `plan`, with some matrices moved to int8. Calibration chooses others of the same total size.
+        """Like `plan`, with about as many bytes moved to int8 as calibration will move, though in other matrices.
 
         `spare` is the bytes to spend on that, where a size limit takes the place of `upgrade`.
         """

@@ -38,7 +38,7 @@ def round_rows(rows: Floats, format: Format, name: str) -> Packed:
 
 
 def int4_row_scales(rows: Floats) -> Floats:
-    """Clipping a row's few largest weights gives all the others finer steps. None loses more than a third."""
+    """Choose scales that clip a row's few largest weights, by up to a third, to give the others finer steps."""
     unclipped = np.maximum(np.abs(rows).max(axis=1) / np.float32(7.5), MIN_ROW_SCALE)
     rms = np.sqrt(np.square(rows / unclipped[:, None]).mean(axis=1))
     # Rounded, so that the order in which a processor adds doesn't reach the bundle.

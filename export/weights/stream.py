@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from mobilize.export.architecture.shape import Linear
 from mobilize.export.arrays import Floats
-from mobilize.export.checkpoint.tensors import WeightTensor
+from mobilize.export.checkpoint.tensors import Tensors
 from mobilize.export.litert.matrix import Format, Matrix, Packed
 from mobilize.export.weights.basis import Basis
 from mobilize.export.weights.rounding import round_rows
@@ -13,9 +13,9 @@ from mobilize.export.weights.rounding import round_rows
 
 @dataclass(frozen=True)
 class Weights:
-    """All mappings are by the name of a tensor."""
+    """Each mapping is keyed by a tensor's name."""
 
-    tensors: Mapping[str, WeightTensor]
+    tensors: Tensors
     formats: Mapping[str, Format]
     bases: Mapping[str, Basis] = field(default_factory=dict)  # the matrices of a projection share theirs
     calibrated: Mapping[str, Callable[[], Packed]] = field(default_factory=dict)  # these are rounded already
@@ -29,10 +29,7 @@ class Weights:
             return round_rows(basis.weights(rows) if basis else rows, self.formats[name], name)
 
         def slices() -> Iterator[Packed]:
-            if name in self.calibrated:
-                yield self.calibrated[name]()
-            else:
-                yield from self.tensors[name].map_slices(stored)
+            return iter([self.calibrated[name]()]) if name in self.calibrated else self.tensors[name].map_slices(stored)
 
         return Matrix(name, linear.rows, linear.columns, self.formats[name], slices)
 

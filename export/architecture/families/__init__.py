@@ -21,7 +21,7 @@ _INERT_KEYS = frozenset(
 
 @cache
 def families() -> dict[str, type[Family]]:
-    """By the name of transformers' model class."""
+    """Every family, by the name of transformers' model class."""
     modules = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
     classes = [value for module in modules for value in vars(module).values() if isinstance(value, type)]
     return {each.ARCHITECTURE: each for each in classes if issubclass(each, Family) and each is not Family}

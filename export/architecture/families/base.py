@@ -68,18 +68,18 @@ class Family(BaseModel):
         )
 
     def attention_block(self, layer: int) -> Block:
-        mixer, hidden = self.attention(layer), self.hidden_size
+        mixer = self.attention(layer)
         queries, keys = mixer.heads * mixer.head_dim, mixer.kv_heads * mixer.head_dim
         rows = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-        inputs = tuple(self.linear(layer, f"self_attn.{name}", rows[name], hidden) for name in rows)
-        output = self.linear(layer, "self_attn.o_proj", hidden, queries)
+        inputs = tuple(self.linear(layer, f"self_attn.{name}", rows[name], self.hidden_size) for name in rows)
+        output = self.linear(layer, "self_attn.o_proj", self.hidden_size, queries)
         return Block(layer, Projection(inputs, self.norm("input_layernorm", layer)), mixer, Projection((output,)))
 
     def mlp_block(self, layer: int) -> Block:
-        sizes, mixer = (self.intermediate_size, self.hidden_size), self.mlp()
+        sizes = (self.intermediate_size, self.hidden_size)
         inputs = tuple(self.linear(layer, f"mlp.{name}_proj", *sizes) for name in ("gate", "up"))
         output = Projection((self.linear(layer, "mlp.down_proj", *sizes[::-1]),))
-        return Block(layer, Projection(inputs, self.norm("post_attention_layernorm", layer)), mixer, output)
+        return Block(layer, Projection(inputs, self.norm("post_attention_layernorm", layer)), self.mlp(), output)
 
     def mlp(self, key: str = "hidden_act") -> GatedMlp:
         if (name := getattr(self, key)) not in ACTIVATIONS:
@@ -88,15 +88,17 @@ class Family(BaseModel):
 
     def attention(self, layer: int) -> Attention:
         heads = self.num_attention_heads
-        kv_heads, head_dim = self.num_key_value_heads or heads, self.head_dim or self.hidden_size // heads
+        kv_heads = self.num_key_value_heads or heads
+        head_dim = self.head_dim or self.hidden_size // heads
         if heads % kv_heads or head_dim % 2 or head_dim == 0:
             raise BadInputError(
                 f"config.json of {self.source} can't be right: {heads} heads must share {kv_heads} key heads "
                 f"evenly, and the head size {head_dim} must be even. Restore the model's own config.json."
             )
         if rope := self.rope(layer):
-            width, factors = rope.width(head_dim), (rope.short_factor, rope.long_factor)
-            if width % 2 or width == 0 or any(each is not None and len(each) != width // 2 for each in factors):
+            width = rope.width(head_dim)
+            factors = [each for each in (rope.short_factor, rope.long_factor) if each is not None]
+            if width % 2 or width == 0 or any(len(each) != width // 2 for each in factors):
                 raise BadInputError(
                     f"config.json of {self.source} can't be right: RoPE turns {width} channels of a head, which must "
                     "be an even number, with one LongRoPE factor for each pair. Restore the model's own config.json."
@@ -115,7 +117,7 @@ class Family(BaseModel):
         return values[layer]
 
     def slides(self, layer: int) -> bool:
-        """According to `layer_types`."""
+        """Whether `layer_types` gives the layer a sliding window."""
         return bool(self.of_layer("layer_types", layer, ("full_attention", "sliding_attention")) == "sliding_attention")
 
     def refuse_if_set(self, *keys: str) -> None:
@@ -143,7 +145,8 @@ class Family(BaseModel):
         return settings | (self.rope_scaling or self.rope_parameters or {})
 
     def rope(self, layer: int) -> Rope | None:
-        settings, trained = self.rope_settings(layer), "original_max_position_embeddings"
+        settings = self.rope_settings(layer)
+        trained = "original_max_position_embeddings"
         settings[trained] = getattr(self, trained) or settings.get(trained, self.max_position_embeddings)
         kind = settings.setdefault("rope_type", settings.pop("type", "default"))
         if not isinstance(kind, str) or kind not in REQUIRED_KEYS:
@@ -167,13 +170,13 @@ class Family(BaseModel):
 
 
 def fused(projection: Projection, name: str) -> Projection:
-    """The projection as a checkpoint stores it that has one matrix, with no bias, in place of several."""
+    """Replace a projection's matrices with one that has all their rows and no bias, as some checkpoints store it."""
     rows = sum(linear.rows for linear in projection.linears)
     return Projection((Linear(name, rows, projection.linears[0].columns),), projection.norm)
 
 
 def with_multipliers(shape: Shape, embedding: float, residual: float, logits: float) -> Shape:
-    """The scales of maximal update parametrization (Yang et al., arXiv 2203.03466)."""
+    """Apply the multipliers of maximal update parametrization (Yang et al., arXiv 2203.03466)."""
     return replace(
         shape,
         embedding_multiplier=embedding,

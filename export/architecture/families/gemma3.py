@@ -88,7 +88,7 @@ class Gemma3WithVision(Gemma3):
         return text | {"tie_word_embeddings": config.get("tie_word_embeddings", True)}
 
     def shape(self) -> Shape:
-        """transformers has saved these checkpoints under two sets of names."""
+        """Add the prefixes of both sets of names under which transformers has saved these checkpoints."""
         vision = [f"{outer}{part}." for outer in ("", "model.") for part in ("vision_tower", "multi_modal_projector")]
         renamed = ("language_model.", ""), ("model.language_model.", "model.")
         return replace(super().shape(), prefixes=(*renamed, *((prefix, None) for prefix in vision)))

@@ -30,7 +30,7 @@ class Lfm2(Family):
 
     @classmethod
     def decoder_config(cls, config: dict[str, Any]) -> dict[str, Any]:
-        """The older name of a key wins, as it does in transformers."""
+        """Rename the keys that have older names. If a config has both, the older one wins, as in transformers."""
         older = {"tie_embedding": "tie_word_embeddings", "block_ff_dim": "intermediate_size"}
         renamed = {new: config[old] for old, new in older.items() if old in config}
         return {key: value for key, value in config.items() if key not in older} | renamed
@@ -39,8 +39,9 @@ class Lfm2(Family):
         return replace(super().shape(), norm=self.norm("model.embedding_norm"))
 
     def attention_block(self, layer: int) -> Block:
-        norm, hidden = self.norm("operator_norm", layer), self.hidden_size
+        norm = self.norm("operator_norm", layer)
         if not self.attends(layer):
+            hidden = self.hidden_size
             name = f"model.layers.{layer}.conv.conv"
             conv = ShortConv(name, hidden, self.conv_L_cache, f"{name}.bias" if self.conv_bias else None)
             inputs = self.linear(layer, "conv.in_proj", 3 * hidden, hidden)
@@ -57,11 +58,12 @@ class Lfm2(Family):
         return bool(self.of_layer("layer_types", layer, ("full_attention", "conv")) == "full_attention")
 
     def mlp_block(self, layer: int) -> Block:
-        width, hidden, multiple = self.intermediate_size, self.hidden_size, self.block_multiple_of
+        width, hidden = self.intermediate_size, self.hidden_size
         if self.block_auto_adjust_ff_dim:
             width = int(2 * width / 3)
             if self.block_ffn_dim_multiplier is not None:
-                width = -(-int(self.block_ffn_dim_multiplier * width) // multiple) * multiple
+                width = int(self.block_ffn_dim_multiplier * width)
+                width += -width % self.block_multiple_of
         inputs = tuple(self.linear(layer, f"feed_forward.{name}", width, hidden) for name in ("w1", "w3"))
         output = Projection((self.linear(layer, "feed_forward.w2", hidden, width),))
         return Block(layer, Projection(inputs, self.norm("ffn_norm", layer)), self.mlp(), output)

@@ -27,10 +27,10 @@ class MiniCPM(Llama):
 
     def shape(self) -> Shape:
         self.refuse_if_set("num_experts", "sparse_config")
-        residual, logits = self.scale_depth / self.num_hidden_layers**0.5, self.dim_model_base / self.hidden_size
-        return with_multipliers(super().shape(), self.scale_emb, residual, logits)
+        residual = self.scale_depth / self.num_hidden_layers**0.5
+        return with_multipliers(super().shape(), self.scale_emb, residual, self.dim_model_base / self.hidden_size)
 
     def rope(self, layer: int) -> Rope | None:
-        """It chooses LongRoPE's factors once, for its longest text."""
+        """MiniCPM chooses LongRoPE's factors once, for its longest text, and not by each text's length."""
         rope = super().rope(layer)
         return rope and rope.for_length(self.max_position_embeddings)

@@ -31,7 +31,7 @@ class Phi3(Family):
         return self.sliding_window
 
     def rope_settings(self, layer: int) -> dict[str, Any]:
-        """The first Phi-3 models called LongRoPE `su` or `yarn`."""
+        """Read `su` and `yarn` as LongRoPE, which the first Phi-3 models called by those names."""
         settings = super().rope_settings(layer)
         older = settings.get("rope_type", settings.get("type")) in ("su", "yarn")
         return settings | {"rope_type": "longrope"} if older else settings

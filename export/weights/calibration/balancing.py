@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mobilize.export.weights.basis import hadamard
 
-MAX_SCALE = 32  # and 1 / 32 at least, which protects a channel that was zero in calibration
+MAX_SCALE = 32  # scales stay between this and its inverse, which protects a channel that was zero in calibration
 
 
 @dataclass(frozen=True)
@@ -18,10 +18,8 @@ class FittedBasis:
 
     @classmethod
     def balancing(cls, input_energy: Tensor, weight_energy: Tensor, share: float, group: int) -> Self:
-        """From each channel's mean square. A `share` of 1 evens out the input, and 0 the weights."""
-        inputs, weights = (
-            (energy + 1e-4 * energy.mean()).clamp_min(1e-30).log() / 2 for energy in (input_energy, weight_energy)
-        )
+        """Fit scales to each channel's mean square. A `share` of 1 evens out the input, and 0 the weights."""
+        inputs, weights = ((e + 1e-4 * e.mean()).clamp_min(1e-30).log() / 2 for e in (input_energy, weight_energy))
         logs = (1 - share) * weights - share * inputs
         return cls((logs - logs.mean()).exp().clamp(1 / MAX_SCALE, MAX_SCALE), group)
 
@@ -32,7 +30,7 @@ class FittedBasis:
         return hadamard_rotate(weight / self.scale, self.group)
 
     def moment(self, hessian: Tensor) -> Tensor:
-        """The sum of x xᵀ, for inputs in this basis."""
+        """Convert a sum of x xᵀ to this basis."""
         return self.inputs(self.inputs(hessian).T)
 
 
@@ -43,7 +41,7 @@ def hadamard_rotate(x: Tensor, group: int) -> Tensor:
 
 
 def round_inputs(x: Tensor) -> Tensor:
-    """What the CPU runtime does before a product with integer weights: 256 levels over each token's range and zero."""
+    """Round as the CPU does before a product with integer weights: 256 levels over each token's range and zero."""
     fixed = x.detach()
     step = (fixed.amax(-1, keepdim=True).clamp_min(0) - fixed.amin(-1, keepdim=True).clamp_max(0)) / 255
     rounded = (fixed / step.clamp_min(1e-30)).round_().mul_(step)

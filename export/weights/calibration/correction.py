@@ -14,7 +14,7 @@ from mobilize.export.weights.calibration.balancing import FittedBasis
 from mobilize.export.weights.calibration.gptq import damped
 
 RIDGE = 0.3
-HELD_OUT = 4  # one batch in so many
+HELD_OUT = 4  # every fourth batch is held out of the trial fit
 
 
 @dataclass
@@ -31,7 +31,8 @@ class Moments:
 
     def add(self, x: Tensor, error: Tensor, weights: Tensor) -> None:
         self.batches += 1
-        fold, middle = int(self.batches % HELD_OUT == 0), x.shape[-1] // 2
+        fold = int(self.batches % HELD_OUT == 0)
+        middle = x.shape[-1] // 2
         x, error = (x * weights).flatten(0, -2), (error * weights).flatten(0, -2)
         self.inputs[fold, :, :middle].addmm_(x.T, x[:, :middle])  # `hessians` fills in the upper right
         self.inputs[fold, middle:, middle:].addmm_(x[:, middle:].T, x[:, middle:])
@@ -48,10 +49,10 @@ class Moments:
 
 def correction(hessians: tuple[Tensor, Tensor], errors: Tensor) -> Tensor:
     """What to add to the weights, [outputs, columns]. `errors` is [2, outputs, columns], in the hessians' basis."""
-    (fitted, held), device = hessians, errors.device
+    fitted, held = hessians
 
     def regress(hessian: Tensor, error: Tensor) -> Tensor:
-        return torch.cholesky_solve(error.T.cpu(), damped(hessian, RIDGE)).T.to(device)
+        return torch.cholesky_solve(error.T.cpu(), damped(hessian, RIDGE)).T.to(error.device)
 
     trial = regress(fitted, errors[0])
     length = ((trial * errors[1]).sum() / (trial @ held * trial).sum()).nan_to_num(0).clamp(0, 1)

@@ -1,9 +1,9 @@
 """Rounding with error feedback (Frantar et al., GPTQ, arXiv 2210.17323), in the form that needs no inverse
 (Chee et al., QuIP, arXiv 2307.13304).
 
-With the input's second moment H = L Lᵀ, the output's error is |(W - Q) L|². Columns are rounded from last to first,
-each after taking up what it can of the errors before it. An int4 block is rounded once for each of several scales,
-feedback included, and every row keeps its best. With one scale for a row, the whole row is.
+With the input's second moment H = L Lᵀ, the output's error is |(W - Q) L|². Columns are rounded from last to first, and
+each is first adjusted to cancel what it can of the errors so far. An int4 block is rounded with each of several scales,
+and every row keeps the scale with the least error. For int4-row, the same choice is made for the whole row.
 """
 
 import math
@@ -36,7 +36,7 @@ class Rounded:
 
 
 def damped(hessian: Tensor, share: float) -> Tensor:
-    """The Cholesky factor, on the CPU, after adding a share of the mean diagonal."""
+    """Add a share of the mean diagonal to the diagonal, and return the Cholesky factor, on the CPU."""
     hessian = hessian.to("cpu", copy=True)
     if not hessian.diagonal().isfinite().all():
         raise BadInputError("The model's activations overflow float32 on the calibration text. Check the checkpoint.")
@@ -46,9 +46,9 @@ def damped(hessian: Tensor, share: float) -> Tensor:
 
 @dataclass(frozen=True)
 class Feedback:
-    order: Tensor  # whole blocks of columns, those with the largest input last
-    carry: Tensor  # [j, i]: how much of column i's error column j takes up
-    cost: Tensor  # of a unit of squared error that is left in each column
+    order: Tensor  # of the columns. Blocks stay whole, and those with the largest input come last.
+    carry: Tensor  # [j, i]: how much of column i's error is added to column j
+    cost: Tensor  # for each column, the loss from a unit of squared error that is left in it
 
     @classmethod
     def of(cls, hessian: Tensor, damping: float) -> Self:
@@ -76,24 +76,28 @@ class Feedback:
         return codes[best], scales[best]
 
     def _sweep(self, weight: Tensor, row_scales: Tensor | None, limits: Limits) -> tuple[Tensor, Tensor, Tensor]:
-        """The codes, the scales and each row's loss. Without `row_scales`, every block chooses a scale."""
-        width, restore = math.gcd(weight.shape[1], BLOCK), self.order.argsort()
-        columns, loss = weight.T[self.order], torch.zeros_like(weight[:, 0])
-        errors, codes, chosen = torch.empty_like(columns), torch.empty_like(columns, dtype=torch.int8), []
+        """Round every column. Returns the codes, scales and rows' losses. Without `row_scales`, blocks choose them."""
+        width = math.gcd(weight.shape[1], BLOCK)
+        columns = weight.T[self.order]
+        errors, codes = torch.empty_like(columns), torch.empty_like(columns, dtype=torch.int8)
+        loss = torch.zeros_like(weight[:, 0])
+        chosen = []
         for end in range(len(columns), 0, -width):
             block = slice(end - width, end)
             wanted = torch.addmm(columns[block], self.carry[block, end:], errors[end:])
             scales = _candidates(wanted) if row_scales is None else row_scales[None]
             levels, scale, lost = _best(wanted, scales, limits, self.carry[block, block], self.cost[block])
-            codes[block], errors[block] = levels, columns[block] - levels * scale
+            codes[block] = levels
+            errors[block] = columns[block] - levels * scale
             chosen.append(scale)
             loss += lost
+        restore = self.order.argsort()
         kept = torch.stack(chosen[::-1])[restore[::width] // width] if row_scales is None else row_scales[None]
         return codes[restore].T.contiguous(), kept.T.contiguous(), loss
 
 
 def storable(scales: Tensor) -> Tensor:
-    """Block scales as `rounding.block_scales` leaves them."""
+    """Round block scales as `rounding.block_scales` does."""
     return scales.clamp_min(float(MIN_BLOCK_SCALE)).bfloat16().half().float()
 
 
@@ -103,8 +107,9 @@ def _candidates(block: Tensor) -> Tensor:
 
 def _best(block: Tensor, scales: Tensor, limits: Limits, carry: Tensor, cost: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Round a [width, rows] block with each of [candidates, rows] scales. Gives the best levels, scale and loss."""
-    errors = (block[:, None] / scales).flatten(1)  # in steps; a row holds its weights until they are rounded
-    levels, loss = torch.empty_like(errors), torch.zeros_like(errors[0])
+    errors = (block[:, None] / scales).flatten(1)  # in steps. A row holds weights at first, and errors once rounded.
+    levels = torch.empty_like(errors)
+    loss = torch.zeros_like(errors[0])
     for j in reversed(range(len(block))):
         wanted = carry[j, j:] @ errors[j:]
         level = torch.round(wanted, out=levels[j]).clamp_(*limits)

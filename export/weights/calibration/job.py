@@ -16,7 +16,7 @@ from mobilize.bundle.manifest import Calibration
 from mobilize.caches.folder import prune
 from mobilize.export.architecture.shape import Shape
 from mobilize.export.checkpoint.chat_files import ChatFiles
-from mobilize.export.checkpoint.tensors import WeightTensor
+from mobilize.export.checkpoint.tensors import Tensors
 from mobilize.export.child import in_child
 from mobilize.export.litert.matrix import Format
 from mobilize.export.template.chat_format import ChatFormat
@@ -53,17 +53,17 @@ class CalibrationJob:
         return -(-self.recipe.calibration_tokens // self.row_tokens)
 
 
-def calibrate(
-    job: CalibrationJob, tensors: Mapping[str, WeightTensor], identity: object
-) -> tuple[Weights, Calibration]:
-    """`identity` stands for the checkpoint: whatever changes its logits changes it."""
-    recipe, formats, group = job.recipe, job.recipe.plan(job.shape), job.recipe.rotation or 1
+def calibrate(job: CalibrationJob, tensors: Tensors, identity: object) -> tuple[Weights, Calibration]:
+    """Calibrate, or read the result from the cache. `identity` must change whenever the checkpoint's logits do."""
+    formats = job.recipe.plan(job.shape)
+    group = job.recipe.rotation or 1
     written = sha256_file(job.text) + job.text.suffix.lower() if job.text else script.prompts_file()
     tokenization = hashlib.sha256(job.chat.tokenizer + job.chat.source_template).hexdigest(), sorted(job.chat.stops)
-    key = digest(identity, tokenization, written, job.rows, job.row_tokens, recipe.seed)
+    key = digest(identity, tokenization, written, job.rows, job.row_tokens, job.recipe.seed)
+    moved = dict[str, Format]()
     with _locked(Store.named(key), job.progress) as texts:
-        tokens, moved = _tokens(job, tensors, texts), dict[str, Format]()
-        if recipe.upgrade:
+        tokens = _tokens(job, tensors, texts)
+        if job.recipe.upgrade:
             if not texts.has(part := f"sensitivity-{group}"):
                 texts.save(part, _worker(job, tensors).sensitivity(tokens, group))
             costs = {name: float(cost[0]) for name, cost in texts.load(part).items()}
@@ -85,7 +85,7 @@ def calibrate(
     return calibrated_weights(store, job.shape, Weights(tensors, formats), group), record
 
 
-def _tokens(job: CalibrationJob, tensors: Mapping[str, WeightTensor], store: Store) -> NDArray[np.int64]:
+def _tokens(job: CalibrationJob, tensors: Tensors, store: Store) -> NDArray[np.int64]:
     if not store.has("text"):
         if job.text:
             arguments = (job.text, job.files, job.template, job.rows, job.row_tokens, job.recipe.seed)
@@ -103,14 +103,14 @@ def _tokens(job: CalibrationJob, tensors: Mapping[str, WeightTensor], store: Sto
     return tokens
 
 
-def _worker(job: CalibrationJob, tensors: Mapping[str, WeightTensor]) -> "Worker":
+def _worker(job: CalibrationJob, tensors: Tensors) -> "Worker":
     from mobilize.export.weights.calibration.worker import Worker
 
     return Worker(job.shape, tensors, job.recipe.seed, job.progress)
 
 
 def _require_space(job: CalibrationJob, store: Store, formats: Mapping[str, Format], tokens: int) -> None:
-    """Two copies of both models' states lie beside the weights while one replaces the other."""
+    """Require room for the weights, and for two copies of both models' states while one replaces the other."""
     done = sum(path.stat().st_size for path in store.folder.glob("*.safetensors"))
     needed = weight_bytes(job.shape, formats) + 16 * tokens * job.shape.hidden - done
     require_space(store.folder, needed, "calibration", "or set MOBILIZE_CACHE to a folder on another disk")

@@ -20,8 +20,8 @@ Formats = Mapping[str, Format]  # by the name of the weights
 
 BATCH_ROWS = 2
 DAMPING = 0.3
-INPUT_SHARE = 0.3
-FIRST_TOKEN_WEIGHT = 4  # every later token attends to it, and its state is like no other
+INPUT_SHARE = 0.3  # see `FittedBasis.balancing`
+FIRST_TOKEN_WEIGHT = 4  # it counts more, because every later token attends to it and its state is like no other
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,8 @@ class Quantized:
         return torch.cat([matrix.values() for matrix in self.matrices.values()])
 
     def __call__(self, x: Tensor) -> Tensor:
-        x, integer = self.basis.inputs(x), any(m.codes.dtype == torch.int8 for m in self.matrices.values())
+        x = self.basis.inputs(x)
+        integer = any(m.codes.dtype == torch.int8 for m in self.matrices.values())
         return functional.linear(round_inputs(x) if integer else x, self.weight, self.bias)
 
 
@@ -63,23 +64,25 @@ def quantize_block(
 ) -> tuple[Quantized, Quantized]:
     """Quantize the two projections of a block, and move `states` past it."""
     first, second = model.stacked(spec)
-    block, hidden = model.block(spec, first, second), model.shape.hidden
+    block = model.block(spec, first, second)
 
-    moments = Moments.zeros(hidden, hidden, model.device)
+    moments = Moments.zeros(model.shape.hidden, model.shape.hidden, model.device)
     for x, ours in states.batches():
         seen = block.normed(ours)
         moments.add(seen, block.normed(x) - seen, states.token_weights)
     new_first = _quantize(first, moments, first.weight @ moments.errors.mT, formats, group)
 
-    moments, mixed = Moments.zeros(second.weight.shape[1], hidden, model.device), []
+    moments = Moments.zeros(second.weight.shape[1], model.shape.hidden, model.device)
+    mixed = []
     for x, ours in states.batches():
         y = second(block.mixed(first(block.normed(x))))
         after = decoder.add_output(block, x, y, spec)
         mixed.append(block.mixed(new_first(block.normed(ours))))
         # The next norm divides an error by the size of the state, which for a few tokens is a thousand times the rest.
         size = torch.maximum(x.norm(dim=-1, keepdim=True), after.norm(dim=-1, keepdim=True)).clamp_min(1e-6)
-        if spec.output_norm:  # it sets the output's size, so the output can't undo earlier errors
-            wanted, size = y, size * (y.square().mean(-1, keepdim=True) + spec.output_norm.eps).sqrt()
+        if spec.output_norm:  # this norm fixes the output's size, so the output can't undo earlier errors
+            wanted = y
+            size = size * (y.square().mean(-1, keepdim=True) + spec.output_norm.eps).sqrt()
         else:
             wanted = (after - ours) / spec.multiplier
         moments.add(mixed[-1], wanted - second(mixed[-1]), states.token_weights / size)
@@ -113,7 +116,7 @@ def _quantize(stacked: Stacked, moments: Moments, errors: Tensor, formats: Forma
 
 
 def choose_basis(moments: Moments, weights: Iterable[Tensor], group: int) -> FittedBasis:
-    """Each part of the weights counts as much as any other, since a matrix of small weights matters no less."""
+    """Balance the inputs against the weights. Each matrix counts equally, however small its weights are."""
     energies = torch.stack([part.square().mean(0) for part in weights])
     shares = energies / energies.mean(1, keepdim=True).clamp_min(1e-30)
     return FittedBasis.balancing(moments.energy, shares.mean(0), INPUT_SHARE, group)

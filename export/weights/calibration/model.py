@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from torch.nn import functional
 from mobilize.export.architecture import decoder
 from mobilize.export.architecture.rope import Rope
 from mobilize.export.architecture.shape import Attention, Block, Linear, Norm, Projection, Shape, ShortConv
-from mobilize.export.checkpoint.tensors import WeightTensor
+from mobilize.export.checkpoint.tensors import Tensors
 
 Multiply = Callable[[Tensor], Tensor]  # by all the matrices of a projection, stacked
 HEAD_SLICE_VALUES = 1 << 23
@@ -55,7 +56,7 @@ class TorchBlock:
         return self.norm(x, self.spec.inputs.norm) if self.spec.inputs.norm else x
 
     def mixed(self, y: Tensor) -> Tensor:
-        """From the first product to the input of the second."""
+        """Apply the mixer to the first projection's output, which gives the input of the second."""
         return torch.as_tensor(decoder.mix(self, self._split(y), self.spec))
 
     def _split(self, y: Tensor) -> Sequence[Tensor]:
@@ -93,14 +94,14 @@ class TorchBlock:
         return self.state[:, :, :, max(0, end - (block.mixer.window or end)) : end].unbind()
 
     def attend(self, q: Tensor, cache: Sequence[Tensor], attention: Attention) -> Tensor:
-        attend, (k, v), scale = functional.scaled_dot_product_attention, cache, attention.scale
-        if self.state is not None:  # the heads that share a key head stand in for tokens
-            return attend(q.reshape(*k.shape[:2], -1, attention.head_dim), k, v, scale=scale).reshape(len(q), 1, -1)
-        mask, tokens = None, q.shape[1]
-        if attention.window and attention.window < tokens:
+        k, v = cache
+        attend = partial(functional.scaled_dot_product_attention, scale=attention.scale)
+        if self.state is not None:  # for one token, the heads that share a key head take the place of tokens
+            return attend(q.reshape(*k.shape[:2], -1, attention.head_dim), k, v).reshape(len(q), 1, -1)
+        mask = None
+        if attention.window and attention.window < (tokens := q.shape[1]):
             mask = q.new_ones(tokens, tokens, dtype=torch.bool).tril().triu(1 - attention.window)
-        y = attend(q.transpose(1, 2), k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
-        return y.transpose(1, 2).flatten(2)
+        return attend(q.transpose(1, 2), k, v, mask, is_causal=mask is None, enable_gqa=True).transpose(1, 2).flatten(2)
 
 
 def rms_norm(x: Tensor, gain: Tensor, norm: Norm) -> Tensor:
@@ -109,10 +110,10 @@ def rms_norm(x: Tensor, gain: Tensor, norm: Norm) -> Tensor:
 
 @dataclass(frozen=True)
 class Original:
-    """The checkpoint. Nothing that is read is kept."""
+    """Reads the checkpoint's tensors into torch when they are asked for, and keeps none."""
 
     shape: Shape
-    tensors: Mapping[str, WeightTensor]
+    tensors: Tensors
     device: torch.device
 
     def read(self, name: str) -> Tensor:

@@ -15,7 +15,7 @@ from mobilize.export.checkpoint.chat_files import ChatFiles
 from mobilize.export.template.reference import Reference
 
 MIN_TOKENS = 1024
-PIECE_CHARACTERS = 6000  # a long text is drawn from in pieces, so that all of it has a chance
+PIECE_CHARACTERS = 6000  # a long text is cut into pieces and shuffled, so that all parts of it can be drawn
 
 
 class _Message(Entry, extra="allow"):
@@ -24,7 +24,7 @@ class _Message(Entry, extra="allow"):
 
     @model_validator(mode="after")
     def _flatten(self) -> Self:
-        """OpenAI's format has no content beside a tool call, and may have a list of parts."""
+        """Join a list of text parts. As in OpenAI's format, a message with a tool call may have no content."""
         if not self.model_fields_set & {"content", "tool_calls"}:
             raise ValueError("A message needs its `content`")
         if isinstance(self.content, list) and all(isinstance(p, dict) and "text" in p for p in self.content):
@@ -46,7 +46,7 @@ class Document(Entry):
 
 
 def read_documents(path: Path) -> list[tuple[int, Document]]:
-    """Each with its line, which is 0 in plain text."""
+    """Read a file's documents, each with its line's number. In plain text that number is 0."""
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
         return list(read_rows(path, Document))
     pieces = re.findall(rf"(?s).{{1,{PIECE_CHARACTERS}}}\S{{0,100}}", read_text(path).strip())
@@ -56,19 +56,22 @@ def read_documents(path: Path) -> list[tuple[int, Document]]:
 def cut_rows(
     path: Path, files: Path | ChatFiles, template: str | None, rows: int, length: int, seed: int
 ) -> Iterator[list[int]]:
-    """Up to `rows` rows, from documents in a seeded order. Runs in a child process."""
-    reference, documents = Reference.of_checkpoint(files, template), read_documents(path)
+    """Yield up to `rows` rows of tokens, from the documents in a seeded order. Runs in a child process."""
+    reference = Reference.of_checkpoint(files, template)
+    documents = read_documents(path)
     random.Random(seed).shuffle(documents)
-    row, done = list[int](), 0
+    row = list[int]()
+    done = 0
     for line, document in documents:
         tokens = _encode(reference, document, f"{path}, line {line}")
-        # A model leans on its first token, so a row that begins inside a document still gets the usual one.
+        # A model relies on its usual first token, so a row that begins inside a document gets that token too.
         start = tokens[:1] if document.messages or tokens[:1] == [reference.tokenizer.bos_token_id] else []
         for index, token in enumerate(tokens):
             row += [token] if row or not index else [*start, token]
             if len(row) >= length:
                 yield row[:length]
-                row, done = [], done + 1
+                row = []
+                done += 1
                 if done == rows:
                     return
     if done * length + len(row) < MIN_TOKENS:

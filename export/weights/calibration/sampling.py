@@ -19,17 +19,15 @@ from mobilize.export.weights.calibration.script import Script
 from mobilize.progress import Advance
 
 TEMPERATURE = 0.9
-MAX_ROWS, MAX_CACHE_BYTES = 48, 2_400_000_000  # for the rows that advance together
-PIECE_VALUES = 1 << 19  # widened to float32 at a time, so that they stay in the processor's cache
+MAX_ROWS, MAX_CACHE_BYTES = 48, 2_400_000_000  # limits on the rows that advance together
+PIECE_VALUES = 1 << 19  # the weights that are widened to float32 at a time, so that they stay in the processor's cache
 ROW_MULTIPLE = 16  # torch multiplies 16 rows twice as fast as 15
 
 
 @dataclass(frozen=True)
 class _Int8Matrix:
-    """A matrix as int8, with a scale for each row."""
-
     codes: Tensor
-    scales: Tensor
+    scales: Tensor  # one for each row
     bias: Tensor | None
 
     @classmethod
@@ -42,7 +40,8 @@ class _Int8Matrix:
 
     def __call__(self, x: Tensor) -> Tensor:
         pieces = torch.split(self.codes, max(1, PIECE_VALUES // self.codes.shape[1]))
-        rows, widened = x.flatten(0, -2), x.new_empty(pieces[0].shape)  # new memory for each piece costs page faults
+        widened = x.new_empty(pieces[0].shape)  # reused, since new memory for each piece costs page faults
+        rows = x.flatten(0, -2)
         columns = functional.pad(rows, (0, 0, 0, -len(rows) % ROW_MULTIPLE)).T
         y = torch.cat([widened[: len(piece)].copy_(piece) @ columns for piece in pieces])
         y = y.T[: len(rows)].reshape(*x.shape[:-1], -1).contiguous()
@@ -71,13 +70,13 @@ def _state_size(block: Block, rows: int, length: int) -> tuple[int, ...]:
 
 class Writer:
     def __init__(self, model: Original) -> None:
-        shape = model.shape
-        self.model, self.gain = model, model.gain(shape.norm)
-        self.table = _Int8Matrix.of(model.slices(shape.embedding))
-        self.head = self.table if shape.tied else _Int8Matrix.of(model.slices(shape.lm_head))
+        self.model = model
+        self.gain = model.gain(model.shape.norm)
+        self.table = _Int8Matrix.of(model.slices(model.shape.embedding))
+        self.head = self.table if model.shape.tied else _Int8Matrix.of(model.slices(model.shape.lm_head))
         self.blocks = [
             model.block(spec, *(_Int8Matrix.of([stacked.weight], stacked.bias) for stacked in model.stacked(spec)))
-            for spec in shape.blocks
+            for spec in model.shape.blocks
         ]
 
     def _step(self, tokens: list[int], draft: Draft, chances: Tensor) -> list[int]:
@@ -90,7 +89,7 @@ class Writer:
         return torch.searchsorted(below, chances[:, None] * below[:, -1:])[:, 0].tolist()
 
     def write(self, script: Script, rows: range, length: int, draft: Draft, seed: int, advance: Advance) -> Tensor:
-        """[rows, length] tokens. Each row has an opening, and whenever the model stops, a follow-up is put in.
+        """Write [rows, length] tokens. A row starts with an opening, and gets a follow-up whenever the model stops.
 
         `draft` is up to date whenever `advance` is called. The steps that it already holds aren't computed again.
         """

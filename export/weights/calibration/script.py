@@ -27,8 +27,9 @@ def prompts_file() -> str:
 
 
 def write_script(files: Path | ChatFiles, template: str | None, stops: frozenset[int]) -> Iterator[Script]:
-    """Two chats to each plain document. Every other chat thinks, if the model can."""
-    reference, prompts = Reference.of_checkpoint(files, template), tomllib.loads(prompts_file())
+    """Yield prompts with two chats for each plain document. Every other chat thinks, if the model can."""
+    reference = Reference.of_checkpoint(files, template)
+    prompts = tomllib.loads(prompts_file())
     documents = [list(reference.tokenizer(text)["input_ids"]) for text in prompts["documents"]]
     if not reference.tokenizer.chat_template:
         yield Script(documents, [[min(stops), *document] for document in documents], stops)

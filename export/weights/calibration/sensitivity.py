@@ -20,10 +20,11 @@ INT4_NOISE = 0.006  # the variance of a weight's rounding error, over the mean s
 
 
 def measure(model: Original, tokens: Tensor, group: int, seed: int, progress: Progress) -> dict[str, float]:
-    """By the name of the weights."""
-    tokens, costs = tokens[:ROWS], dict[str, float]()
+    """Estimate the KLD that each matrix would add in int4, by the matrix's name."""
+    costs = dict[str, float]()
+    inputs = []
     with progress.task("sensitivity", 3 * len(model.shape.blocks)) as advance:
-        x, inputs = model.embed(tokens), []
+        x = model.embed(tokens[:ROWS])
         for spec in model.shape.blocks:
             inputs.append(x.bfloat16())
             block = model.block(spec, *model.stacked(spec))
@@ -37,7 +38,9 @@ def measure(model: Original, tokens: Tensor, group: int, seed: int, progress: Pr
 
 
 def _output_gradient(model: Original, x: Tensor, seed: int) -> Tensor:
-    head, generator, parts = model.read(model.shape.head.linears[0].weight), torch.Generator().manual_seed(seed), []
+    head = model.read(model.shape.head.linears[0].weight)
+    generator = torch.Generator().manual_seed(seed)
+    parts = list[Tensor]()
     for row in x:
         with torch.enable_grad():
             normed = model.final_norm(row := row.clone().requires_grad_())
@@ -49,9 +52,10 @@ def _output_gradient(model: Original, x: Tensor, seed: int) -> Tensor:
 
 
 def _back_through(model: Original, spec: Block, x: Tensor, gradient: Tensor, group: int) -> dict[str, float]:
-    """The costs of one block's matrices. Moves `gradient` from its output to its input."""
+    """Return the costs of one block's matrices, and move `gradient` in place from the block's output to its input."""
     first, second = model.stacked(spec)
-    block, seen = model.block(spec, first, second), list[tuple[Tensor, ...]]()
+    block = model.block(spec, first, second)
+    seen = list[tuple[Tensor, ...]]()
     for row, after in zip(torch.split(x, 1), torch.split(gradient, 1), strict=True):
         with torch.enable_grad():
             normed = block.normed(row := row.clone().requires_grad_())

@@ -48,7 +48,7 @@ class Store:
         return self.folder / f"{part}.safetensors"
 
     def has(self, part: str) -> bool:
-        """False for a file that was cut short, too, so it is made again."""
+        """Whether the part is stored whole. A file that was cut short counts as missing, so it is made again."""
         try:
             with safe_open(self.path(part), "np"):
                 return True
@@ -78,7 +78,7 @@ def parts(shape: Shape) -> list[str]:
 
 
 def calibrated_weights(store: Store, shape: Shape, weights: Weights, group: int) -> Weights:
-    """`weights`, with what calibration made in place of the matrices that it covered."""
+    """Return `weights` with the stored matrices and bases in place of those that calibration covered."""
     bases, matrices = {}, {}
     for part in parts(shape):
         with safe_open(store.path(part), "np") as file:

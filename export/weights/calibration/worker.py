@@ -1,4 +1,4 @@
-"""The steps of calibration that need torch. Each saves as it goes, and goes on from what was saved."""
+"""The steps of calibration that need torch. Each saves its progress, and resumes from what was saved."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from mobilize.errors import BadInputError
 from mobilize.export.architecture.shape import Shape
-from mobilize.export.checkpoint.tensors import WeightTensor
+from mobilize.export.checkpoint.tensors import Tensors
 from mobilize.export.litert.matrix import INT4_FORMATS, INTEGER_FORMATS, Format
 from mobilize.export.weights.calibration import sampling, sensitivity
 from mobilize.export.weights.calibration.layers import Quantized, States, quantize_block, quantize_head
@@ -26,8 +26,9 @@ Tokens = NDArray[np.int64]
 
 
 class Worker:
-    def __init__(self, shape: Shape, tensors: Mapping[str, WeightTensor], seed: int, progress: Progress) -> None:
-        self.model, self.seed, self.progress = Original(shape, tensors, best_device()), seed, progress
+    def __init__(self, shape: Shape, tensors: Tensors, seed: int, progress: Progress) -> None:
+        self.seed, self.progress = seed, progress
+        self.model = Original(shape, tensors, best_device())
         self._saved = time.monotonic()
 
     @torch.no_grad()
@@ -74,7 +75,8 @@ class Worker:
 
     @torch.no_grad()
     def quantize(self, tokens: Tokens, formats: Mapping[str, Format], group: int, store: Store) -> None:
-        shape, (*blocks, head) = self.model.shape, parts(self.model.shape)
+        shape = self.model.shape
+        *blocks, head = parts(shape)
         start, states = self._resume(tokens, store)
         with self.progress.task("calibrate", len(blocks) - start + 1) as advance:
             for index in range(start, len(blocks)):
@@ -90,8 +92,8 @@ class Worker:
 
     def _resume(self, tokens: Tokens, store: Store) -> tuple[int, States]:
         if store.has("states"):
-            saved, blocks = store.load("states"), parts(self.model.shape)
-            if all(map(store.has, blocks[: (start := int(saved["next"][0]))])):
+            saved = store.load("states")
+            if all(map(store.has, parts(self.model.shape)[: (start := int(saved["next"][0]))])):
                 self.progress.note(f"Resuming calibration after {start // 2} of {self.model.shape.layers} layers.")
                 streams = (torch.tensor(saved[name], device=self.model.device) for name in ("original", "quantized"))
                 return start, States(*streams)
@@ -100,7 +102,7 @@ class Worker:
 
 
 def _arrays(*projections: Quantized) -> Arrays:
-    """What `store.calibrated_weights` reads."""
+    """Convert projections to the arrays that `store.calibrated_weights` reads."""
     arrays = Arrays()
     for projection in projections:
         for name, matrix in projection.matrices.items():
