@@ -91,7 +91,8 @@ def chat(
     opening: dict[str, Any] = {"temperature": temperature, "seed": seed, "drop_oldest": drop_oldest}
     sending: dict[str, Any] = {"think": think, "budget": think_budget, "max_tokens": max_tokens, "regex": regex}
     sending["repetition_penalty"] = repetition_penalty
-    sending["json_schema"], offered = json_schema and read_schema(json_schema), read_tools_file(tools) if tools else []
+    sending["json_schema"] = json_schema and read_schema(json_schema)
+    offered = read_tools_file(tools) if tools else []
 
     options: dict[str, Any] = {"backend": backend.lower(), "context": parse_tokens(ctx) if ctx else None}
     progress = TerminalProgress()
@@ -168,11 +169,13 @@ class _Talk:
 
     def __init__(self, start: Callable[[], Chat], tools: Sequence[Message], sending: dict[str, Any]) -> None:
         self._start, self._tools, self._sending = start, tools, sending
-        self._chat, self._calls, self._results = start(), list[str](), list[str]()
+        self._chat = start()
+        self._calls, self._results = list[str](), list[str]()
 
     def start_over(self) -> None:
         self._chat.close()
-        self._chat, self._calls, self._results = self._start(), [], []
+        self._chat = self._start()
+        self._calls, self._results = [], []
 
     @property
     def waiting(self) -> list[str]:
@@ -186,7 +189,8 @@ class _Talk:
         self._results += [line] if self.waiting else []
         if self.waiting:
             return
-        pairs, self._results = zip(self._calls, self._results, strict=True), []
+        pairs = zip(self._calls, self._results, strict=True)
+        self._results = []
         results = [{"role": "tool", "name": name, "content": result} for name, result in pairs]
         _show(self._noting_calls(self._chat.send(results or line, **self._sending)))
         if (usage := self._chat.usage) and usage.dropped_messages:

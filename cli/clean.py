@@ -58,7 +58,8 @@ def _list_cache(as_json: bool) -> None:
     from mobilize.base.files import cache_root
     from mobilize.caches.folder import limit_bytes
 
-    entries, limit = _entries(), limit_bytes()
+    entries = _entries()
+    limit = limit_bytes()
     if as_json:
         print_json({"schema": 1, "folder": str(cache_root()), "limit_bytes": limit, "entries": entries})
         return

@@ -42,7 +42,8 @@ def eval(
         require_writable(csv, report.CSV_SIGN, "--csv")
     if chart:
         require_writable(chart, report.is_chart, "--chart")
-    progress, on_device = TerminalProgress(), None
+    progress = TerminalProgress()
+    on_device = None
     with ExitStack() as stack:
         if device is not None:
             from mobilize.device import connect, load

@@ -59,10 +59,8 @@ def with_flags(verb: Verb, described: bool) -> Verb:
     added = list(_parameters(get_args(last.annotation)[1])) if described else []
     ordered = [*(p for p in own if p.default is p.empty), *added, *(p for p in own if p.default is not p.empty)]
     run = update_wrapper(lambda **values: verb(**values), verb)
-    vars(run)["__signature__"], run.__annotations__ = (
-        inspect.Signature(ordered),
-        {p.name: p.annotation for p in ordered},
-    )
+    vars(run)["__signature__"] = inspect.Signature(ordered)
+    run.__annotations__ = {p.name: p.annotation for p in ordered}
     return run
 
 

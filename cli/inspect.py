@@ -31,7 +31,8 @@ def inspect(
 
     if (fidelity or speeds) and not card:
         raise BadInputError("--fidelity and --speeds are for a model card. Add --card.")
-    progress, more = TerminalProgress(), {}
+    progress = TerminalProgress()
+    more = {}
     path = locate(bundle, progress).path
     facts = describe(path)
     checks = export.check(path, progress=progress) if check else []

@@ -41,7 +41,8 @@ from mobilize.chat.reply import Chunk, Usage
 __all__ = ["Chat", "Chunk", "ContextFullError", "Engine", "Usage"]
 
 _NO_FILES = (":nocache", ":memory")  # the runtime's names for keeping the repacked weights in RAM
-_TOP_P, _LLGUIDANCE = 2, 1  # a type of sampler, and a provider of constraints
+_TOP_P = 2  # LiteRT-LM's number for this type of sampler
+_LLGUIDANCE = 1  # and for this provider of constraints
 _ALL_LOGS, _WARNINGS, _NO_LOGS = 0, 3, 1000
 
 # The runtime looks at a path's size and date once in a process, and keeps them even if the file is replaced.
@@ -112,7 +113,8 @@ class Engine(ChatEngine):
         bundle.require_loadable_name()
         super().__init__(bundle, backend, bundle.capped(context))
         require_threads(threads, backend)
-        library, path = library_path(), bundle.path.absolute()
+        library = library_path()
+        path = bundle.path.absolute()
         _set_logging()
         logs = _warning_of_fallbacks() if backend == "gpu" else native_logs_hidden()
         with ExitStack() as stack:
@@ -173,7 +175,8 @@ class Engine(ChatEngine):
         return time.monotonic()
 
     def converse(self, setup: ChatSetup, history: Sequence[Message] = ()) -> Conversation:
-        sampler, seed = setup.sampler, secrets.randbits(31) if setup.seed is None else setup.seed
+        sampler = setup.sampler
+        seed = secrets.randbits(31) if setup.seed is None else setup.seed
         sampling = {"top_k": sampler.top_k, "top_p": float(sampler.top_p), "temperature": float(sampler.temperature)}
         with (
             _calling("start a chat", self.bundle),
@@ -199,7 +202,8 @@ class Engine(ChatEngine):
 
 class _HostConversation(Conversation):
     def __init__(self, handle: Handle, bundle: Bundle) -> None:
-        self._handle, self._bundle, self._running = handle, bundle, False
+        self._handle, self._bundle = handle, bundle
+        self._running = False
         arrived = self._arrived = queue.SimpleQueue[tuple[float, str, str, bool]]()
 
         def on_chunk(_: object, address: int) -> None:

@@ -60,7 +60,8 @@ def serve(
             limit_concurrency=queue + SPARE_CONNECTIONS,
             timeout_graceful_shutdown=STOP_S,
         )
-        server, (address, port) = uvicorn.Server(config), listener.getsockname()[:2]
+        server = uvicorn.Server(config)
+        address, port = listener.getsockname()[:2]
         thread = threading.Thread(target=server.run, args=[[listener]], name="mobilize-http", daemon=True)
         thread.start()
         try:

@@ -43,7 +43,8 @@ def _reply(engine: ChatEngine, question: Question, cancel: threading.Event) -> I
         if called := _own_calls(engine, question, cancel):
             yield from called
             return
-    asked_again_at, written = engine.clock(), ""
+    asked_again_at = engine.clock()
+    written = ""
     for content in _asked(engine, question, question.sending, cancel):
         if isinstance(content, Usage):
             if question.forced and content.ending == "complete":
@@ -63,7 +64,9 @@ def _own_calls(engine: ChatEngine, question: Question, cancel: threading.Event) 
     Clients parse the text of a reply that has a `response_format`. So words around its calls are left out, unless a
     broken call is among them.
     """
-    kept, text, called = list[Chunk](), "", False
+    kept = list[Chunk]()
+    text = ""
+    called = False
     allowed = {tool["function"]["name"] for tool in question.forced or question.tools}
     free = question.sending | {"json_schema": None, "stop": ()}
     with closing(_asked(engine, question, free, cancel)) as reply, suppress(CheckFailedError):
@@ -109,10 +112,12 @@ def _until_full(reply: Iterable[Chunk], has_ended: Callable[[], bool]) -> Iterat
 
 def _trimmed(chunks: Iterable[Chunk], spaced: bool) -> Iterator[Chunk]:
     """Leaves out the line breaks that stand between a text and a thought or a call, and the template's first space."""
-    before, held = "", ""  # the kind of the last chunk, and the line breaks that the text ends in
+    before = ""  # the kind of the last chunk
+    held = ""  # line breaks at the end of the text so far, which are dropped if a thought or a call follows
     for chunk in chunks:
         if chunk.kind != "text":
-            before, held = chunk.kind, ""
+            before = chunk.kind
+            held = ""
             yield chunk
             continue
         text = held + chunk.text.removeprefix(" " * (spaced and not before))
@@ -126,7 +131,8 @@ def _trimmed(chunks: Iterable[Chunk], spaced: bool) -> Iterator[Chunk]:
 
 
 def _calls(chunks: Iterable[Chunk], question: Question) -> Iterator[Chunk]:
-    strict, called = [tool for tool in question.tools if tool["function"].get("strict")], False
+    strict = [tool for tool in question.tools if tool["function"].get("strict")]
+    called = False
     for chunk in chunks:
         if chunk.kind == "tool_call":
             if called and question.one_call:

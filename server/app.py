@@ -67,7 +67,8 @@ class Service:
             ticket = worker.submit(chat_questions(body, engine, self.drop_oldest))
         else:
             ticket = worker.submit(completion_questions(body))
-        is_chat, counted = isinstance(body, ChatBody), body.stream_options.include_usage
+        is_chat = isinstance(body, ChatBody)
+        counted = body.stream_options.include_usage
         return ticket, Completion(engine, self.name, ticket, body.n, is_chat, counted)
 
     def require_model(self, name: str | None) -> None:
@@ -84,7 +85,8 @@ class _Completions:
     kind: type[AnyBody]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, user = Request(scope, receive), ""
+        request = Request(scope, receive)
+        user = ""
         try:
             body = self.kind.read(await _content(request))
             user = f" for {body.user:.64}" * bool(body.user)

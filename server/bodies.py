@@ -214,7 +214,8 @@ class Body(Part):
     def _refusal(cls, error: ValidationError, document: Any) -> ApiError:
         """An unknown key comes first, since it may be a missing one that is misspelled."""
         fault = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-        param, last = "", str(fault["loc"][-1])
+        param = ""
+        last = str(fault["loc"][-1])
         missing = fault["type"] == "missing"
         for step in fault["loc"][: -missing or None]:  # it also names the members of unions, which the document lacks
             with suppress(LookupError, TypeError):

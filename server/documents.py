@@ -47,7 +47,8 @@ class Reply(ABC):
 
     def __init__(self, engine: ChatEngine, model: str, ticket: Ticket, per_prompt: int) -> None:
         self._engine, self._ticket, self._per_prompt = engine, ticket, per_prompt
-        self._model, self._created = model, int(time.time())
+        self._model = model
+        self._created = int(time.time())
         self._choices = [_Choice() for _ in ticket.questions]
 
     @abstractmethod
@@ -67,7 +68,8 @@ class Reply(ABC):
 
     def usage(self) -> Document:
         usages = self._usages()
-        prompts, written = usages[:: self._per_prompt], sum(each.reply_tokens for each in usages)
+        prompts = usages[:: self._per_prompt]
+        written = sum(each.reply_tokens for each in usages)
         return {
             "prompt_tokens": (read := sum(each.prompt_tokens for each in prompts)),
             "completion_tokens": written,

@@ -42,13 +42,15 @@ class Question:
 
 
 def chat_questions(body: ChatBody, engine: ChatEngine, drop_oldest: bool) -> list[Question]:
-    bundle, warning = engine.bundle, ""
+    bundle = engine.bundle
+    warning = ""
     if body.max_tokens and body.max_completion_tokens not in (None, body.max_tokens):
         raise ApiError(400, "`max_tokens` and `max_completion_tokens` differ. Give one.", "max_tokens")
     tools = [tool.function.as_tool() for tool in body.tools if body.tool_choice != "none"]
     require_callable(tools)
     if tools and body.tool_choice == "auto" and not engine.template.shows_tools:  # chat programs always offer some
-        tools, warning = [], "This model's template has no place for tools, so it answers without them."
+        tools = []
+        warning = "This model's template has no place for tools, so it answers without them."
     think, budget = _thinking(body, bundle)
     opening = _sampling(body) | {"tools": tools, "think": think, "drop_oldest": drop_oldest}
     sending = _limits(body) | {"budget": budget, "max_tokens": body.max_completion_tokens or body.max_tokens}
@@ -61,7 +63,8 @@ def chat_questions(body: ChatBody, engine: ChatEngine, drop_oldest: bool) -> lis
 def completion_questions(body: CompletionBody) -> list[Question]:
     if len(body.prompt) * body.n > MAX_CHOICES:
         raise ApiError(400, f"`n` for each prompt makes more than {MAX_CHOICES} choices, which is the limit.", "n")
-    opening, sending = _sampling(body) | {"template": False}, _limits(body)
+    opening = _sampling(body) | {"template": False}
+    sending = _limits(body)
     asked = (Question([{"role": "user", "content": p}], opening, sending, echo=p * body.echo) for p in body.prompt)
     return [choice for question in asked for choice in _choices(question, body)]
 
@@ -86,7 +89,8 @@ def _choices(question: Question, body: Choices) -> Iterator[Question]:
 
 def _thinking(body: ChatBody, bundle: Bundle) -> tuple[bool | None, int | None]:
     """The switch, and the most tokens of thought."""
-    effort, metadata = body.reasoning_effort, bundle.metadata
+    effort = body.reasoning_effort
+    metadata = bundle.metadata
     wishes = {
         "reasoning_effort": effort and effort != "none",
         "thinking_token_budget": body.thinking_token_budget and True,
@@ -94,7 +98,8 @@ def _thinking(body: ChatBody, bundle: Bundle) -> tuple[bool | None, int | None]:
     }
     if not (given := {param: wish for param, wish in wishes.items() if wish is not None}):
         return None, None
-    (param, think), budget = next(iter(given.items())), THOUGHT_TOKENS.get(effort or "")
+    param, think = next(iter(given.items()))
+    budget = THOUGHT_TOKENS.get(effort or "")
     if len(set(given.values())) > 1 or (budget and body.thinking_token_budget):
         raise ApiError(400, f"`{'` and `'.join(given)}` disagree. Give one.", param)
     budget = budget or body.thinking_token_budget

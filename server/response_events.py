@@ -26,7 +26,8 @@ _ECHOED = {
 class ResponseReply(Reply):
     def __init__(self, engine: ChatEngine, model: str, ticket: Ticket, body: ResponseBody, recent: RecentItems) -> None:
         super().__init__(engine, model, ticket, per_prompt=1)
-        self._id, self._recent = new_id("resp_"), recent if body.store else None
+        self._id = new_id("resp_")
+        self._recent = recent if body.store else None
         self._settings = body.model_dump(include=_ECHOED)
         self._settings |= body.model_dump(include={"text", "tools", "tool_choice"}, by_alias=True, exclude_unset=True)
         self._items: list[Document] = []  # those that are finished
@@ -35,7 +36,8 @@ class ResponseReply(Reply):
         self._sent = 0
 
     def add(self, update: Update) -> Iterator[Document]:
-        (choice,), content = self._choices, update.content
+        (choice,) = self._choices
+        content = update.content
         if not choice.chunks:
             for kind in ("created", "in_progress"):
                 yield {"type": f"response.{kind}", "response": self._document("in_progress")}
@@ -61,7 +63,8 @@ class ResponseReply(Reply):
         return self.event(error.document()["error"] | {"type": "error"} | error.document())
 
     def whole(self) -> Document:
-        usage, is_cut = self.usage(), self._choices[0].finish_reason == "length"
+        usage = self.usage()
+        is_cut = self._choices[0].finish_reason == "length"
         counts = {
             "input_tokens": usage["prompt_tokens"],
             "input_tokens_details": usage["prompt_tokens_details"],
@@ -79,7 +82,8 @@ class ResponseReply(Reply):
 
     def _call(self, call: Chunk) -> Iterator[Document]:
         item = {"type": "function_call", "id": new_id("fc_"), "call_id": new_id("call_"), "name": call.text}
-        place, arguments = {"item_id": item["id"], "output_index": len(self._items)}, arguments_of(call)
+        place = {"item_id": item["id"], "output_index": len(self._items)}
+        arguments = arguments_of(call)
         self._choices[0].calls.append(item)
         yield self._item_event("added", item | {"arguments": "", "status": "in_progress"})
         yield {"type": "response.function_call_arguments.delta", **place, "delta": arguments}

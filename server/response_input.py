@@ -124,7 +124,8 @@ class ResponseBody(Body):
     store: bool = True
 
     def as_chat(self, recent: RecentItems) -> ChatBody:
-        choice, form = self.tool_choice, self.text.format
+        choice = self.tool_choice
+        form = self.text.format
         chosen = choice if isinstance(choice, str) else {"type": "function", "function": {"name": choice.name}}
         schema = None if form.schema_ is None else {"schema": form.schema_}
         return ChatBody.model_validate(

@@ -17,9 +17,12 @@ class Ticket:
     """A request's place in the queue. It carries the updates from the worker to the event loop."""
 
     def __init__(self, questions: Sequence[Question]) -> None:
-        self.questions, self.cancel = questions, threading.Event()
-        self.arrived_at, self.queued_s = time.monotonic(), 0.0
-        self._loop, self._updates = asyncio.get_running_loop(), asyncio.Queue[Update | Exception | None]()
+        self.questions = questions
+        self.cancel = threading.Event()
+        self.arrived_at = time.monotonic()
+        self.queued_s = 0.0
+        self._loop = asyncio.get_running_loop()
+        self._updates = asyncio.Queue[Update | Exception | None]()
 
     def put(self, update: Update | Exception | None) -> None:
         """From any thread. None is the end."""
@@ -39,7 +42,8 @@ class Worker:
         self.engine, self._limit = engine, limit
         self._waiting: deque[Ticket] = deque()
         self._running: Ticket | None = None
-        self._changed, self._stopping = threading.Condition(), False
+        self._changed = threading.Condition()
+        self._stopping = False
         self._thread = threading.Thread(target=self._work, name="mobilize-model", daemon=True)
 
     def __enter__(self) -> "Worker":
@@ -79,7 +83,8 @@ class Worker:
 
     def _work(self) -> None:
         while ticket := self._take():
-            ticket.queued_s, ending = time.monotonic() - ticket.arrived_at, None
+            ticket.queued_s = time.monotonic() - ticket.arrived_at
+            ending = None
             try:
                 for update in answer(self.engine, ticket.questions, ticket.cancel):
                     ticket.put(update)

@@ -54,7 +54,8 @@ def parts(size: int) -> dict[str, range]:
 def require_fit(bundle: Bundle) -> None:
     if bundle.size <= MAX_BUNDLE_BYTES:
         return
-    limit, sizes = format_bytes(MAX_BUNDLE_BYTES), estimate_sizes(bundle)
+    limit = format_bytes(MAX_BUNDLE_BYTES)
+    sizes = estimate_sizes(bundle)
     advice = "No recipe would fit. Use a smaller model, or let your app download this one at its first run."
     if sizes["int8"] <= MAX_BUNDLE_BYTES:
         advice = f"Export it with --quant int8, which takes about {format_bytes(sizes['int8'])}."

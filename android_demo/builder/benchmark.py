@@ -19,7 +19,8 @@ from mobilize.progress import SILENT, Progress
 def benchmark_apk(abi: str, progress: Progress = SILENT) -> Path:
     """Build it, or find it in the cache. Give this function to `bench` or `farm` as `in_app`."""
     app = apk.App("Mobilize Benchmark", PACKAGE, (abi,), Path(apk.EMBEDDED), embed=False, benchmark=True)
-    folder, runtimes = cache_dir("android"), {abi: android_library(abi, progress)}
+    folder = cache_dir("android")
+    runtimes = {abi: android_library(abi, progress)}
     with FileLock(folder / "benchmark.lock"):
         sources = sorted(file for root in (APP, LIBRARY) for file in root.rglob("*") if file.is_file())
         digest = hashlib.sha256(repr([file.name for file in apk.libraries(app, runtimes).values()]).encode())

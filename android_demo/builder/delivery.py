@@ -75,8 +75,10 @@ def build_app(
     `abis` is arm64-v8a by default, and with `install` it includes the phone's own. The keystore's
     `password` is MOBILIZE_KEYSTORE_PASSWORD by default. Without a keystore, the user's debug key signs.
     """
-    read, out = read_bundle(bundle, progress), Path(out)
-    bot, abis = Bot.read(system, tools, greedy, repetition_penalty), tuple(dict.fromkeys(abis or ["arm64-v8a"]))
+    read = read_bundle(bundle, progress)
+    out = Path(out)
+    bot = Bot.read(system, tools, greedy, repetition_penalty)
+    abis = tuple(dict.fromkeys(abis or ["arm64-v8a"]))
     app = App(name, package, abis, read.path, embed, aab, version_code, bot)
     _require_usable(app, read)
     penalties = penalties_for(read, repetition_penalty)
@@ -143,7 +145,8 @@ def _require_usable(app: App, bundle: Bundle) -> None:
 def _require_phone(device: Device, bundle: Bundle, progress: Progress) -> Phone:
     if not isinstance(device, Phone):
         raise BadInputError("An Android app can't be installed on this computer. Give a phone as --device.")
-    peak, ram = bundle.manifest and bundle.manifest.predicted_peak_bytes, device.describe().ram_bytes
+    peak = bundle.manifest and bundle.manifest.predicted_peak_bytes
+    ram = device.describe().ram_bytes
     if peak and ram and peak > ram * APP_RAM_SHARE:
         progress.note(
             f"The bundle needs about {format_bytes(peak)} of RAM, and on {device.serial} an app can count on about "

@@ -12,7 +12,8 @@ def install(
     phone: Phone, app: App, apk: Path, apk_sha256: str, bundle_sha256: str, cache_bytes: int, progress: Progress
 ) -> str | None:
     """Returns the bundle's path on the phone, unless it is inside the APK."""
-    link, size = phone.transport, app.bundle.stat().st_size
+    link = phone.transport
+    size = app.bundle.stat().st_size
     # Android copies the APK, the app copies an embedded bundle out of it, and the first load writes a weight cache.
     needed = size if app.embed else phone.room_to_place(app.bundle, bundle_sha256)
     has_loaded_it = not needed and link.shell(f"pm path {app.package}").text.startswith("package:")

@@ -98,8 +98,10 @@ def find_toolchain(progress: Progress = SILENT, aab: bool = False) -> Toolchain:
         signer: Command = (java, "-jar", tools / "lib/apksigner.jar")
         d8: Command = (java, QUICK_START, "-cp", tools / "lib/d8.jar", "com.android.tools.r8.D8")
     else:
-        origin, android_jar = "Debian", _android_jar(progress)
-        aapt2, zipalign, signer = found["aapt2"], found["zipalign"], (found["apksigner"],)
+        origin = "Debian"
+        android_jar = _android_jar(progress)
+        aapt2, zipalign = found["aapt2"], found["zipalign"]
+        signer = (found["apksigner"],)
         d8 = (*with_jars, _d8_class(jars[0]))
     d8 += ("--release", "--min-api", str(MIN_API_LEVEL), "--lib", android_jar, "--output", ".")
     # bundletool writes its output to the temporary folder first. In its own folder, it then only renames it.
@@ -148,7 +150,8 @@ def _bundletool_jars(progress: Progress) -> list[Path]:
     if setting := os.environ.get(BUNDLETOOL_SETTING):
         _d8_class(jar := Path(setting).expanduser().absolute())
         return [jar]
-    folder, pins = cache_dir("android"), _pins("bundletool")
+    folder = cache_dir("android")
+    pins = _pins("bundletool")
     jars = {artifact: folder / f"{artifact.split(':')[1]}-{sha256[:12]}.jar" for artifact, sha256 in pins.items()}
     advice = (
         "It comes from Google's Maven repository, so add that to Maven's settings. Or download bundletool-all.jar "

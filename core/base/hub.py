@@ -44,7 +44,8 @@ class Snapshot:
 
     def download(self, names: Sequence[str], progress: Progress) -> None:
         urls = (hub.hf_hub_url(self.name, name, revision=self.commit) for name in names)
-        total, cache = sum(hub.get_hf_file_metadata(url).size or 0 for url in urls), Path(hub.constants.HF_HUB_CACHE)
+        total = sum(hub.get_hf_file_metadata(url).size or 0 for url in urls)
+        cache = Path(hub.constants.HF_HUB_CACHE)
         require_space(cache, total, f"downloading {self.name}", "or set HF_HOME to a folder on another disk")
         with progress.task("download", total, "bytes") as advance:
             for name in names:
@@ -130,7 +131,8 @@ def fetch_model(
             _note_old_copy(name, revision, commit := folder.name, error, progress)
             path = folder / (file := _choose(name, revision, file, held, endings))
         else:
-            commit, file = snapshot.commit, _choose(name, revision, file, snapshot.files, endings)
+            commit = snapshot.commit
+            file = _choose(name, revision, file, snapshot.files, endings)
             wanted = [each for each in (file, f"{file}.sha256") if each in snapshot.files]
             if missing := [each for each in wanted if not _cached(name, each, commit)]:
                 snapshot.download(missing, progress)

@@ -117,11 +117,13 @@ def _in_python(piece: Piece) -> str:
 
 
 def _pieces(pattern: str) -> Iterator[Piece]:
-    flags, place = ["u" if regex.search(r"\\[pP]", pattern) else "a"], 0  # those of each open group
+    flags = ["u" if regex.search(r"\\[pP]", pattern) else "a"]  # the flags in force in each open group
+    place = 0
     while place < len(pattern):
         if not (match := _PIECE.match(pattern, place)):
             raise ValueError(f"it has a kind of group that isn't supported, at position {place}")
-        kind, text, place = match.lastgroup, match[0], match.end()
+        kind, text = match.lastgroup, match[0]
+        place = match.end()
         if "x" in flags[-1] and (text.isspace() or text == "#"):
             place += len(pattern[place:].partition("\n")[0]) * (text == "#")
             continue

@@ -57,7 +57,8 @@ def explain(error: ValidationError, schema: type[BaseModel], source: str) -> str
 
 def _hint(place: tuple[int | str, ...], schema: type[BaseModel]) -> str:
     """The key of its own table that an unknown one resembles, or the table that it belongs in."""
-    tables, key = dict(_tables(schema)), str(place[-1])
+    tables = dict(_tables(schema))
+    key = str(place[-1])
     own = tables.get(tuple(part for part in place[:-1] if isinstance(part, str)), ())
     home = next((path for path, keys in tables.items() if key.lower() in keys), None)
     if home is None or suggestion(key, own, NEAR_MISS):

@@ -87,7 +87,8 @@ class CallFormat(BaseModel, frozen=True):
         given = {field.name: value for field, value in getattr(model_type, kind).ListFields()}
         syntax = given["syntax_type"] if given.get("syntax_type") in LAYOUTS else syntax
         quote = {"quote": given["open_quote"]} if "open_quote" in given else {}
-        layout, end = LAYOUTS[syntax].model_copy(update=changes | quote), given.get("code_fence_end", end)
+        layout = LAYOUTS[syntax].model_copy(update=changes | quote)
+        end = given.get("code_fence_end", end)
         return cls(syntax=syntax, start=fence_of(model_type), end=end, parser="runtime", layout=layout)
 
 

@@ -34,7 +34,8 @@ def locate(model: str | os.PathLike[str], progress: Progress, home: Path = Path(
         return Located(path, path)
     from mobilize.base import hub  # takes a moment to import
 
-    repo, endings = f"{named['org']}/{named['repo']}", _FILE_ENDINGS if or_gguf else (SUFFIX,)
+    repo = f"{named['org']}/{named['repo']}"
+    endings = _FILE_ENDINGS if or_gguf else (SUFFIX,)
     file, fetched = hub.fetch_model(repo, named["revision"], named["file"], endings, progress)
     return Located(fetched, Path(repo + f"@{named['revision']}" * bool(named["revision"]), file))
 

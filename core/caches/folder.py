@@ -81,7 +81,8 @@ def prune(folder: Path, room: int = 0, is_useless: Callable[[Path], bool] = lamb
     limit = limit_bytes()
     with _guard(folder):
         found = sorted(_entries(folder), key=lambda entry: not is_useless(entry.path))
-        total, idle = sum(entry.size_bytes for entry in found), [entry for entry in found if not entry.in_use]
+        total = sum(entry.size_bytes for entry in found)
+        idle = [entry for entry in found if not entry.in_use]
         # Where deleting everything wouldn't make room, the disk is no reason to delete anything.
         can_fit = shutil.disk_usage(folder).free + sum(entry.size_bytes for entry in idle) >= room
         for entry in idle:

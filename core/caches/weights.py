@@ -61,7 +61,8 @@ class WeightCache(ExitStack):
         label: str = "",
     ) -> None:
         super().__init__()
-        self.bundle, self.backend, self.stamp = bundle, backend, _stamp(bundle.path)
+        self.bundle, self.backend = bundle, backend
+        self.stamp = _stamp(bundle.path)
         self.folder = cache_root() / WEIGHTS if folder is None else Path(folder).absolute() / "mobilize-weights"
         self.elsewhere = "set MOBILIZE_CACHE to" if folder is None else "choose"
         # The header has the hash of the contents, or another tool's UUID. The stamp changes with any write.

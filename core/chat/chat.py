@@ -64,7 +64,8 @@ class ChatEngine(Model):
         self.bundle, self.backend, self.context = bundle, backend, context
         self.chats: list[Chat] = []  # those that are open
         self.closed = False
-        self.template, self.prefix_cache = Template(self), PrefixCache(self, bundle.rewind)
+        self.template = Template(self)
+        self.prefix_cache = PrefixCache(self, bundle.rewind)
         if bundle.has_unguarded_state:
             warnings.warn(
                 f"{bundle.path} has layers with a running state, which LiteRT-LM never clears, so a reply may depend "
@@ -204,14 +205,17 @@ class Chat(AbstractContextManager["Chat"]):
         if not all(stops := [stop] if isinstance(stop, str) else list(stop)):
             raise BadInputError("A text in `stop` is empty, so every reply would be. Leave it out.")
         added = read_history(message if isinstance(message, list | tuple) else [message])  # type: ignore[list-item]
-        constraint, (think, budget) = Constraint.of(json_schema, regex), self._thinking(think, budget)
+        constraint = Constraint.of(json_schema, regex)
+        think, budget = self._thinking(think, budget)
         self._interrupt()
         self._require_open()
-        self.usage, self.token_count = None, 0
+        self.usage = None
+        self.token_count = 0
         if self._template and any(message["role"] not in ("user", "assistant") for message in added):
             self._engine.template.require_shown(self._setup, [*self._history, *added])
         messages, prompt = self._fitted([*self._history, *added], think, max_tokens)
-        engine, cancel = self._engine, cancel or threading.Event()
+        engine = self._engine
+        cancel = cancel or threading.Event()
         plain = Decoding(think, budget, max_tokens or 0, suppressed=engine.suppressed, penalties=penalties)
         setup = ChatSetup(
             self._setup.sampler,
@@ -239,8 +243,11 @@ class Chat(AbstractContextManager["Chat"]):
         stops: Sequence[str],
         cancel: threading.Event,
     ) -> Generator[Chunk, None, None]:
-        before, dropped = self._history, len(self._history) + added - len(messages)
-        self._history, self._running, seat, self._seat = messages, generation, self._seat, None
+        before = self._history
+        dropped = len(self._history) + added - len(messages)
+        self._history = messages
+        self._running = generation
+        seat, self._seat = self._seat, None
         try:
             for chunk in generation.run(seat, stops, cancel, self._template, self._setup.tools):
                 if constraint and chunk.kind == "text":
@@ -255,7 +262,8 @@ class Chat(AbstractContextManager["Chat"]):
         except Exception as error:
             if self._running is generation and not generation.given:
                 generation.close()
-                self._history, self._running = before, None  # it would fail again, and every later message with it
+                self._history = before  # kept, the message would make every later one fail too
+                self._running = None
             if isinstance(error, RefusedError) and CONTEXT_FULL.search(error.reason):
                 raise self._full(refused=not generation.given) from error
             if isinstance(error, RefusedError) and _BAD_CONSTRAINT in error.reason:
@@ -265,7 +273,9 @@ class Chat(AbstractContextManager["Chat"]):
                 raise CheckFailedError(f"The reply {_BAD_REPLY[sign]}. {_TRY_AGAIN}") from error
             raise
         else:
-            self.usage, self.token_count, self._seat = usage, generation.token_count, generation.take_seat()
+            self.usage = usage
+            self.token_count = generation.token_count
+            self._seat = generation.take_seat()
         finally:
             if self._running is generation:
                 self._interrupt()
@@ -296,7 +306,8 @@ class Chat(AbstractContextManager["Chat"]):
         self, messages: list[Message], think: bool | None, max_tokens: int | None
     ) -> tuple[list[Message], Prompt]:
         """The messages that the model gets, and their prompt."""
-        prompt, cap = self._prompt(messages, think), self._engine.context
+        prompt = self._prompt(messages, think)
+        cap = self._engine.context
         if cap and self._drop_oldest and self._template:
             step = max(cap // 4, 1)
             if len(prompt.tokens) > (limit := cap - 1 - min(max_tokens or step, cap // 2)):
@@ -309,7 +320,8 @@ class Chat(AbstractContextManager["Chat"]):
 
     def _thinking(self, think: bool | None, budget: int | None) -> tuple[bool | None, int]:
         """The runtime applies a budget only if the request also sets the switch, and reads a budget of 0 as none."""
-        bundle, think = self._engine.bundle, self._setup.think if think is None else think
+        bundle = self._engine.bundle
+        think = self._setup.think if think is None else think
         if think and bundle.manifest and not (bundle.metadata.supports_thinking or bundle.metadata.channels):
             warnings.warn(f"{bundle.path} has no thinking switch, so `think` has no effect.", stacklevel=3)
         if budget is None:

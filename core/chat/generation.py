@@ -42,7 +42,8 @@ class Generation:
         self._goes_on = False
         self._ending: Ending = "complete"
         self._first: Piece | None = None
-        self._prompt_tokens, self._reused = len(prompt.tokens), 0
+        self._prompt_tokens = len(prompt.tokens)
+        self._reused = 0
 
     def run(
         self, own: Seat | None, stops: Sequence[str], cancel: threading.Event, parsed: bool, tools: Sequence[Message]
@@ -50,7 +51,8 @@ class Generation:
         """Takes over the chat's own seat. Unless `parsed`, a thought is text, with its markers."""
         self._began_at = self.model.clock()
         self._seat = self._cache.seat(self.setup, self.prompt, own, cancel.is_set)
-        self._ended_at, self._reused = self.model.clock(), self._seat.reused
+        self._ended_at = self.model.clock()
+        self._reused = self._seat.reused
         self._overshoot = self.model.bundle.guesses + 1 if self._seat.setup.drafts else 0
         stop_texts = StopTexts(stops)
         chunks = self._limited(self._chunks(self._seat, cancel))
@@ -66,7 +68,8 @@ class Generation:
 
     def _chunks(self, seat: Seat, cancel: threading.Event) -> Iterator[Chunk]:
         if not cancel.is_set():
-            tokens, unfencing = seat.rest_tokens, Unfencing(fence_of(self.model.bundle.metadata.llm_model_type))
+            tokens = seat.rest_tokens
+            unfencing = Unfencing(fence_of(self.model.bundle.metadata.llm_model_type))
             self._prompt_tokens = len(seat.tokens) + len(tokens)
             seat.reach = self._prompt_tokens + (self.decoding.max_tokens or math.inf) + self._overshoot
             for piece in seat.conversation.send({"role": "user", "content": seat.rest}, self.decoding):
@@ -89,18 +92,23 @@ class Generation:
 
     def _limited(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         """A drafted reply can pass its limit, so once it may have, its last chunks are held back."""
-        waiting, most, kind = list[Chunk](), 0.0, "thought" if self.prompt.opens_thought else "text"
+        waiting = list[Chunk]()
+        most = 0.0
+        kind = "thought" if self.prompt.opens_thought else "text"
         for chunk in chunks:
             waiting.append(chunk)
             # The tokens can't be counted while the model writes, but each has a byte or more.
             most += len(chunk.text.encode())
-            most, kind = most + MARKER_TOKENS * (chunk.kind != kind), chunk.kind
+            most = most + MARKER_TOKENS * (chunk.kind != kind)
+            kind = chunk.kind
             while len(waiting) > self._overshoot * (most > self._limit):
                 self._written.append(waiting.pop(0))
                 yield self._written[-1]
         if self._ending == "cancelled":
             return
-        generated, limit, every = self.token_count - self._prompt_tokens, self._limit, [*self._written, *waiting]
+        generated = self.token_count - self._prompt_tokens
+        limit = self._limit
+        every = [*self._written, *waiting]
         if generated >= self._room and self._room == limit:
             self._ending = "context full"
         elif generated >= limit and not self._stopped_within(limit, generated, every):
@@ -161,7 +169,8 @@ class Generation:
         return with_calls(chunks, calls, tools, markers)
 
     def _as_text(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-        channels, text = self.model.bundle.metadata.channels, self.prompt.text
+        channels = self.model.bundle.metadata.channels
+        text = self.prompt.text
         thinks = any(text.rfind(channel.start) > text.rfind(channel.end) for channel in channels[:1])
         for chunk in chunks:
             yield from (Chunk("text", each.text) for each in with_markers(self.model, [chunk], thinks))
@@ -172,12 +181,15 @@ class Generation:
         written = with_markers(self.model, self._written, self.prompt.opens_thought)
         tokens = chunk_tokens(self.model, written, self._drafts)
         thought = [each for chunk, each in zip(written, tokens, strict=True) if chunk.kind == "thought"]
-        visible, at_stop, text = sum(map(len, tokens)), self._ending == "complete", joined(written, "text")
+        visible = sum(map(len, tokens))
+        at_stop = self._ending == "complete"
+        text = joined(written, "text")
         generated = visible if self._ending in ("stop", "cancelled") else self.token_count - self._prompt_tokens
         plain = all(chunk.kind == "text" for chunk in written) and {"\0", "\ufffd"}.isdisjoint(text)
         if self._seat and self.token_count and plain and generated == visible + at_stop:
             self._cache.extend(self._seat, [token for each in tokens for token in each])
-            self._seat.at_stop, self._goes_on = at_stop, self._ending != "context full"
+            self._seat.at_stop = at_stop
+            self._goes_on = self._ending != "context full"
             self.seen = self._seat.text = self.prompt.text + text
         reply_tokens = int(min(max(generated, at_stop), self._limit))
         # The runtime streams a token only once it has written the next, and a drafted chunk holds several.

@@ -79,7 +79,8 @@ class PrefixCache:
             # Clones share one random generator, and a forced token draws from it, so a seed rules out both.
             rewinds = self.rewind != 0 and setup.seed is None and "\0" not in prompt.text
             try:
-                constrained, last, self._last = setup.constrained, self._last, prompt.tokens
+                constrained = setup.constrained
+                last, self._last = self._last, prompt.tokens
                 reuses = rewinds and shared_length(last, prompt.tokens) >= LONG_START
                 wanted = self._for_reuse(setup) if reuses else setup
                 suits = own and own.setup in (setup, wanted) and (constrained or not own.has_constraint)
@@ -121,7 +122,8 @@ class PrefixCache:
         seat.conversation.close()
         with self._lock:
             if seat is self._writer:
-                self._writer, self._reach = None, max(self._reach, seat.reach)
+                self._writer = None
+                self._reach = max(self._reach, seat.reach)
 
     def park(self, seat: Seat) -> None:
         """Keep a closed chat's conversation, in case the next chat sends its history again. That needs no rewind."""
@@ -145,7 +147,10 @@ class PrefixCache:
     def forget(self) -> None:
         with self._lock:
             self._release_parked()
-            anchor, self._anchor, self._writer, self._held, self._reach = self._anchor, None, None, [], 0
+            anchor, self._anchor = self._anchor, None
+            self._writer = None
+            self._held = []
+            self._reach = 0
             if anchor:
                 anchor.conversation.close()
 
@@ -161,7 +166,9 @@ class PrefixCache:
                 tokens = tokens_of(self.model, rest)
                 if prompt.tokens == [*seat.tokens, *stop, *tokens]:
                     self.extend(seat, stop)
-                    seat.at_stop, seat.reused, seat.rest, seat.rest_tokens = False, len(seat.tokens), rest, tokens
+                    seat.at_stop = False
+                    seat.reused = len(seat.tokens)
+                    seat.rest, seat.rest_tokens = rest, tokens
                     return True
         return False
 
@@ -170,7 +177,8 @@ class PrefixCache:
         return not prompt.opens_thought or opens_thought(self.model, rest)
 
     def _rewound(self, setup: ChatSetup, prompt: Prompt) -> Seat | None:
-        anchor, shared = self._anchor, shared_length(self._held, prompt.tokens[:-1])
+        anchor = self._anchor
+        shared = shared_length(self._held, prompt.tokens[:-1])
         fits = anchor and anchor.setup == setup and shared >= len(anchor.tokens) + MIN_REUSED_TOKENS
         if anchor and fits and (split := self._split(anchor, prompt, _back_from(shared))) and self._can_rewind(split):
             return self._advanced(self._clone(anchor, split.end), prompt, split)
@@ -232,7 +240,8 @@ class PrefixCache:
         if not arrived:
             return None
         self.extend(seat, prompt.tokens[len(seat.tokens) : split.end])
-        seat.rest, seat.rest_tokens, seat.reach = split.rest, prompt.tokens[split.end :], split.end
+        seat.rest, seat.rest_tokens = split.rest, prompt.tokens[split.end :]
+        seat.reach = split.end
         return seat
 
 

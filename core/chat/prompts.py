@@ -38,7 +38,8 @@ class Prompt:
 
     def stretch(self, length: int, before_end: int, mark: str) -> str:
         """The part of the text that decodes to `length` characters, and is followed by `before_end` more."""
-        pieces, hidden = self.text.split(mark), len(mark)
+        pieces = self.text.split(mark)
+        hidden = len(mark)
 
         def place(shown: int) -> int:
             start = len(self.text)
@@ -77,7 +78,8 @@ class TemplateError(RefusedError):
 
 class Template:
     def __init__(self, model: Model) -> None:
-        self.model, source = model, model.bundle.metadata.jinja_prompt_template
+        self.model = model
+        source = model.bundle.metadata.jinja_prompt_template
         self._source = source.replace(_HIDES_THOUGHTS, "false") if _HIDES_THOUGHTS in source else ""
         self._shown: set[tuple[str, ...]] = set()  # the kinds of chat that it is known to show whole
 
@@ -126,7 +128,8 @@ class Template:
     @cached_property
     def _breaks(self) -> tuple[Breaks, Breaks]:
         """Those for every control token, and those for the ones that frame a turn."""
-        model, metadata, frame = self.model, self.model.bundle.metadata, ""
+        model, metadata = self.model, self.model.bundle.metadata
+        frame = ""
         with suppress(RefusedError):
             frame = self.render(ChatSetup(model.bundle.sampler()), [{"role": "user", "content": "Hi"}])
         if frame == "Hi":  # the bundle continues plain text
@@ -142,7 +145,8 @@ class Template:
         if (manifest := self.model.bundle.manifest) and manifest.leading_space:
             return False  # the reply's chunks come without it
         self.model.prepare()
-        setup, question = ChatSetup(self.model.bundle.sampler()), {"role": "user", "content": "Hi"}
+        setup = ChatSetup(self.model.bundle.sampler())
+        question = {"role": "user", "content": "Hi"}
         with suppress(RefusedError):
             later = self.render(setup, [question, {"role": "assistant", "content": _MARKER.format("a")}, question])
             if f" {_MARKER.format('a')}" in later and not self.render(setup, [question]).endswith(" "):
@@ -216,9 +220,11 @@ def _broken(value: Any, pairs: Breaks) -> Any:
 
 def _marked(messages: Sequence[Message]) -> tuple[list[Message], dict[str, str]]:
     """The messages with a marker for each text, and for the markers that a template may leave out, what they are."""
-    marked, kinds = list[Message](), {}
+    marked = list[Message]()
+    kinds = {}
     for index, message in enumerate(messages):
-        marker, role = _MARKER.format(index), message["role"]
+        marker = _MARKER.format(index)
+        role = message["role"]
         marked.append({**message, "content": marker})
         if calls := message.get("tool_calls"):
             name = _MARKER.format(f"{index}c")

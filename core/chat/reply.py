@@ -74,7 +74,9 @@ class StopTexts:
     """Ends the answer before the first of some texts. What may be the start of one is held back until that is known."""
 
     def __init__(self, texts: Sequence[str]) -> None:
-        self.texts, self.found, self._held = texts, False, ""
+        self.texts = texts
+        self.found = False
+        self._held = ""
 
     def passed(self, chunk: Chunk) -> list[Chunk]:
         if self.found:
@@ -83,7 +85,9 @@ class StopTexts:
             return [*self.flushed(), chunk]
         text = self._held + chunk.text
         if places := [(place + len(stop), place) for stop in self.texts if (place := text.find(stop)) >= 0]:
-            self.found, self._held, text = True, "", text[: min(places)[1]]
+            self.found = True
+            self._held = ""
+            text = text[: min(places)[1]]
         else:
             starts = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self.texts))
             keep = next(starts, len(text))
@@ -127,7 +131,8 @@ def chunk_tokens(model: Model, chunks: Sequence[Chunk], drafted: bool = False) -
 
 def within(model: Model, chunks: Sequence[Chunk], limit: int, in_thought: bool, drafted: bool) -> list[Chunk]:
     """The start of a reply that takes at most `limit` tokens."""
-    kept, written = list[Chunk](), with_markers(model, chunks, in_thought)
+    kept = list[Chunk]()
+    written = with_markers(model, chunks, in_thought)
     own = {id(chunk) for chunk in chunks}
     for chunk, tokens in zip(written, chunk_tokens(model, written, drafted), strict=True):
         if limit <= 0:

@@ -222,7 +222,8 @@ def _of_the_kind(text: str, sentence: Sequence[Mention], question: str) -> list[
 
 
 def _judge_choice(reply: str, right: set[str], question: str) -> Verdict:
-    text, options = mentions.without_numbering(reply), mentions.options(question)
+    text = mentions.without_numbering(reply)
+    options = mentions.options(question)
     if not (found := mentions.letters(text)):
         text = text.casefold()
         if not (found := mentions.phrases(text, options)):
@@ -250,7 +251,8 @@ def _judge_words(reply: str, right: set[str], question: str, labels: Labels) -> 
     for same, opposite in ((YES, NO), (NO, YES)):
         if right & same:
             return _judge_yes_or_no(cased.casefold(), right | same, opposite, question)
-    text, others = cased.casefold(), labels.others(right)
+    text = cased.casefold()
+    others = labels.others(right)
     rivals = _rivals(right, others, question, labels.classes())
     # Any other task's answer can show that the reply is a list, unless it is a part of this task.
     known = {label for label in others if label not in question and not any(answer in label for answer in right)}

@@ -61,7 +61,8 @@ def run_tasks(
     progress: Progress,
 ) -> Accuracy:
     """Each task gets a chat of its own, an empty cache and the same seed, so no result depends on another task."""
-    bundle, replies = engine.bundle, []
+    bundle = engine.bundle
+    replies = []
     labels = Labels(task.answer for task in tasks.values())
     engine.prefix_cache.rewind = 0  # a reused start can change a close choice of token
     for line, task in tasks.items():
@@ -106,7 +107,8 @@ def run_task(engine: ChatEngine, line: int, task: Task, labels: Labels, manner: 
 
 def _ask(engine: ChatEngine, task: Task, manner: Manner) -> tuple[str, str, Cut]:
     """The thought and the text."""
-    parts, (*history, question) = {"thought": "", "text": "", "tool_call": ""}, task.chat
+    parts = {"thought": "", "text": "", "tool_call": ""}
+    *history, question = task.chat
     engine.prefix_cache.forget()
     try:
         with engine.chat(history, think=manner.think, temperature=manner.temperature, seed=0) as chat:
@@ -130,7 +132,8 @@ def judge(line: int, thought: str, text: str, answers: Sequence[str], question: 
     """
     inline, _, text = text.rpartition("</think>")
     text, opened, _ = text.partition("<think>")
-    thinks, text = bool((thought + inline.replace("<think>", "")).strip() or opened), text.strip()
+    thinks = bool((thought + inline.replace("<think>", "")).strip() or opened)
+    text = text.strip()
     if opened or not text:
         return Reply(line, "no answer", "unfinished" if thinks else "none", "")
     is_whole = cut is None or (cut == "max_tokens" and _SHORT_ANSWER.search(text))

@@ -28,7 +28,8 @@ def typed_arguments(arguments: Mapping[str, Any], parameters: Any) -> dict[str, 
 
 def with_omitted(arguments: Mapping[str, Any], parameters: Schema) -> dict[str, Any]:
     """Adds the required arguments that have a default or may be null. OpenAI's strict form requires optional ones."""
-    typing, listed = _Typing(parameters), parameters.get("properties", {})
+    typing = _Typing(parameters)
+    listed = parameters.get("properties", {})
     omitted = {key: listed[key] for key in parameters.get("required", ()) if key in listed and key not in arguments}
     return dict(arguments) | {
         key: schema.get("default")
@@ -61,7 +62,8 @@ class _Typing:
 
     def table(self, fields: Mapping[str, Any], schemas: Sequence[Any]) -> dict[str, Any]:
         """Models write null, or nothing, for an optional key that they have no value for. Such a key is left out."""
-        nodes, typed = self._nodes(schemas), {}
+        nodes = self._nodes(schemas)
+        typed = {}
         for key, value in fields.items():
             try:
                 typed[key] = self.value(value, list(_of_key(nodes, key)))

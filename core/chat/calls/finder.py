@@ -19,7 +19,8 @@ def with_calls(
 
     The runtime takes `thought_markers` for a thought even inside an argument, so there they are put back.
     """
-    finder, quoting = _Finder(calls, tools), False
+    finder = _Finder(calls, tools)
+    quoting = False
     try:
         for chunk in chunks:
             thinks = chunk.kind == "thought"
@@ -43,7 +44,8 @@ class _Finder:
     def __init__(self, calls: CallFormat, tools: Sequence[Message]) -> None:
         self._format = calls
         self._schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
-        self._held, self._read = "", 0  # `_read` is how much of it was there at the last try
+        self._held = ""
+        self._read = 0  # the length of `_held` when it was last found to be an unfinished block
         self._is_answer = False  # for a format whose block is the whole reply: this reply is none
 
     @property
@@ -66,7 +68,8 @@ class _Finder:
         yield from self._text(len(self._held))
 
     def _chunks(self, whole: bool) -> Iterator[Chunk]:
-        opening, self._read = self._format.opening, 0
+        opening = self._format.opening
+        self._read = 0
         while self._held and not self._is_answer and (place := self._held.find(opening)) >= 0:
             yield from self._text(place)
             reader = CallReader(self._held, whole, self._format, self._schemas)

@@ -127,7 +127,8 @@ class Cursor:
         quote = self.text[self.place - 1]
         following = self.text[self.place : self.place + 2]
         if following == quote * 2:
-            quote, self.place = quote * 3, self.place + 2
+            quote = quote * 3
+            self.place = self.place + 2
         elif following == quote and not self.whole:
             raise UnfinishedError
         if not (match := _string_body(quote).match(self.text, self.place)):

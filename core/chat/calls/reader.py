@@ -107,7 +107,8 @@ class CallReader(Cursor):
             yield key[0].strip(), PlainText(self._plain_value())
 
     def _plain_value(self) -> str:
-        layout, start = self.layout, self.place
+        layout = self.layout
+        start = self.place
         if layout.verbatim and self.take(layout.verbatim[0]):
             return self._up_to(layout.verbatim[1], layout.after_value)
         text = self._up_to(layout.after_value, "")
@@ -118,7 +119,8 @@ class CallReader(Cursor):
 
     def _up_to(self, end: str, then: str) -> str:
         """A value may hold its own closing text, so it ends only where the next argument or the call's end follows."""
-        start, followers = self.place, (self.layout.before_key, self.layout.after_arguments)
+        start = self.place
+        followers = (self.layout.before_key, self.layout.after_arguments)
         while True:
             self.until(end)
             stop = self.place - len(end)

@@ -54,7 +54,8 @@ def call_schema(tools: Sequence[Message]) -> dict[str, Any]:
     """The JSON Schema of a call to one of these tools, as its `name` and its `arguments`."""
     calls, definitions = [], {}
     for index, function in enumerate(tool["function"] for tool in tools):
-        parameters, place = function.get("parameters") or {"additionalProperties": False}, f"#/$defs/tool{index}"
+        parameters = function.get("parameters") or {"additionalProperties": False}
+        place = f"#/$defs/tool{index}"
         definitions[f"tool{index}"] = {"type": "object"} | _moved(parameters, place)
         properties = {"name": {"const": function["name"]}, "arguments": {"$ref": place}}
         calls.append({"type": "object", "properties": properties, "required": [*properties]})

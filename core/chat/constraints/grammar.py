@@ -131,8 +131,10 @@ class Grammar:
         return {key: value for key, value in node.items() if value not in (None, [])}
 
     def _object(self, schema: Mapping[str, Any]) -> dict[str, Any]:
-        listed, required = dict(schema.get("properties", {})), schema.get("required", [])
-        patterned, others = dict(schema.get("patternProperties", {})), schema.get("additionalProperties", True)
+        listed = dict(schema.get("properties", {}))
+        required = schema.get("required", [])
+        patterned = dict(schema.get("patternProperties", {}))
+        others = schema.get("additionalProperties", True)
         if not (listed or required or patterned or others is not True or _is_a(schema, "object")):
             return {}
         # A model that is free to add keys makes them up, so an object that names some gets no others unless it asks.
@@ -141,7 +143,8 @@ class Grammar:
         listed |= {key: True if patterned else others for key in required if key not in listed}
         names = self._names_of(schema)
         if others is not False and not patterned and isinstance(names.get("enum"), list):
-            listed, others = {key: listed.get(key, others) for key in names["enum"] if isinstance(key, str)}, False
+            listed = {key: listed.get(key, others) for key in names["enum"] if isinstance(key, str)}
+            others = False
         node = {"properties": self._properties(listed), "required": list(map(self._spelling.text, required))}
         with suppress(InexpressibleError):
             if patterned and not self._loose:
@@ -199,7 +202,8 @@ def _without_conditions(pieces: Iterable[Piece]) -> Iterator[Piece]:
 def _without(text: str) -> str:
     """A pattern for the strings that don't contain `text`, or its start as far as its first character comes again."""
     first = re.escape(text[0])
-    others, rest = f"[^{first}]*", None  # `rest` is what may follow so many characters of the text
+    others = f"[^{first}]*"
+    rest = None  # the pattern for what may follow a partial match of `text`, built from the last letter back
     for letter in map(re.escape, reversed(text[1:].partition(text[0])[0])):
         rest = f"(?:[^{first}{letter}]{others}{f'|{letter}{rest}' if rest else ''})?"
     return f"^{others}(?:{first}{rest})*$" if rest else f"^{others}$"

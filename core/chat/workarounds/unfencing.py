@@ -25,5 +25,6 @@ class Unfencing:
             yield from (Chunk("text", each) for each in texts)
             return
         for chunk in chunks_of(message):
-            text, self._streamed = chunk.text[self._streamed :], 0
+            text = chunk.text[self._streamed :]
+            self._streamed = 0
             yield from [Chunk(chunk.kind, text)] if text else []
