@@ -71,7 +71,7 @@ def chat(
 
     found = read_bundle(bundle, TerminalProgress())
     prompt = _one_message(prompt, file)
-    penalties_for(found, repetition_penalty)  # refuses a wrong one before the model is loaded
+    penalties_for(found, repetition_penalty)  # refuses a wrong penalty before the model is loaded
     no_switch = f"{bundle} has no thinking switch."
     if sum(given is not None for given in (tools, json_schema, regex)) > 1:
         raise BadInputError("Give only one of --tools, --json-schema and --regex, since each rules out the others.")
@@ -107,7 +107,7 @@ def chat(
         talk = _Talk(partial(engine.chat, history, tools=offered, **opening), offered, sending)
         if prompt is not None:
             talk.say(prompt)
-            _require_no_input()  # a slow program may have written it only now
+            _require_no_input()  # a slow program may have written to the pipe only now
             return
         err.print(COMMANDS, style="dim")
         failures = 0
@@ -165,7 +165,7 @@ def _require_no_input() -> None:
 
 
 class _Talk:
-    """The user plays the tools: after a reply with calls, the next lines are their results."""
+    """A chat at the terminal. The user plays the tools: after a reply with calls, the next lines are their results."""
 
     def __init__(self, start: Callable[[], Chat], tools: Sequence[Message], sending: dict[str, Any]) -> None:
         self._start, self._tools, self._sending = start, tools, sending
@@ -202,7 +202,7 @@ class _Talk:
             TerminalProgress().note("--max-tokens cut the reply short. A tool call that it cut is shown as text.")
 
     def _noting_calls(self, reply: Generator[Chunk, None, None]) -> Generator[Chunk, None, None]:
-        """A result that is refused, as one that doesn't fit, leaves its call waiting."""
+        """Passes a reply on, and records its calls. If a result is refused, as when too long, its call still waits."""
         calls = list[str]()
         with closing(reply):
             for chunk in reply:
@@ -224,11 +224,11 @@ def _lines(prompt: Callable[[], str]) -> Iterable[str]:
 
 
 def _show(reply: Generator[Chunk, None, None]) -> None:
-    """The answer goes to stdout. The thought goes to stderr, dimmed, so that a pipe gets the answer alone."""
+    """Prints a reply: the answer to stdout, and the thought dimmed to stderr, so that a pipe gets the answer alone."""
     last = None
     try:
         for chunk in reply:
-            text = chunk.text.replace("\r", "")  # it would let a reply overwrite its own line
+            text = chunk.text.replace("\r", "")  # a carriage return would let a reply overwrite its own line
             text = text.lstrip("\n") if chunk.kind != last else text
             if chunk.kind == "tool_call":
                 text = f"{text}({json.dumps(chunk.arguments, ensure_ascii=False)})"

@@ -21,7 +21,7 @@ from mobilize.progress import Advance, Progress, Unit
 
 
 class _Console(Console):
-    """File names, device names and model output stay text: there is no markup, and control codes are replaced."""
+    """A console that prints names and model output as plain text: no markup, and control codes are replaced."""
 
     def __init__(self, stderr: bool) -> None:
         super().__init__(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=stderr)
@@ -43,7 +43,7 @@ def print_json(document: dict[str, Any]) -> None:
 
 
 def print_table(rows: Sequence[Sequence[str]], header: bool = True, indent: str = "") -> None:
-    """Plain columns. A line is never wrapped or cut, so it reads the same in a CI log and can be searched."""
+    """Prints plain columns. A line is never wrapped or cut, so it reads the same in a CI log and can be searched."""
     rows = [[" ".join(printable(cell).split()) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     for index, row in enumerate(rows):
@@ -55,12 +55,12 @@ def print_table(rows: Sequence[Sequence[str]], header: bool = True, indent: str 
 
 
 def quoted(argument: object) -> str:
-    """An argument of a command that the user is invited to paste into this computer's shell."""
+    """Quotes an argument of a command that the user is invited to paste into this computer's shell."""
     return subprocess.list2cmdline([str(argument)]) if os.name == "nt" else shlex.quote(str(argument))
 
 
 class _TimeLeft(bars.TimeRemainingColumn):
-    """The task's own estimate, where it gives one."""
+    """A column for the time left, which prefers the task's own estimate to rich's."""
 
     def render(self, task: bars.Task) -> Text:
         if task.finished or "left_s" not in task.fields:

@@ -45,7 +45,7 @@ def app_builder(in_app: bool) -> AppBuilder | None:
 
 
 def stop_cleanly_on_termination() -> None:
-    """A CI job that is cancelled gets SIGTERM. End as after Ctrl-C, with nothing left running on a phone."""
+    """Makes SIGTERM, which a cancelled CI job gets, end as Ctrl-C does, with nothing left running on a phone."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(130))
 
 

@@ -49,7 +49,7 @@ def eval(
             from mobilize.device import connect, load
 
             stop_cleanly_on_termination()
-            # Without tasks it is refused, whatever the device.
+            # `evaluate` refuses a device without tasks, so there is then no need to connect.
             held = stack.enter_context(connect(device, progress=progress)) if settings["tasks"] else device
             on_device = partial(load, device=held, progress=progress)
         evaluation = evaluate(*bundles, load=on_device, progress=progress, **settings)

@@ -29,7 +29,7 @@ class Command(TyperCommand):
     """Refuses a flag that takes one value and is given several. The parser would keep the last without a word."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        if not ctx.resilient_parsing:  # which a shell's completion asks for
+        if not ctx.resilient_parsing:  # which is set during a shell's completion
             self._refuse_repeats(ctx, args)
         return super().parse_args(ctx, args)
 
@@ -65,7 +65,7 @@ def with_flags(verb: Verb, described: bool) -> Verb:
 
 
 def _parameters(settings: str) -> Iterator[inspect.Parameter]:
-    """Values stay text, and None where not given. The settings parse them, and supply the defaults."""
+    """Yields a parameter for each flag of a `Settings` class. Values stay text or None, for that class to parse."""
     from mobilize.base.settings import ARGUMENT, Flag
 
     for key, field in pkgutil.resolve_name(settings).model_fields.items():

@@ -36,7 +36,7 @@ def options(
 
 
 def program(only: str | None = None) -> typer.Typer:
-    """With `only`, just that verb gets all its flags, which spares the imports of the others."""
+    """Builds the command line. With `only`, just that verb gets all its flags, which spares the others' imports."""
     cli = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     cli.callback()(options)
     for verb in VERBS:
@@ -45,7 +45,7 @@ def program(only: str | None = None) -> typer.Typer:
 
 
 def _verb(arguments: list[str]) -> str:
-    """A shell that asks for completions passes the command line in the environment."""
+    """Finds the verb being run. A shell that asks for completions passes the command line in the environment."""
     if "_MOBILIZE_COMPLETE" in os.environ:
         line = os.environ.get("_TYPER_COMPLETE_ARGS") or os.environ.get("COMP_WORDS", "")
         arguments = [word for word in line.split() if word in VERBS]

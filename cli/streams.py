@@ -30,7 +30,7 @@ class _Output(io.FileIO):
 
 
 def prepare() -> None:
-    """Without this, a pipe on Windows would get a code page."""
+    """Switches the standard streams to UTF-8, or a pipe on Windows would get a code page, and installs `_Output`."""
     if isinstance(sys.stdin, io.TextIOWrapper):  # a byte that isn't UTF-8 is kept, so that a chat can refuse it
         encoding = "utf-8" if sys.stdin.isatty() else "utf-8-sig"
         sys.stdin.reconfigure(encoding=encoding, errors="surrogateescape", newline=None)

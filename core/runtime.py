@@ -45,7 +45,7 @@ _TOP_P = 2  # LiteRT-LM's number for this type of sampler
 _LLGUIDANCE = 1  # and for this provider of constraints
 _ALL_LOGS, _WARNINGS, _NO_LOGS = 0, 3, 1000
 
-# The runtime looks at a path's size and date once in a process, and keeps them even if the file is replaced.
+# Each path's first `file_label`. The runtime reads it once in a process, and keeps it even if the file is replaced.
 _labels: dict[Path, str] = {}
 
 
@@ -55,7 +55,7 @@ def _verbose() -> bool:
 
 @contextmanager
 def native_logs_hidden(kept_in: IO[bytes] | None = None) -> Iterator[None]:
-    """LiteRT writes to stdout and stderr while it loads a model, whatever its log level. --verbose shows it."""
+    """Hides what LiteRT prints during a load, whatever its log level, or saves it in `kept_in`. --verbose shows it."""
     sys.stdout.flush()
     saved = {stream: os.dup(stream) for stream in (1, 2)}
     try:
@@ -71,7 +71,7 @@ def native_logs_hidden(kept_in: IO[bytes] | None = None) -> Iterator[None]:
 
 @contextmanager
 def _warning_of_fallbacks() -> Iterator[None]:
-    """Around a load on the GPU. With --verbose there is no warning, since the log itself is shown."""
+    """Warns if the GPU load in the block logs that work fell back to the CPU. --verbose shows the log instead."""
     with tempfile.TemporaryFile() as log:
         _set_logging(_WARNINGS)  # LiteRT keeps this level for as long as the model is loaded
         try:
@@ -234,7 +234,7 @@ class _HostConversation(Conversation):
 
     def token_count(self) -> int:
         with _calling("count tokens", self._bundle):
-            native.call("conversation_wait_until_done", self._handle)  # it may be dropping a thought from the cache
+            native.call("conversation_wait_until_done", self._handle)  # the runtime may be dropping a thought
             return int(native.get(ctypes.c_size_t, "conversation_get_token_count", self._handle).value)
 
     def render(self, message: Message) -> str:
@@ -248,7 +248,7 @@ class _HostConversation(Conversation):
             return _HostConversation(native.get(Handle, "conversation_clone", self._handle), self._bundle)
 
     def close(self) -> None:
-        while self._running:  # a cancel is repeated, because it does nothing between a prefill and its decoding
+        while self._running:  # a workaround: the runtime ignores a cancel between a prefill and its decoding
             native.call("conversation_cancel_process", self._handle)
             with suppress(queue.Empty):
                 self._running = not self._arrived.get(timeout=0.01)[-1]

@@ -17,8 +17,8 @@ from mobilize.server.worker import Worker
 __all__ = ["serve"]
 
 MAX_QUEUE = 1024
-SPARE_CONNECTIONS = 512  # beside those in the queue. Each may hold a body.
-STOP_S = 2  # that a client gets to read the end of its reply
+SPARE_CONNECTIONS = 512  # allowed beyond the queue's length. Each may hold a request's body in memory.
+STOP_S = 2  # how long a client gets to read the end of its reply when the server stops
 
 
 @contextmanager
@@ -73,7 +73,7 @@ def serve(
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    """Before the model is pushed and loaded, so that a port in use costs no time."""
+    """Opens the server's socket. Call it before the model is pushed and loaded, so that a port in use fails at once."""
     if not 0 <= port <= 65535:
         raise BadInputError(f"The port is {port}. Give 1 to 65535, or 0 for any that is free.")
     try:

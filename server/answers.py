@@ -19,7 +19,7 @@ MAX_PREAMBLE = 200  # characters. A reply with more text than this before any ca
 
 
 class Update(NamedTuple):
-    """More of a choice, or its end."""
+    """The next chunk of one of a request's choices, or the usage that ends that choice."""
 
     choice: int
     content: Chunk | Usage
@@ -31,12 +31,16 @@ def answer(engine: ChatEngine, questions: Sequence[Question], cancel: threading.
             return
         echo = [Update(index, Chunk("text", question.echo))] if question.echo else []
         for content in _reply(engine, question, cancel):
-            yield from (*echo, Update(index, content))  # only now, so that a refused prompt gets its own status
+            yield from (*echo, Update(index, content))  # echoed late, so a refused prompt gets its HTTP status
             echo = []
 
 
 def _reply(engine: ChatEngine, question: Question, cancel: threading.Event) -> Iterator[Chunk | Usage]:
-    """A schema would keep the model from writing calls in its own way. So with tools, it first answers without one."""
+    """Yields the chunks of one question's reply, and then its usage.
+
+    A schema would keep the model from writing calls in its own format. So with both tools and a schema, the model first
+    answers without the schema. If that gives no usable call, it is asked again with the schema.
+    """
     began_at = None
     if question.sending["json_schema"] is not None and question.tools and engine.bundle.call_format:
         began_at = engine.clock()
@@ -59,10 +63,10 @@ def _reply(engine: ChatEngine, question: Question, cancel: threading.Event) -> I
 
 
 def _own_calls(engine: ChatEngine, question: Question, cancel: threading.Event) -> list[Chunk | Usage]:
-    """The reply, if the model makes calls that the request allows. Otherwise nothing.
+    """Asks without the schema. Returns the reply if it has calls that the request allows, and otherwise nothing.
 
-    Clients parse the text of a reply that has a `response_format`. So words around its calls are left out, unless a
-    broken call is among them.
+    Clients parse the text of a reply that has a `response_format`. So the text around the calls is left out, unless it
+    holds a broken call.
     """
     kept = list[Chunk]()
     text = ""
@@ -90,6 +94,7 @@ def _own_calls(engine: ChatEngine, question: Question, cancel: threading.Event) 
 def _asked(
     engine: ChatEngine, question: Question, sending: Mapping[str, Any], cancel: threading.Event
 ) -> Generator[Chunk | Usage, None, None]:
+    """Asks a question in a new chat, with `sending` as the keywords of `Chat.send`. The usage comes last."""
     *history, last = question.messages
     with engine.chat(history, **question.opening) as chat:
         with closing(chat.send(last, cancel=cancel, **sending)) as reply:
@@ -102,7 +107,7 @@ def _asked(
 
 
 def _until_full(reply: Iterable[Chunk], has_ended: Callable[[], bool]) -> Iterator[Chunk]:
-    """A reply that runs into the cap is only cut short. A prompt that doesn't fit is an error."""
+    """Passes a reply on, and ends it quietly if it fills the context. A prompt that doesn't fit is still an error."""
     try:
         yield from reply
     except ContextFullError:
@@ -131,6 +136,7 @@ def _trimmed(chunks: Iterable[Chunk], spaced: bool) -> Iterator[Chunk]:
 
 
 def _calls(chunks: Iterable[Chunk], question: Question) -> Iterator[Chunk]:
+    """Drops calls after the first if only one is allowed. Completes and checks the arguments of strict tools."""
     strict = [tool for tool in question.tools if tool["function"].get("strict")]
     called = False
     for chunk in chunks:
@@ -148,5 +154,5 @@ def _calls(chunks: Iterable[Chunk], question: Question) -> Iterator[Chunk]:
 
 
 def _misfit(call: Chunk, tools: Sequence[Mapping[str, Any]]) -> str | None:
-    """Why a call doesn't fit its schema, if its tool is one of these."""
+    """Says why a call doesn't fit its tool's schema. None if it fits, or if its tool isn't among `tools`."""
     return checker(parameters_of(call.text, tools))(dict(call.arguments))

@@ -29,7 +29,7 @@ _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"ca
 
 @dataclass(frozen=True)
 class Service:
-    """`name` is the model's id, and `log` gets a line for each request."""
+    """The server's routes and what they share. `name` is the model's id, and `log` gets a line for each request."""
 
     worker: Worker
     name: str
@@ -79,7 +79,7 @@ class Service:
 
 @dataclass(frozen=True)
 class _Completions:
-    """An ASGI endpoint, since it must hear that a client has gone even before there is a response."""
+    """The endpoint of a POST route. It is raw ASGI, so that it hears a client leave even before the response starts."""
 
     service: Service
     kind: type[AnyBody]
@@ -126,6 +126,7 @@ async def _content(request: Request) -> bytes:
 
 
 async def _watch(receive: Receive, ticket: Ticket) -> None:
+    """Waits for the client to disconnect, and then ends the request with that error."""
     while (await receive())["type"] != "http.disconnect":
         pass
     ticket.put(ClientDisconnect())
@@ -138,7 +139,7 @@ async def _events(ticket: Ticket, reply: Reply) -> AsyncIterator[Document]:
 
 
 async def _stream(events: AsyncIterator[Document], reply: Reply, send: Send) -> str | None:
-    """Returns the failure that ended the stream, if one did. One that comes before any event is raised."""
+    """Sends server-sent events. Returns any failure that ended the stream; one before the first event is raised."""
 
     async def write(text: str, last: bool = False) -> None:
         await send({"type": "http.response.body", "body": text.encode(), "more_body": not last})

@@ -30,7 +30,7 @@ def _listed(value: Any) -> Any:
 
 
 def _as_texts(value: Any) -> Any:
-    """Content is a string, or parts that are all text."""
+    """Turns a message's content, which is a string or a list of text parts, into a list of strings."""
     for part in value if isinstance(value, list) else ():
         if not (isinstance(part, dict) and part.get("type") in _TEXT_PARTS and isinstance(part.get("text"), str)):
             raise ValueError('the model takes only text, as a string or as parts like {"type": "text", "text": "Hi"}')
@@ -52,9 +52,10 @@ Texts = Annotated[list[str], BeforeValidator(_as_texts)]
 
 
 class Part(BaseModel):
-    """A null is a parameter that is left out. So is one of `INERT`, and one of `IDLE` that asks for nothing."""
+    """A JSON object in a request. Nulls, `INERT` keys and `IDLE` values are dropped before it is validated."""
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+    # Parameters that the server doesn't support, each with the values that ask for nothing and so are accepted.
     IDLE: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
     # What clients note for themselves and for their providers. No value of these can change a reply.
     INERT: ClassVar[tuple[str, ...]] = ("provider_specific_fields", "cache_control", "extra_content", "metadata")
@@ -128,7 +129,7 @@ class Function(Named):
         return function
 
     def as_tool(self) -> dict[str, Any]:
-        """With the keys in the request's order, since a template prints them."""
+        """Returns the tool in OpenAI's form, with the keys in the request's order, since a template prints them."""
         return {"type": "function", "function": {key: getattr(self, key) for key in self._order}}
 
 
@@ -212,12 +213,12 @@ class Body(Part):
 
     @classmethod
     def _refusal(cls, error: ValidationError, document: Any) -> ApiError:
-        """An unknown key comes first, since it may be a missing one that is misspelled."""
+        """Turns pydantic's faults into one error. An unknown key comes first, as it may be a missing one misspelled."""
         fault = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
         param = ""
         last = str(fault["loc"][-1])
         missing = fault["type"] == "missing"
-        for step in fault["loc"][: -missing or None]:  # it also names the members of unions, which the document lacks
+        for step in fault["loc"][: -missing or None]:  # skips the names of unions' members, which aren't keys
             with suppress(LookupError, TypeError):
                 if not isinstance(document, str):
                     param, document = param + (f".{step}" if isinstance(step, str) else f"[{step}]"), document[step]
@@ -231,7 +232,7 @@ class Body(Part):
 
 
 class Choices(Body):
-    """What the two kinds of completion have."""
+    """The parameters that chat completions and text completions share."""
 
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     max_tokens: Count | None = None

@@ -43,7 +43,7 @@ class _Choice:
 
 
 class Reply(ABC):
-    """Collects a request's updates. `per_prompt` choices in a row share a prompt, which is counted once."""
+    """Turns a request's updates into its response. `per_prompt` choices in a row share a prompt, counted once."""
 
     def __init__(self, engine: ChatEngine, model: str, ticket: Ticket, per_prompt: int) -> None:
         self._engine, self._ticket, self._per_prompt = engine, ticket, per_prompt
@@ -53,15 +53,15 @@ class Reply(ABC):
 
     @abstractmethod
     def add(self, update: Update) -> Iterator[Document]:
-        """The events that stream an update."""
+        """Records an update, and yields the events that stream it."""
 
     @abstractmethod
     def event(self, document: Document) -> str:
-        """An event as it is sent."""
+        """Formats a document as a server-sent event."""
 
     @abstractmethod
     def ending(self, error: ApiError | None) -> str:
-        """The end of the stream."""
+        """Returns the stream's last events, which report `error` if there is one."""
 
     @abstractmethod
     def whole(self) -> Document: ...
@@ -84,7 +84,7 @@ class Reply(ABC):
         return {"timings": self.timings()} | ({"warnings": [warning]} if warning else {})
 
     def timings(self) -> Document:
-        """By the device's clock, but for the wait in the queue. A figure that can't be known is None."""
+        """Returns times and speeds, by the device's clock except for `queued_s`. A figure that is unknown is None."""
         usages = self._usages()
         timed = [(each, each.first_token_s) for each in usages if each.first_token_s]
         prefilled = sum(each.prompt_tokens - each.reused_tokens for each, _ in timed)
@@ -113,7 +113,7 @@ class Reply(ABC):
 
 
 class Completion(Reply):
-    """Of a chat or of a text. With `counted`, a stream ends with the usage."""
+    """A reply to /v1/chat/completions or /v1/completions. With `counted`, a stream ends with the usage."""
 
     def __init__(
         self, engine: ChatEngine, model: str, ticket: Ticket, per_prompt: int, is_chat: bool, counted: bool

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 class ApiError(Exception):
-    """`param` is the parameter of the request that is at fault."""
+    """A failure with its HTTP status. `param` is the parameter of the request that is at fault."""
 
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message.encode(errors="backslashreplace").decode())

@@ -20,9 +20,11 @@ def is_loopback(host: str) -> bool:
 
 
 class Guard:
-    """A web page can make a browser send requests to this computer. Those carry its origin, or its own host's name.
+    """Middleware that refuses requests from web pages, and requests without the API key if one is set.
 
-    A server that listens beyond loopback is reached under names that it can't know, so it has a key instead.
+    A web page can make a browser send requests to this computer. Such a request has an Origin header, or the page's own
+    name in Host. A server that listens beyond loopback can't know its names, so it needs a key in place of the Host
+    check.
     """
 
     def __init__(self, app: ASGIApp, key: str | None, loopback: bool) -> None:

@@ -24,20 +24,20 @@ from mobilize.server.bodies import (
 from mobilize.server.errors import ApiError
 
 THOUGHT_TOKENS = {"minimal": 128, "low": 512, "medium": 2048}  # by `reasoning_effort`. The others have no limit.
-_CALL: Any = {"id": True, "type": True, "function": {"name", "arguments"}}  # what a template gets of one
+_CALL: Any = {"id": True, "type": True, "function": {"name", "arguments"}}  # the fields of a call that a template gets
 
 
 @dataclass(frozen=True)
 class Question:
-    """One of a request's choices."""
+    """All that is needed to generate one choice of a request. A request with `n` choices has `n` for each prompt."""
 
     messages: Sequence[Message]
     opening: dict[str, Any]  # the keywords of `ChatEngine.chat`
-    sending: dict[str, Any]  # those of `Chat.send`
+    sending: dict[str, Any]  # the keywords of `Chat.send`
     tools: Sequence[Message] = field(default_factory=list)
     forced: Sequence[Message] = field(default_factory=list)  # the tools of which one must be called
-    one_call: bool = False
-    echo: str = ""
+    one_call: bool = False  # only the reply's first call is kept
+    echo: str = ""  # text to send before the reply: a completion's prompt, if `echo` is set
     warning: str = ""
 
 
@@ -74,6 +74,7 @@ def _sampling(body: Choices) -> dict[str, Any]:
 
 
 def _limits(body: Choices) -> dict[str, Any]:
+    """Returns the keywords of `Chat.send` that every kind of completion has."""
     form = body.response_format
     schema = form.json_schema.schema_ if form.json_schema else {"type": "object"} if form.type != "text" else None
     penalties = ("repetition_penalty", "presence_penalty", "frequency_penalty")
@@ -81,14 +82,14 @@ def _limits(body: Choices) -> dict[str, Any]:
 
 
 def _choices(question: Question, body: Choices) -> Iterator[Question]:
-    """A seed is hashed, because the runtime's has 31 bits, and each choice needs its own."""
+    """Yields a question `n` times. Any seed is hashed with the index, to give each its own in the runtime's 31 bits."""
     for index in range(body.n):
         seed = int.from_bytes(hashlib.sha256(f"{body.seed} {index}".encode()).digest()[:4]) >> 1
         yield replace(question, opening=question.opening | {"seed": None if body.seed is None else seed})
 
 
 def _thinking(body: ChatBody, bundle: Bundle) -> tuple[bool | None, int | None]:
-    """The switch, and the most tokens of thought."""
+    """Reads the thinking switch and the budget from the three parameters that can set them. Refuses a conflict."""
     effort = body.reasoning_effort
     metadata = bundle.metadata
     wishes = {
@@ -131,8 +132,8 @@ def _forced_tools(body: ChatBody, tools: Sequence[Message], bundle: Bundle) -> l
 
 
 def _messages(body: ChatBody) -> Iterator[Message]:
-    """Templates show no ids, so results are put in the order of their calls."""
-    calls: list[ToolCall] = []  # the latest
+    """Yields a request's messages in the form that a chat takes."""
+    calls: list[ToolCall] = []  # of the latest message, which the next results must answer
     speakers = Counter(role for role, _ in {(each.role, each.name) for each in body.messages if each.name})
     for is_result, run in groupby(body.messages, lambda message: message.role == "tool"):
         if is_result:
@@ -150,13 +151,13 @@ def _messages(body: ChatBody) -> Iterator[Message]:
 
 
 def _content(texts: Sequence[str], lead: str = "") -> str | list[Message]:
-    """Several parts stay apart, for the chat to join as the model's template does."""
+    """Returns a message's content, with `lead` in front. Parts stay apart, to be joined as the template joins them."""
     first, *rest = texts or [""]
     return [{"type": "text", "text": text} for text in (lead + first, *rest)] if rest else lead + first
 
 
 def _results(results: list[ToolResult], calls: list[ToolCall]) -> Iterator[Message]:
-    """Results that have no ids are taken to be in order."""
+    """Yields tool results in the order of their calls, since templates show no ids. Without ids, the order stays."""
     asked, ids = [call.id for call in calls], [result.tool_call_id for result in results]
     if (any(ids) and sorted(ids) != sorted(asked)) or (calls and len(results) != len(calls)):
         message = f"Each tool call needs one result. The calls are {asked!r:.200}, and the results {ids!r:.200}."

@@ -9,7 +9,7 @@ MAX_CHARACTERS = 16_000_000
 
 
 class RecentItems:
-    """They are only in memory, and the one that was used longest ago goes first."""
+    """Keeps items in memory by id, up to MAX_CHARACTERS. The least recently used item is dropped first."""
 
     def __init__(self) -> None:
         self._items: dict[str, str] = {}

@@ -30,9 +30,9 @@ class ResponseReply(Reply):
         self._recent = recent if body.store else None
         self._settings = body.model_dump(include=_ECHOED)
         self._settings |= body.model_dump(include={"text", "tools", "tool_choice"}, by_alias=True, exclude_unset=True)
-        self._items: list[Document] = []  # those that are finished
+        self._items: list[Document] = []  # the finished items
         self._open: Document | None = None  # the thought or the text that is being written
-        self._pieces: list[Chunk] = []  # of that one
+        self._pieces: list[Chunk] = []  # the chunks of the open item
         self._sent = 0
 
     def add(self, update: Update) -> Iterator[Document]:
@@ -91,6 +91,7 @@ class ResponseReply(Reply):
         yield from self._finish(item | {"arguments": arguments, "status": "completed"})
 
     def _piece(self, chunk: Chunk) -> Iterator[Document]:
+        """Streams a chunk of a thought or a text, and first opens an item for it if none is open."""
         self._pieces.append(chunk)
         if self._open is None:
             thought = {"type": "reasoning", "id": new_id("rs_"), "summary": []}
@@ -119,6 +120,7 @@ class ResponseReply(Reply):
         return {"type": f"response.output_item.{stage}", "output_index": len(self._items), "item": item}
 
     def _place(self) -> Document:
+        """Returns the fields by which an event names the open item."""
         assert self._open
         return {"item_id": self._open["id"], "output_index": len(self._items), "content_index": 0}
 

@@ -62,7 +62,7 @@ _ITEM: TypeAdapter[Item] = TypeAdapter(Item)
 
 
 def _items(value: Any) -> Any:
-    """A text is one message of the user's, and a message needs no `type`."""
+    """Turns `input` into a list of typed items. A string is one user's message, and `type` defaults to `message`."""
     items = [{"role": "user", "content": value}] if isinstance(value, str) else value
     if not isinstance(items, list):
         return items
@@ -110,7 +110,7 @@ class Reasoning(Part):
 
 class ResponseBody(Body):
     IDLE = {**Body.IDLE, "background": (False,), "include": ([], ["reasoning.encrypted_content"])}  # noqa: RUF012
-    INERT = (*(key for key in Body.INERT if key != "store"), "max_tool_calls")  # which counts only OpenAI's own tools
+    INERT = (*(key for key in Body.INERT if key != "store"), "max_tool_calls")  # that limits only OpenAI's own tools
 
     input: Annotated[list[Item], Field(min_length=1, max_length=MAX_MESSAGES - 1), BeforeValidator(_items)]
     instructions: str | None = None
@@ -141,7 +141,7 @@ class ResponseBody(Body):
         )
 
     def _messages(self, recent: RecentItems) -> list[dict[str, Any]]:
-        """One reply of the model's is several items: its thought, its text and its calls."""
+        """Turns the items into chat messages. A reply's thought, text and calls are several items, and one message."""
         messages: list[dict[str, Any]] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         for given in self.input:
             item = _ITEM.validate_python(recent.find(given.id)) if isinstance(given, Reference) else given

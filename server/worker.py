@@ -25,7 +25,7 @@ class Ticket:
         self._updates = asyncio.Queue[Update | Exception | None]()
 
     def put(self, update: Update | Exception | None) -> None:
-        """From any thread. None is the end."""
+        """Passes an update or an error to the event loop, from any thread. None ends the request."""
         with suppress(RuntimeError):  # the server has stopped
             self._loop.call_soon_threadsafe(self._updates.put_nowait, update)
 
@@ -36,7 +36,7 @@ class Ticket:
 
 
 class Worker:
-    """Answers in the order of arrival, while it is entered. `limit` requests may wait behind the one that runs."""
+    """Answers requests in order on its own thread, inside a `with` block. `limit` may wait behind the one that runs."""
 
     def __init__(self, engine: ChatEngine, limit: int) -> None:
         self.engine, self._limit = engine, limit
@@ -47,7 +47,7 @@ class Worker:
         self._thread = threading.Thread(target=self._work, name="mobilize-model", daemon=True)
 
     def __enter__(self) -> "Worker":
-        self.engine.template.shows_tools  # noqa: B018  found out now, since only the worker's thread may use the engine
+        self.engine.template.shows_tools  # noqa: B018  cached now; later, only the worker's thread may use the engine
         self._thread.start()
         return self
 
@@ -91,7 +91,7 @@ class Worker:
             except Exception as error:
                 ending = ApiError.of(error)
             with self._changed:
-                self._running = None  # before the client hears of it, and sends its next request
+                self._running = None  # before the client hears that its reply has ended, and sends another request
             ticket.put(ending)
 
     def _take(self) -> Ticket | None:

@@ -17,7 +17,7 @@ from mobilize.errors import BadInputError
 from mobilize.progress import Progress
 
 # Play takes 1.5 GB in a pack, and 4 GB in all that one phone installs. It counts compressed bytes, by a method that it
-# doesn't publish. These count the plain bytes, and leave room for a pack's other files and for the app.
+# doesn't publish. These limits count plain bytes, and leave room for a pack's other files and for the app.
 MAX_PART_BYTES = 1_490_000_000
 MAX_BUNDLE_BYTES = 3_950_000_000
 
@@ -46,7 +46,7 @@ CONFIG = {
 
 
 def parts(size: int) -> dict[str, range]:
-    """The name of each pack, and its bytes of the bundle. They are as few as can be, and of one size."""
+    """Cuts a bundle into the fewest packs of equal size. Returns each pack's name and its range of bytes."""
     count = -(-size // MAX_PART_BYTES)
     return {f"model_{n + 1}": range(size * n // count, size * (n + 1) // count) for n in range(count)}
 
@@ -71,7 +71,7 @@ def require_fit(bundle: Bundle) -> None:
 
 
 def estimate_sizes(bundle: Bundle) -> dict[str, float]:
-    """What the same model would take as int8 and as int4, which keeps the embedding and the head in int8."""
+    """Estimates the bundle's size as int8, and as int4 with the embedding and the head kept in int8."""
     matrices = [constant for constant in constants(bundle) if len(constant.shape) == 2]
     if not matrices:
         return {"int8": bundle.size, "int4": bundle.size}
@@ -84,7 +84,7 @@ def estimate_sizes(bundle: Bundle) -> dict[str, float]:
 
 
 def assemble(app: App, tools: Toolchain, runtimes: Mapping[str, Path], work: Path, progress: Progress) -> Path:
-    """Like `apk.assemble`. The result only lacks its signature."""
+    """Builds the unsigned app bundle in the empty folder `work`, as `apk.assemble` builds an APK."""
     size = app.bundle.stat().st_size
     packs = parts(size)
     resources = apk.compile_sources(app, [f"{pack}.litertlm" for pack in packs], tools, work, progress)

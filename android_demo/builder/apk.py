@@ -42,7 +42,7 @@ class App:
     version_code: int = 1
     bot: Bot = field(default_factory=Bot)
     benchmark: bool = False  # never in a build for users, because any app on the phone could start that mode
-    # Of the bundle. The app needs them if it holds it.
+    # The bundle's hash and its weight cache's size, which an app that holds the bundle needs to set it up.
     sha256: str = ""
     cache_bytes: int = 0
 
@@ -79,7 +79,7 @@ def _is_plain(text: str) -> bool:
 
 
 def assemble(app: App, tools: Toolchain, runtimes: Mapping[str, Path], work: Path, progress: Progress) -> Path:
-    """`work` is an empty folder. The tools run in it and are given relative paths, which are short and ASCII."""
+    """Builds the unsigned APK in the empty folder `work`. The tools run there, so their paths are short and ASCII."""
     linked = compile_sources(app, [EMBEDDED] * app.embed, tools, work, progress)
     # Stored, not compressed: Android maps the libraries straight from the APK, and weights don't shrink.
     files = {"classes.dex": work / "classes.dex"} | ({f"assets/{EMBEDDED}": app.bundle} if app.embed else {})
@@ -146,7 +146,7 @@ def _write_values(app: App, assets: Sequence[str], work: Path) -> None:
 
 
 def _link_resources(app: App, tools: Toolchain, work: Path) -> None:
-    manifest = ElementTree.parse(work / "AndroidManifest.xml")  # Gradle refuses these two in the source
+    manifest = ElementTree.parse(work / "AndroidManifest.xml")  # Gradle would refuse these two attributes there
     manifest.getroot().set("package", app.package)
     for application in manifest.iter("application"):
         application.set("{http://schemas.android.com/apk/res/android}extractNativeLibs", "false")

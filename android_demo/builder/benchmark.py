@@ -17,7 +17,7 @@ from mobilize.progress import SILENT, Progress
 
 
 def benchmark_apk(abi: str, progress: Progress = SILENT) -> Path:
-    """Build it, or find it in the cache. Give this function to `bench` or `farm` as `in_app`."""
+    """Builds the benchmark's APK, or finds it in the cache. Give this function to `bench` or `farm` as `in_app`."""
     app = apk.App("Mobilize Benchmark", PACKAGE, (abi,), Path(apk.EMBEDDED), embed=False, benchmark=True)
     folder = cache_dir("android")
     runtimes = {abi: android_library(abi, progress)}

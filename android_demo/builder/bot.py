@@ -24,7 +24,7 @@ class Bot:
 
     @classmethod
     def read(cls, system: str | None, tools: str | None, greedy: bool = False, penalty: float | None = None) -> Self:
-        """The system message may have come from a file, with its byte order mark and its line endings."""
+        """Checks a bot's options. A system message may come from a file, so its BOM and line endings are cleaned."""
         if (chosen := TOOLS[0] if tools is None else tools.strip().lower()) not in TOOLS:
             raise BadInputError(f"The app has no tool {tools!r:.80}. Give --tools {' or '.join(TOOLS)}.")
         if system is not None:
@@ -36,7 +36,7 @@ class Bot:
 
 
 def require_system_is_seen(system: str, bundle: Bundle, progress: Progress) -> None:
-    """Load the bundle here, and check that its template has a place for the message, and its context room."""
+    """Loads the bundle on this computer, and checks that the system message fits its template and its context."""
     cap = bundle.context or DEFAULT_CONTEXT
     if "cpu" not in bundle.backends or not bundle.path.name.endswith(".litertlm"):
         progress.note(f"This computer can't load {bundle.path}, so the system message was not tried.")

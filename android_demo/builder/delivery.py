@@ -120,7 +120,7 @@ def build_app(
 
 
 def _cache_bytes(bundle: Bundle) -> int:
-    """The app may use any of the bundle's backends."""
+    """Returns the largest weight cache of the bundle's backends, since the app may use any of them."""
     return max(cache_bytes(bundle, backend) for backend in bundle.backends if backend in BACKENDS)
 
 
@@ -213,7 +213,7 @@ def _build(app: App, bundle: Bundle, key: signing.Key | None, out: Path, progres
 def _signed(
     app: App, tools: Toolchain, runtimes: Mapping[str, Path], key: signing.Key, work: Path, progress: Progress
 ) -> tuple[Path, str]:
-    """The app's file, and the SHA-256 of the certificate that it is signed with."""
+    """Builds and signs the app. Returns its file, and the SHA-256 of the certificate."""
     if not app.aab:
         file = apk.assemble(app, tools, runtimes, work, progress)
         with progress.task("sign"):

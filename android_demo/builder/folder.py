@@ -16,9 +16,9 @@ MAX_MANIFEST_BYTES = 16 << 20
 
 
 def require_replaceable(folder: Path, names: Mapping[str, str | None]) -> set[str]:
-    """Refuse a folder in which writing these files would overwrite one of the user's. `names` has any known SHA-256.
+    """Refuses a folder in which writing the files in `names` would overwrite a file of the user's.
 
-    Returns the names that are there already, with the right content.
+    `names` maps each file to its SHA-256, if that is known. Returns the names that are there with that content.
     """
     blocker = next(path for path in (folder, *folder.absolute().parents) if path.exists() or path.is_symlink())
     if not blocker.is_dir():

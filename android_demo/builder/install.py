@@ -11,7 +11,7 @@ from mobilize.progress import Progress
 def install(
     phone: Phone, app: App, apk: Path, apk_sha256: str, bundle_sha256: str, cache_bytes: int, progress: Progress
 ) -> str | None:
-    """Returns the bundle's path on the phone, unless it is inside the APK."""
+    """Installs and starts the app. Returns the bundle's path on the phone, or None if the bundle is inside the APK."""
     link = phone.transport
     size = app.bundle.stat().st_size
     # Android copies the APK, the app copies an embedded bundle out of it, and the first load writes a weight cache.

@@ -1,4 +1,4 @@
-"""Builds the app's JNI libraries. setup.py runs this file, so of mobilize it may import only the builder."""
+"""Builds the app's JNI libraries. setup.py runs this file, so it may import only mobilize's runner/build.py."""
 
 import re
 from pathlib import Path
@@ -32,7 +32,7 @@ def benchmark_library(abi: str) -> Path:
 
 
 def _build_benchmark(zig: Compiler) -> Path:
-    """The runner without its entry point. Symbols have no version, so the tests' C library can stand in."""
+    """Builds the runner as a library, without `main`. Symbols have no version, so the tests' C library can stand in."""
     runner = sorted(source for source in SOURCE.glob("*.c") if source.name not in ("main.c", "windows.c"))
     stubs = zig.bionic_stubs(SOURCE / "bionic.h", BENCHMARK_SOURCE)
     flags = [*FLAGS, "-DRUNNER_IN_APP", "-fvisibility=hidden"]

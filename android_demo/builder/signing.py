@@ -50,7 +50,7 @@ def own_key(store: Path, alias: str | None, password: str | None) -> Key:
 
 
 def debug_key(tools: Toolchain) -> Key:
-    """The one that Android Studio uses, made if there is none. A phone takes an update only from the same key."""
+    """Returns Android Studio's debug key, made if there is none. A phone takes an update only from the same key."""
     store = Path(os.environ.get("ANDROID_USER_HOME") or Path.home() / ".android", "debug.keystore").absolute()
     with FileLock(cache_dir("locks") / "debug.keystore"):
         if not store.exists():
@@ -102,7 +102,7 @@ def sign_aab(tools: Toolchain, key: Key, aab: Path, certificate: Certificate) ->
 
 
 def find_certificate(tools: Toolchain, key: Key) -> Certificate:
-    """jarsigner needs the key's alias, even if the keystore has only one."""
+    """Finds the key's alias and its certificate's hash. jarsigner needs the alias even if there is only one key."""
     options: list[str | Path] = ["-keystore", key.store, *(["-alias", key.alias] if key.alias else [])]
     options += ["-storepass:env", STORE_PASSWORD]
     try:

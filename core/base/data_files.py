@@ -19,7 +19,7 @@ Row = TypeVar("Row", bound=BaseModel)
 
 
 class Entry(BaseModel):
-    """An object in a data set. Keys may be in any case, and others may stand beside them, but no misspelled one."""
+    """An object in a data set. Keys may be in any case. Unknown keys are allowed, unless they look misspelled."""
 
     @model_validator(mode="before")
     @classmethod
@@ -60,7 +60,7 @@ def read_rows(path: Path, schema: type[Row]) -> Iterator[tuple[int, Row]]:
 
 
 def parse_json(text: str | bytes, where: str, kind: str = "JSON", advice: str = "Fix it.") -> Any:
-    """JSON that has no key twice, and that nests no deeper than the limit."""
+    """Parses JSON, and refuses a key with two values or nesting beyond MAX_DEPTH. `where` names the text in errors."""
     too_deep = BadInputError(f"{where} nests more than {MAX_DEPTH} levels deep, which is the limit. Flatten it.")
     try:
         value = json.loads(text, object_pairs_hook=_without_repeats)
@@ -84,7 +84,7 @@ def lower_keys(value: Any) -> Any:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Of two values for one key, JSON's parser would keep the last."""
+    """Makes a dict, and refuses two different values for one key, of which JSON's parser would keep the last."""
     table: dict[str, Any] = {}
     for key, item in pairs:
         if table.get(key) not in (None, item) and item is not None:

@@ -41,7 +41,7 @@ def cache_dir(name: str) -> Path:
 
 
 def read_text(path: Path, max_bytes: int, kind: str) -> str:
-    """UTF-8, with or without a byte order mark. Every kind of line ending becomes a newline."""
+    """Reads a UTF-8 file, with or without a byte order mark. Every kind of line ending becomes a newline."""
     try:
         with path.open("rb") as file:  # a pipe has no size
             too_large = path.stat().st_size > max_bytes or len(content := file.read(max_bytes + 1)) > max_bytes
@@ -55,7 +55,7 @@ def read_text(path: Path, max_bytes: int, kind: str) -> str:
 
 
 def read_blocks(path: Path, start: int, end: int) -> Iterator[memoryview]:
-    """A part of a file, up to `end` or the file's own. Each block is valid until the next is read."""
+    """Yields a file's bytes from `start` to `end`, or to its end. Each block is valid only until the next is read."""
     buffer = memoryview(bytearray(BLOCK_BYTES))
     with path.open("rb", buffering=0) as file:
         file.seek(start)

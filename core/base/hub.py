@@ -86,7 +86,7 @@ def _file_bar(advance: Advance) -> type:
 
 
 def open_snapshot(name: str, revision: str | None, main_files: Sequence[str], progress: Progress) -> Snapshot:
-    """When the hub is out of reach, the cached snapshot is used if it holds one of `main_files`."""
+    """Lists a repository's files. If the hub is out of reach, uses a cached snapshot that has one of `main_files`."""
     with _errors(name, revision), disable_progress_bars():
         try:
             snapshot = _list(name, revision)
@@ -117,9 +117,10 @@ def _note_old_copy(name: str, revision: str | None, commit: str, error: Exceptio
 def fetch_model(
     name: str, revision: str | None, file: str | None, endings: Sequence[str], progress: Progress
 ) -> tuple[str, Path]:
-    """A file of a repository, or its only one with the first of `endings` that it has. Returns its name and its path.
+    """Downloads a model's file and any .sha256 file beside it. Returns the file's name and its path.
 
-    Its .sha256 file comes too. When the hub is out of reach, what the cache holds is used.
+    Without `file`, it takes the repository's only file of the first kind in `endings` that is there. When the hub is
+    out of reach, the cached copy is used.
     """
     with _errors(name, revision, "file", "give the path of a file that exists"), disable_progress_bars():
         try:
@@ -144,7 +145,7 @@ def fetch_model(
 
 
 def _cached_files(name: str, revision: str | None) -> tuple[Path, list[str]]:
-    """Finds the folder of a repository's snapshot in the hub's cache, and its files. There are none if it has none."""
+    """Finds the folder of a repository's snapshot in the hub's cache, and its files. With no snapshot, lists none."""
     try:
         folder = Path(str(hub.snapshot_download(name, revision=revision, local_files_only=True, allow_patterns=[])))
     except (hub_errors.LocalEntryNotFoundError, hub_errors.HFValidationError):
@@ -194,7 +195,7 @@ def has_file(name: str, config: str, revision: str | None) -> bool:
 
 
 def small_file(name: str, file: str, revision: str | None) -> Path:
-    """Once the file is cached, the hub isn't asked again."""
+    """Returns the path of one file of a repository. Once the file is cached, the hub isn't asked again."""
     with _errors(name, revision), disable_progress_bars():
         return _cached(name, file, revision) or Path(hub.hf_hub_download(name, file, revision=revision))
 
@@ -211,7 +212,7 @@ def _errors(
     local: str = "folder",
     instead: str = "export from a folder that holds the checkpoint",
 ) -> Iterator[None]:
-    """`local` is what the name could also have meant, and `instead` is how to do without the hub."""
+    """Rewords the hub's errors. `local` is what else the name could mean, and `instead` is a way without the hub."""
     token = "set HF_TOKEN to a token that may read it"
     try:
         yield

@@ -106,7 +106,7 @@ def rewritten(schema: Any, change: Callable[[dict[str, Any]], Any]) -> Any:
 
 
 def pattern_of(node: Mapping[str, Any]) -> str | None:
-    """What a string has to match. zod gives both a format and a pattern, and then the pattern is the exact one."""
+    """Returns the pattern that a string must match. zod gives a `format` and a more exact `pattern`, which wins."""
     if "pattern" in node:
         return str(node["pattern"])
     return f"^{FORMATS[node['format']]}$" if node.get("format") in FORMATS else None
@@ -129,10 +129,10 @@ def checker(schema: Mapping[str, Any], formats: bool = False) -> Callable[[Any],
         ):
             yield ValidationError(f"{value} is not a multiple of {step}")
 
-    # jsonschema's own use `re`, which lacks some syntax and can take hours, and take 19.99 for no multiple of 0.01.
+    # jsonschema's own checks use `re`, which lacks some syntax and can take hours, and find 19.99 no multiple of 0.01.
     keywords = {"pattern": pattern, "format": pattern, "multipleOf": multiple_of}
     keywords |= {"patternProperties": _patterned, "additionalProperties": _additional}
-    rewritten(schema, lambda node: [*map(pieces_of, _patterns_in(node))])  # refuses one that can't be used
+    rewritten(schema, lambda node: [*map(pieces_of, _patterns_in(node))])  # refuses a pattern that can't be used
     without_draft = {key: value for key, value in schema.items() if key != "$schema"}  # or `$ref: #` would switch back
     validator = validators.extend(_validator(schema), keywords)(without_draft, registry=Registry())
 
@@ -169,7 +169,7 @@ def _additional(validator: Any, schema: Any, value: Any, node: Mapping[str, Any]
 
 
 def _validator(schema: Mapping[str, Any]) -> Any:
-    """A schema that names no draft follows the latest, unless it writes a tuple in the earlier way."""
+    """Returns the validator of a schema's draft. The default is the latest, or 2019-09 if an `items` is a list."""
     from jsonschema import Draft201909Validator, Draft202012Validator, validators
 
     items: list[Any] = []

@@ -88,7 +88,7 @@ def owned(kind: str, function: str, *arguments: Any) -> Iterator[Handle]:
 
 @contextmanager
 def configured(kind: str, *arguments: Any, **values: Any) -> Iterator[Handle]:
-    """A new object, with a setter called for each value that isn't None. A tuple is several arguments."""
+    """Creates an object for the block, and calls a setter for each value but None. A tuple is several arguments."""
     with owned(kind, f"{kind}_create", *arguments) as handle:
         for name, value in values.items():
             if value is not None:

@@ -1,7 +1,7 @@
 """Writing where something may be already, and losing none of it.
 
-A file's content tells whether mobilize wrote it, wherever it has been copied since. Such a file, edited or not, is kept
-in a dated folder under `earlier/` when a new one takes its name. Any other file stays where it is.
+A *sign* is a test of a file's content that tells whether mobilize wrote it, wherever it was copied since. Such a file,
+edited or not, is kept in a dated folder under `earlier/` when a new one takes its name. Any other file stays in place.
 """
 
 import filecmp
@@ -24,7 +24,7 @@ HEAD_BYTES = 4096
 # CI tools collect `**/junit.xml`, and would take an earlier verdict for this run's.
 KEPT_AS = {"junit.xml": "junit.xml.old"}
 
-Sign = Callable[[Path], bool]  # whether a file is of the kind that mobilize writes under its name
+Sign = Callable[[Path], bool]
 
 
 def begins_with(pattern: bytes) -> Sign:
@@ -38,7 +38,7 @@ def begins_with(pattern: bytes) -> Sign:
 
 
 def is_plain_file(path: Path) -> bool:
-    """mobilize writes no links, so one is always the user's."""
+    """Whether a path is a file and not a link. mobilize writes no links, so a link is always the user's."""
     return path.is_file() and not path.is_symlink()
 
 
@@ -49,7 +49,7 @@ def is_own(path: Path, sign: Sign) -> bool:
 
 
 def _may_write(path: Path, sign: Sign) -> bool:
-    """An empty file, as `mktemp` or a shell's `>` makes it, holds nothing to lose."""
+    """Whether a path is free, mobilize's own, or an empty file such as `mktemp` or a shell's `>` makes."""
     return not os.path.lexists(path) or is_own(path, sign) or (is_plain_file(path) and not path.stat().st_size)
 
 
@@ -104,7 +104,7 @@ def keeping(folder: Path, files: Collection[Path], progress: Progress) -> Iterat
 
 @contextmanager
 def superseding(path: Path, sign: Sign, progress: Progress) -> Iterator[Path]:
-    """As `replacing`, for one file that a user has named. What was there is kept."""
+    """Yields a temporary path to write, as `replacing` does, and keeps the file that was there under `earlier/`."""
     path = free_name(path, sign, progress)
     with keeping(path.parent, [path] * is_own(path, sign), progress), replacing(path) as partial:
         yield partial

@@ -45,12 +45,15 @@ Kind = Literal["flags", "look", "reference", "open", "close", "either", "repeat"
 class Piece(NamedTuple):
     kind: Kind
     text: str
-    flags: str  # the letters of those that apply to it
+    flags: str  # the letters of the flags that apply to this piece
     members: Ranges = ()  # of a set, which may be one character
 
 
 def pieces_of(pattern: str) -> list[Piece]:
-    """`\\d`, `\\w`, `\\s` and ignoring case cover only ASCII, as in JSON Schema, unless the pattern has a `\\p`."""
+    """Splits a pattern into pieces, and refuses one that is invalid or too large.
+
+    As in JSON Schema, `\\d`, `\\w`, `\\s` and ignoring case cover only ASCII, unless the pattern has a `\\p`.
+    """
     if len(pattern) > MAX_CHARACTERS:
         raise BadInputError(f"A regular expression may have at most {MAX_CHARACTERS:,} characters.")
     try:
@@ -69,7 +72,7 @@ def unusable(pattern: str, why: str) -> BadInputError:
 
 
 def matches(pattern: str, text: str, whole: bool = False) -> bool:
-    """Backtracking takes long only on a text that nearly matches, so one that runs out of time counts as no match."""
+    """Whether a text matches. A timeout counts as no match, since backtracking is slow only on a near miss."""
     search = _compiled(pattern).fullmatch if whole else _compiled(pattern).search
     try:
         return search(text, timeout=MAX_SECONDS, concurrent=True) is not None
@@ -79,11 +82,12 @@ def matches(pattern: str, text: str, whole: bool = False) -> bool:
 
 @functools.lru_cache(64)
 def _compiled(pattern: str) -> Any:
-    """Each set is written out, so that it allows the very characters that it does in a grammar."""
+    """Compiles a pattern with each set written out, so that it allows exactly the characters that a grammar does."""
     return regex.compile("(?a)" + "".join(map(_in_python, pieces_of(pattern))), cache_pattern=False)
 
 
 def _written_out(pieces: Iterable[Piece]) -> int:
+    """Counts the pieces that a pattern has once each repeat is written out to its minimum, as `regex` does."""
     groups = [[0]]  # for each open group, the length of each of its parts
     for piece in pieces:
         if piece.kind in ("open", "look"):

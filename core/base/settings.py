@@ -16,7 +16,7 @@ from mobilize.errors import BadInputError
 class Flag:
     help: str
     metavar: str | None  # stands for the value in --help. None is a switch, which takes no value.
-    names: tuple[str, ...]  # where they aren't the key with dashes. ARGUMENT makes it positional.
+    names: tuple[str, ...]  # the flag's names, if not the key with dashes. ARGUMENT makes it positional.
 
 
 ARGUMENT = "argument"
@@ -36,7 +36,7 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
 
     @classmethod
     def read(cls, given: Mapping[str, Any], config: str | Path | None = None) -> Self:
-        """Values that are given (not None) win over those of the config file. The two are validated together."""
+        """Validates the config file's values together with the `given` ones, which win unless they are None."""
         flags = {key: value for key, value in given.items() if value is not None}
         values = cls._read_file(Path(config)) if config else {}
         values = {key: value for key, value in values.items() if key not in {*flags, *cls.overridden(flags)}}
@@ -53,7 +53,7 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
 
     @classmethod
     def _read_file(cls, config: Path) -> dict[str, Any]:
-        """Paths start at the file's own folder."""
+        """Reads a config file. Its relative paths start at the file's own folder."""
         values = load_toml(config)
         paths = [key for key, field in cls.model_fields.items() if field.annotation == Path | None]
         for key in (key for key in (*paths, *cls.NAME_OR_PATH) if isinstance(values.get(key), str)):

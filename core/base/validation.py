@@ -17,7 +17,7 @@ AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(valu
 
 
 def parse_size(value: Any) -> int:
-    """A validator for bytes. pydantic alone would take `3` as three bytes, and drop the fraction of `3,5 GB`."""
+    """Reads a size in bytes. pydantic alone would take `3` as three bytes, and drop the fraction of `3,5 GB`."""
     text = " ".join(str(value).split())
     written_well = re.fullmatch(r"\d{1,15}(\.\d{1,15})? ?([kmgt](i?b)?|b)?", text, re.ASCII | re.IGNORECASE)
     if not written_well or (size := int(TypeAdapter(ByteSize).validate_python(text))) < MIN_SIZE:
@@ -56,7 +56,7 @@ def explain(error: ValidationError, schema: type[BaseModel], source: str) -> str
 
 
 def _hint(place: tuple[int | str, ...], schema: type[BaseModel]) -> str:
-    """The key of its own table that an unknown one resembles, or the table that it belongs in."""
+    """Advises on an unknown key: a similar key in the same table, or the table that the key belongs in."""
     tables = dict(_tables(schema))
     key = str(place[-1])
     own = tables.get(tuple(part for part in place[:-1] if isinstance(part, str)), ())

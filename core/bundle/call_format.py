@@ -1,4 +1,4 @@
-"""How a model writes a tool call, as data. `call_reader.py` reads any such format, and docs/formats.md lists the keys.
+"""How a model writes a tool call, as data. chat/calls/ reads any such format, and docs/formats.md lists the keys.
 
 A reply holds *blocks*: the marker `start`, one or more calls, and the marker `end`. The calls may stand in a list. A
 format with nothing to mark where a call begins has one block, which is the whole reply.
@@ -18,7 +18,7 @@ class Layout(BaseModel, frozen=True):
     after_name: str = ""
     before_key: str = ""
     after_key: str = ""
-    # With this text, a value is plain text up to it. Without, values are JSON's or Python's, with commas between.
+    # If this is set, a value is plain text up to it. If not, values are JSON's or Python's, with commas between.
     after_value: str = ""
     after_arguments: str = ""
     quote: str = ""  # stands on both sides of a string that has no escapes
@@ -67,7 +67,7 @@ class CallFormat(BaseModel, frozen=True):
     @model_validator(mode="before")
     @classmethod
     def _with_layout(cls, fields: Any) -> Any:
-        """The manifests of mobilize 0.2.0 name the syntax alone."""
+        """Fills in a missing layout from the syntax's name. The manifests of mobilize 0.2.0 have only that name."""
         known = isinstance(fields, dict) and fields.get("syntax") in LAYOUTS
         return {"layout": LAYOUTS[fields["syntax"]], **fields} if known else fields
 
@@ -93,7 +93,7 @@ class CallFormat(BaseModel, frozen=True):
 
 
 def fence_of(model_type: Any) -> str:
-    """The text after which the runtime holds a reply back, until a call has ended. Empty if there is none."""
+    """Returns the *fence*: the marker from which the runtime holds a reply back until a call ends. It may be empty."""
     if (kind := model_type.WhichOneof("model_type")) not in _PARSERS:
         return ""
     return str(getattr(getattr(model_type, kind), "code_fence_start", "") or _PARSERS[kind][1])

@@ -11,7 +11,7 @@ from mobilize.bundle.reader import Bundle, damaged
 from mobilize.errors import BadInputError
 from mobilize.progress import SILENT, Progress
 
-# In the header of a bundle that mobilize packed. Another tool that packs it again puts the time in their place.
+# The header's author and time in a bundle that mobilize packed. Another tool that repacks it writes the real time.
 AUTHOR, NO_TIME = "mobilize", "1970-01-01T00:00:00+00:00"
 
 

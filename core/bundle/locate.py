@@ -21,13 +21,13 @@ _FILE_ENDINGS = (SUFFIX, ".gguf")
 
 class Located(NamedTuple):
     path: Path
-    name: Path  # the same for a file. On the hub it is ORG/REPO/FILE, which doesn't change with each commit.
+    name: Path  # a local file's path, or ORG/REPO/FILE on the hub, which unlike `path` is the same for every commit
 
 
 def locate(model: str | os.PathLike[str], progress: Progress, home: Path = Path(), or_gguf: bool = False) -> Located:
     """Find a model's file, and download it if it is on the hub.
 
-    A relative path starts at `home`. Only text can name the hub.
+    A relative path starts at `home`. Only a `str` can name a model on the hub, and a `Path` never does.
     """
     path = home / os.path.expanduser(model)  # noqa: PTH111  pathlib's fails on a name such as ~draft.litertlm
     if not isinstance(model, str) or not (named := _name_on_hub(model, home)):

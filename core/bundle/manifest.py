@@ -62,11 +62,11 @@ class Manifest(BaseModel):
     kv: Precision = "f32"
     rewind: int | None = None  # the most tokens that a chat can be rewound by; None if there is no limit
     draft: str | None = None  # the kind of drafter: "lookup"
-    guesses: int = 0  # the most tokens that it guesses at a time
-    no_guess: int | None = None  # the token that it gives in place of a guess
+    guesses: int = 0  # the most tokens that the drafter guesses at a time
+    no_guess: int | None = None  # the token that the drafter gives in place of a guess
     predicted_peak_bytes: int | None = None  # for a GPU, an estimate
     engine: Literal["direct", "litert-torch"]
-    think: bool | None  # whether it thinks unless a request says otherwise; None if it has no such switch
+    think: bool | None  # whether the model thinks unless a request says otherwise; None if it has no such switch
     tool_calls: CallFormat | None = None
     leading_space: bool = False  # replies begin with a space, which transformers would strip and the runtime doesn't
     penalties: Penalties = Penalties()  # the checkpoint's. LiteRT-LM's metadata has no place for them.

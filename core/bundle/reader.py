@@ -95,7 +95,7 @@ class Bundle:
             )
 
     def capped(self, context: int | None) -> int | None:
-        """The cap to load with: the one asked for, which may not be higher than the bundle's, or else the bundle's."""
+        """Returns the cap to load with: `context`, or else the bundle's cap. Refuses one above the bundle's."""
         if context is not None and not 0 <= context < 2**31:
             raise BadInputError(f"The context is {context} tokens. Give a positive number, or None for the bundle's.")
         if context and self.context and context > self.context:
@@ -126,10 +126,11 @@ class Bundle:
     def sampler(
         self, temperature: float | None = None, top_p: float | None = None, top_k: int | None = None
     ) -> Sampler:
-        """The bundle's own, with these changes. With a top_k of 1, a temperature or a top_p would change nothing."""
+        """Returns the bundle's sampler with these changes. A temperature or a top_p of 0 makes it greedy."""
         own = self.metadata.sampler_params
         if temperature == 0 or top_p == 0:
             return Sampler(1, own.p or 1.0, own.temperature or 1.0)
+        # With a greedy bundle's top_k of 1, a temperature or a top_p would change nothing, so either raises it to 50.
         top_k = top_k or (own.k if own.k > 1 else 1 if temperature is None and top_p is None else 50)
         return Sampler(top_k, top_p or own.p or 1.0, temperature or own.temperature or 1.0)
 

@@ -1,7 +1,7 @@
 """Weight caches and calibrations in this computer's cache folder: which are in use, and which to delete.
 
-Each is one folder, called an entry. A process that uses an entry holds a claim on it, which is a locked file, so
-the claim ends when the process does. Only an entry with no claim is ever deleted.
+Each cache or calibration is one folder, an *entry*. A process that uses an entry holds a *claim* on it. A claim is a
+locked file, so it ends when the process does. Only an entry with no claim is ever deleted.
 """
 
 import os
@@ -36,7 +36,7 @@ class Entry:
 
 
 class Claim(AbstractContextManager["Claim"]):
-    """Creates an entry if need be, and keeps it from being deleted until this is closed or collected."""
+    """Creates an entry if need be, and keeps it from deletion until the claim is closed or garbage-collected."""
 
     def __init__(self, entry: Path) -> None:
         self.path = entry
@@ -117,13 +117,13 @@ def size_of(folder: Path) -> int:
     total = 0
     for parent, _, names in os.walk(folder):
         for name in names:
-            with suppress(FileNotFoundError):  # its user may be replacing it
+            with suppress(FileNotFoundError):  # the process that uses the entry may be replacing the file
                 total += Path(parent, name).lstat().st_size
     return total
 
 
 def _guard(folder: Path) -> FileLock:
-    """Held while a claim is made and while entries are deleted, so that neither happens in the middle of the other."""
+    """Returns the lock that keeps one process from claiming an entry while another is deleting entries."""
     (folder / _CLAIMS).mkdir(parents=True, exist_ok=True)
     return FileLock(folder / _CLAIMS / "lock")
 
@@ -136,7 +136,7 @@ def _entries(folder: Path) -> Iterator[Entry]:
 
 
 def _is_held(claim: Path) -> bool:
-    """Deletes the claim of a process that has ended."""
+    """Whether a running process holds a claim. The file of a claim that nobody holds is deleted."""
     try:
         FileLock(claim, timeout=0).acquire().lock.release()
     except Timeout:

@@ -1,9 +1,12 @@
 """The runtime's weight cache on this computer, which is used only when it is known to be right.
 
-At a bundle's first load, LiteRT-LM repacks its weights into files, and from then on computes from those. It writes
-them in place, with no lock and no checksum, and tells bundles apart only by name, size and date. So each cache is
-built in a folder that no other process knows, and is then sealed with its checksums. A load uses only a sealed cache
-that still has them. Nothing is ever repaired in place: a cache in doubt loses its seal, and another is built.
+At a bundle's first load, LiteRT-LM repacks the weights into files, and from then on computes from those files. It
+writes them in place, with no lock and no checksum, and tells bundles apart only by name, size and date. A damaged or
+stale cache then gives wrong answers with no error.
+
+As a workaround, each cache is built in a new entry (see folder.py) that no other process uses. After the load, the
+entry gets a *seal*: a file with the cache's checksums. Later loads use only a cache that matches its seal. Nothing is
+repaired in place: a cache in doubt loses its seal, and another is built.
 """
 
 import hashlib
@@ -31,7 +34,7 @@ from mobilize.caches.weights_size import cache_bytes
 from mobilize.errors import PlatformError
 
 SEAL, FILES = "seal.json", "files"
-PIECE_BYTES = 64 << 20  # each has a CRC-32 of its own, so that several threads can check one file
+PIECE_BYTES = 64 << 20  # each piece of a file has its own CRC-32, so that several threads can check one file
 FULL_DISK_BYTES = 64 << 10  # with less than this free after a build, a write may have failed
 
 Checksums = dict[str, list[int]]
@@ -39,8 +42,8 @@ Checksums = dict[str, list[int]]
 
 class Seal(BaseModel):
     version: Literal[1] = 1
-    bundle: str  # the path, percent-encoded, since a name may hold any bytes
-    stamp: list[int]
+    bundle: str  # the bundle's path, percent-encoded, since a name may hold any bytes
+    stamp: list[int]  # the bundle's `_stamp` when the cache was built
     files: Checksums
 
 
@@ -74,14 +77,14 @@ class WeightCache(ExitStack):
 
     @contextmanager
     def loading(self) -> Iterator[str]:
-        """Yield the folder for the runtime, which must load the bundle inside the block."""
+        """Yields a sealed cache's folder, or a new one that is sealed after the block. Load the bundle in the block."""
         with ExitStack() as building:
             with self._naming_the_folder():
                 (self.folder / ".builds").mkdir(parents=True, exist_ok=True)
-                building.enter_context(FileLock(self.folder / ".builds" / self.key[:2]))
+                building.enter_context(FileLock(self.folder / ".builds" / self.key[:2]))  # one build at a time
                 whole = self._claim_sealed()
                 if whole:
-                    building.close()
+                    building.close()  # other processes may load from a sealed cache at the same time
                     prune(self.folder, is_useless=is_useless)
                 entry = whole or self._claim_new()
             try:
@@ -97,6 +100,7 @@ class WeightCache(ExitStack):
                 raise
 
     def _claim_sealed(self) -> Path | None:
+        """Claims a cache of this bundle that matches its seal, if there is one. Unseals any that doesn't match."""
         for file in self.folder.glob(f"{self.key}-*/{SEAL}"):
             with ExitStack() as stack:
                 entry = stack.enter_context(Claim(file.parent)).path
@@ -107,6 +111,7 @@ class WeightCache(ExitStack):
         return None
 
     def _claim_new(self) -> Path:
+        """Checks the bundle for damage, makes room, and claims an empty entry for the runtime to build a cache in."""
         require_whole(self.bundle)
         needed = cache_bytes(self.bundle, self.backend)
         prune(self.folder, needed, is_useless)
@@ -134,12 +139,12 @@ class WeightCache(ExitStack):
 
 
 def variant(backend: str, context: int | None) -> str:
-    """The settings of a load that change its cache. On a GPU, each cap adds a whole second copy to the same files."""
+    """Names the settings of a load that need their own cache. On a GPU, each cap would add a copy to shared files."""
     return f"gpu{context or 0}" if backend == "gpu" else backend
 
 
 def file_label(path: Path) -> str:
-    """How the runtime tells bundles apart. If it finds no files with this name, it writes them."""
+    """Returns the name by which the runtime knows a bundle's cache files. If it finds none, it writes them."""
     status = path.stat()
     return f"{path.name}_{int(status.st_mtime)}_{status.st_size}"
 
@@ -164,7 +169,7 @@ def is_useless(entry: Path) -> bool:
 
 
 def _stamp(path: Path) -> list[int]:
-    """No ordinary program can write to a file, or put another in its place, and leave all of these the same."""
+    """Returns a file's size, times and inode. No ordinary program can change or replace a file and keep all four."""
     status = path.stat()
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
 

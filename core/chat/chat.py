@@ -1,7 +1,8 @@
-"""A loaded model's chats.
+"""Chats with a loaded model.
 
-`Chat` keeps the history. For each reply it has the whole prompt rendered, lets the prefix cache find what the model
-has not seen of it, and decides what happens at a stop, an error and the cap.
+`Chat` keeps the history. For each reply, it renders the whole prompt, has the prefix cache feed the model the part that
+is new, and streams the reply. It also handles a stop, an error and the *cap*, which is the most tokens that a chat can
+hold. prefix_cache.py defines a *seat*.
 """
 
 from __future__ import annotations
@@ -32,13 +33,13 @@ from mobilize.errors import BadInputError, CheckFailedError
 MAX_TEMPERATURE = 1e9
 MAX_THREADS = 256
 MAX_PENALTY = 2
-SEED_FOR_1 = 0x5EED5EED  # the runtime's generator starts in the same state for the seeds 0 and 1
+SEED_FOR_1 = 0x5EED5EED  # a workaround: the runtime's generator gives the same numbers for the seeds 0 and 1
 
 # The ways in which LiteRT-LM says that the context is full.
 CONTEXT_FULL = re.compile(r"Max number of tokens reached|exceeds available state entries|too long|Not enough space")
 _BAD_CONSTRAINT = "Failed to create LLGuidance constraint: "
 _TRY_AGAIN = "Ask again, or reword the prompt."
-# What it says when the model's own tokens are at fault.
+# LiteRT-LM's errors for a fault in the model's own tokens, and how to tell the user of each.
 _BAD_REPLY = {
     "Failed to commit token": "broke its constraint",
     "Failed to compute mask": "broke its constraint",
@@ -58,11 +59,11 @@ class ChatEngine(Model):
     """A loaded bundle. Close it, or use it in a `with` block."""
 
     one_chat_at_a_time = False  # if True, starting a chat closes the one before
-    device: str | None = None  # its serial, unless the model runs in this process
+    device: str | None = None  # the phone's serial; None if the model runs in this process
 
     def __init__(self, bundle: Bundle, backend: str, context: int | None) -> None:
         self.bundle, self.backend, self.context = bundle, backend, context
-        self.chats: list[Chat] = []  # those that are open
+        self.chats: list[Chat] = []  # the open chats
         self.closed = False
         self.template = Template(self)
         self.prefix_cache = PrefixCache(self, bundle.rewind)
@@ -98,7 +99,7 @@ class ChatEngine(Model):
         """Start a chat. Messages and tools are in OpenAI's form. The defaults are the bundle's, and a random seed.
 
         With `drop_oldest`, old turns make room at the cap. Without `template`, the model continues the messages' text.
-        A bundle's drafter is used for the replies that it can't change, unless `draft` is False.
+        A bundle's drafter speeds up greedy replies with no constraint, budget or penalty. `draft=False` stops that.
         """
         if self.closed:
             raise BadInputError(f"This engine has been closed. Load {self.bundle.path} again.")
@@ -144,9 +145,9 @@ class Chat(AbstractContextManager["Chat"]):
         self._engine, self._setup, self._history = engine, setup, list(history)
         self._drop_oldest, self._template = drop_oldest, template
         self._spaced = template and engine.template.spaces_replies
-        self._seat: Seat | None = None  # the conversation, while it can go on from the last reply
+        self._seat: Seat | None = None  # the runtime's conversation, while the next prompt can continue it
         self._running: Generation | None = None
-        self._seen = ""  # the last prompt, and what is known of the text after it
+        self._seen = ""  # the last prompt, and its reply too if the reply's tokens are known exactly
         self.token_count = 0  # in the model's cache after the last reply; 0 after a stop or an error
         self.usage: Usage | None = None  # of the last reply, once it has been read to its end
 
@@ -217,6 +218,7 @@ class Chat(AbstractContextManager["Chat"]):
         engine = self._engine
         cancel = cancel or threading.Event()
         plain = Decoding(think, budget, max_tokens or 0, suppressed=engine.suppressed, penalties=penalties)
+        # The prompt is rendered already, so the conversation that answers it gets a template that adds nothing.
         setup = ChatSetup(
             self._setup.sampler,
             self._setup.seed,
@@ -243,6 +245,7 @@ class Chat(AbstractContextManager["Chat"]):
         stops: Sequence[str],
         cancel: threading.Event,
     ) -> Generator[Chunk, None, None]:
+        """Runs one generation and keeps the history up to date. The last `added` of `messages` are new."""
         before = self._history
         dropped = len(self._history) + added - len(messages)
         self._history = messages
@@ -262,7 +265,7 @@ class Chat(AbstractContextManager["Chat"]):
         except Exception as error:
             if self._running is generation and not generation.given:
                 generation.close()
-                self._history = before  # kept, the message would make every later one fail too
+                self._history = before  # with the failed message in the history, every later one would fail too
                 self._running = None
             if isinstance(error, RefusedError) and CONTEXT_FULL.search(error.reason):
                 raise self._full(refused=not generation.given) from error
@@ -305,10 +308,11 @@ class Chat(AbstractContextManager["Chat"]):
     def _fitted(
         self, messages: list[Message], think: bool | None, max_tokens: int | None
     ) -> tuple[list[Message], Prompt]:
-        """The messages that the model gets, and their prompt."""
+        """Returns the messages and their prompt, less any old turns that are dropped. Refuses a prompt at the cap."""
         prompt = self._prompt(messages, think)
         cap = self._engine.context
         if cap and self._drop_oldest and self._template:
+            # The reply gets room for `max_tokens`, or else a quarter of the cap, but never more than half of it.
             step = max(cap // 4, 1)
             if len(prompt.tokens) > (limit := cap - 1 - min(max_tokens or step, cap // 2)):
                 setup = replace(self._setup, think=think)
@@ -319,7 +323,11 @@ class Chat(AbstractContextManager["Chat"]):
         return messages, prompt
 
     def _thinking(self, think: bool | None, budget: int | None) -> tuple[bool | None, int]:
-        """The runtime applies a budget only if the request also sets the switch, and reads a budget of 0 as none."""
+        """Returns the thinking switch and the budget to give the runtime.
+
+        This works around two habits of LiteRT-LM. It ignores a budget unless the switch is set too, so a budget sets
+        the switch. It reads 0 as no limit, so 0 turns thinking off, or allows one token if there is no switch.
+        """
         bundle = self._engine.bundle
         think = self._setup.think if think is None else think
         if think and bundle.manifest and not (bundle.metadata.supports_thinking or bundle.metadata.channels):
@@ -332,11 +340,9 @@ class Chat(AbstractContextManager["Chat"]):
         return by_default if think is None else think, min(max(budget, 0), 2**31 - 1)
 
     def _constrained(self, decoding: Decoding, constraint: Constraint, prompt: Prompt) -> Iterator[Decoding]:
-        """The settings for each form of a constraint, best first.
-
-        The runtime holds a constraint back until the thought has ended only if it is told that there is one.
-        """
+        """Yields the settings for each form of a constraint, best first."""
         engine, bundle = self._engine, self._engine.bundle
+        # Unless the runtime is told that the model thinks, it applies the constraint to the thought too.
         asked = decoding.think if decoding.think is not None else bundle.manifest and bundle.manifest.think
         thinks = prompt.opens_thought or bool(asked and bundle.metadata.channels)
         always = bundle.metadata.suppress_tokens.ids if engine.suppressed is None else engine.suppressed
@@ -359,7 +365,7 @@ class Chat(AbstractContextManager["Chat"]):
 def penalties_for(
     bundle: Bundle, repetition: float | None, presence: float | None = None, frequency: float | None = None
 ) -> Penalties:
-    """The bundle's own, with those that are given in their place."""
+    """Returns the bundle's penalties, overridden by any that are given. Refuses a value that is out of range."""
     if repetition is not None and not 1 <= repetition <= MAX_REPETITION_PENALTY:
         raise BadInputError(
             f"The repetition penalty is {repetition}. Give 1 for none, or up to {MAX_REPETITION_PENALTY}; 1.1 is usual."

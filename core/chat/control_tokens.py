@@ -1,10 +1,10 @@
 """Keeping control tokens in a message ordinary text, so that a user or a tool can't forge a turn.
 
-A tokenizer finds control tokens anywhere in a prompt. So each one in a message is *broken*: a mark goes after its first
-character. Export has the bundle's template do that, and has its tokenizer delete the mark once it has looked for
-control tokens. The model then sees the very characters that were typed, in any app.
+A tokenizer finds control tokens anywhere in a prompt. So each control token in a message is *broken*: a mark goes after
+its first character. In a bundle that mobilize exported, the template adds the marks, and the tokenizer deletes them
+after it has looked for control tokens. The model then sees the very characters that were typed, in any app.
 
-For any other bundle, mobilize's chat breaks them itself, with a space of no width that the model does see.
+For any other bundle, mobilize's chat breaks the tokens itself, with a zero-width space that the model does see.
 """
 
 import json
@@ -18,24 +18,25 @@ from mobilize.bundle.reader import Bundle
 MARK = "\ufdd0\ufdd1"  # Unicode keeps these for a program's own use
 NO_WIDTH = "\u200b"
 
-Breaks = Sequence[tuple[str, str]]  # each text is replaced by the other, in this order
+Breaks = Sequence[tuple[str, str]]  # (old, new) replacements, applied in order
 
 _TAG = re.compile(r"<\S.*>|\[/?[A-Z_]+\]")
-_USER_DEFINED = 4  # the type of a SentencePiece piece that is found in a text as an added token is
+_USER_DEFINED = 4  # SentencePiece's type for a piece that is matched anywhere in a text, like an added token
 
 
 @dataclass(frozen=True)
 class ControlTokens:
-    every: list[str]  # are broken in what users and tools wrote, and in calls
-    # Are broken in system messages and replies too. The markers of thoughts and calls belong there, and aren't these.
+    every: list[str]  # all control tokens, which are broken in what users and tools wrote, and in calls
+    # The tokens that frame a turn. Only these are broken in system messages and replies, where thoughts and calls go.
     framing: list[str]
 
     @classmethod
     def find(cls, added: Mapping[str, bool], template: str, frame: str, markers: Collection[str]) -> Self:
-        """`added` says of each added token whether it is special. `markers` are those of a thought.
+        """Picks the control tokens out of `added`, which says of each added token whether it is special.
 
-        `frame` is the prompt of a chat without tools, followed by the stop tokens. A token that isn't special may be a
-        word, or a tag of HTML, so it counts only if it has the form <|name|>, or is a tag that the template has.
+        `frame` is the prompt of a chat without tools, followed by the stop tokens. `markers` open and close a thought.
+        A token that isn't special may be a word or an HTML tag, so it counts only if it has the form <|name|>, or is a
+        tag that the template has.
         """
         tags = (
             text
@@ -57,7 +58,7 @@ def added_tokens(bundle: Bundle) -> dict[str, bool]:
 
 
 def breaks(texts: Iterable[str], mark: str) -> Breaks:
-    """A text whose first character comes again can overlap itself, which takes a second pass."""
+    """Returns the replacements that break each text. A text that could overlap itself gets a second pass."""
     return [(text, text[0] + mark + text[1:]) for text in texts for _ in range(1 + (text[0] in text[1:]))]
 
 

@@ -12,7 +12,7 @@ from mobilize.chat.messages import Message
 from mobilize.errors import PlatformError
 
 TICK_S = 0.1  # how often a conversation gives control back while the model is silent
-MAX_VOCABULARY = 270_000  # above the largest in use. The runtime passes over ids that a model doesn't have.
+MAX_VOCABULARY = 270_000  # above the largest in use. The runtime ignores suppressed ids that a model doesn't have.
 CONSTRAINT_TYPES = {"regex": 1, "json": 2}  # LiteRT-LM's numbers
 CALL_CHANNEL = "mobilize.call"
 
@@ -36,7 +36,7 @@ class ChatSetup:
     seed: int | None = None  # None is a random one
     tools: Sequence[Message] = ()
     think: bool | None = None
-    template: str = ""  # in place of the bundle's. With one, the runtime never takes a thought back out of the cache.
+    template: str = ""  # replaces the bundle's template. If it is set, the runtime leaves thoughts in the cache.
     constrained: bool = False  # its replies may have a constraint
     drafts: bool = False
     streams_calls: bool = False  # the text between a call's markers also comes on CALL_CHANNEL, as it is written
@@ -50,13 +50,13 @@ class Decoding:
     budget: int = 0
     max_tokens: int = 0
     constraint: tuple[Literal["regex", "json"], str] | None = None
-    suppressed: Sequence[int] | None = None  # in place of the bundle's own list
-    forced: int | None = None  # every token but this one is suppressed
+    suppressed: Sequence[int] | None = None  # token ids that can't be written; replaces the bundle's own list
+    forced: int | None = None  # a token that the model must write, because all others are suppressed
     penalties: Penalties = Penalties()  # noqa: RUF009
 
 
 class Piece(NamedTuple):
-    """One of the runtime's streamed messages, at a time of `Model.clock`. It is empty for a tick and at the end."""
+    """A message that the runtime streamed, and its time by `Model.clock`. Empty for a tick (TICK_S) and at the end."""
 
     at: float
     message: Message
@@ -79,11 +79,11 @@ class Conversation(ABC):
 
     @abstractmethod
     def clone(self) -> Self:
-        """Another conversation at the same position. The two share a cache until one would overwrite the other's."""
+        """Copies the conversation. The two share a cache until one would overwrite the other's tokens."""
 
     @abstractmethod
     def close(self) -> None:
-        """Stops a reply that is still running."""
+        """Frees the conversation, after stopping any reply that is still running."""
 
 
 class Model(ABC):
@@ -104,10 +104,10 @@ class Model(ABC):
 
     @abstractmethod
     def clock(self) -> float:
-        """Seconds where the model runs. On a device, time spent waiting for this computer doesn't count."""
+        """Returns the time in seconds where the model runs. A device doesn't count time spent waiting for the host."""
 
     def prepare(self) -> None:  # noqa: B027
-        """Called before each use. One that can lose its model loads it again here."""
+        """Makes the model ready before each use. An engine that can lose its model, as on a phone, reloads it here."""
 
     def tokenize(self, text: str) -> list[int]:
         return self.tokenize_each([text])[0]
@@ -116,7 +116,7 @@ class Model(ABC):
         return self.detokenize_each([tokens])[0]
 
     def exact_texts(self, texts: Sequence[str], lists: Sequence[list[int]]) -> list[str | None]:
-        """Each text in the form that has exactly those tokens, if it has one. Some tokenizers strip a first space."""
+        """Returns each text in a form that encodes to its list of tokens, or None. Decoding may drop a first space."""
         forms = [space + text for text in texts for space in (("", " ") if self.adds_space else ("",))]
         found = {tuple(ids): text for text, ids in reversed([*zip(forms, self.tokenize_each(forms), strict=True)])}
         return [found.get(tuple(tokens)) for tokens in lists]
@@ -136,12 +136,12 @@ class Model(ABC):
 
     @property
     def text_mark(self) -> str | None:
-        """What the template puts inside a message's control tokens, and the tokenizer then deletes."""
+        """The mark that this bundle uses to break control tokens in a message, if any. See control_tokens.py."""
         return self.bundle.manifest.text_mark if self.bundle.manifest else None
 
     @cached_property
     def start_ids(self) -> list[int]:
-        """What the runtime puts in front of a conversation."""
+        """The tokens that the runtime puts in front of a conversation."""
         return self._ids(self.bundle.metadata.start_token)
 
     @cached_property
@@ -155,7 +155,7 @@ class Model(ABC):
 
     @cached_property
     def stop_texts(self) -> dict[int, str]:
-        """The single tokens that end a reply."""
+        """The text of each single token that ends a reply, by its id."""
         return {ids[0]: self.detokenize(ids) for ids in self.stop_tokens if len(ids) == 1}
 
     def _ids(self, token: Any) -> list[int]:

@@ -1,4 +1,12 @@
-"""One reply, from a rendered prompt to its last chunk and its count of tokens."""
+"""One reply, from a rendered prompt to its last chunk and its count of tokens.
+
+LiteRT-LM streams text without token ids, and doesn't say why a reply ended. To work around that, this module tokenizes
+the chunks again, and compares two counts: the *generated* tokens, by which the runtime's cache grew, and the *visible*
+tokens, which the text accounts for. A stop token is generated but not visible.
+
+The *limit* is `max_tokens` or the room left in the context, whichever is less. A *drafted* reply comes several tokens
+at a time, so the runtime can overshoot the limit. The excess is cut off here.
+"""
 
 import math
 import threading
@@ -24,7 +32,7 @@ from mobilize.chat.reply import (
 from mobilize.chat.workarounds.unfencing import Unfencing
 
 MARKER_TOKENS = 16  # more than the start or the end of a thought takes
-SURELY_COUNTED = 32  # tokens. In a longer drafted reply, a word that the model spelt in pieces may pass for one token.
+SURELY_COUNTED = 32  # tokens. A longer drafted reply may be undercounted, if the model spelt a word in pieces.
 
 
 class Generation:
@@ -34,12 +42,12 @@ class Generation:
         self._cache, self.model, self.cap = cache, cache.model, cap
         self.setup, self.prompt, self.decoding = setup, prompt, decoding
         self._overshoot = 0  # by how many tokens the runtime may pass a limit
-        self.given: list[Chunk] = []  # what the caller has passed on
-        self.token_count = 0  # the conversation's, if the reply ran to its end
+        self.given: list[Chunk] = []  # the chunks that `Chat` has handed to its caller
+        self.token_count = 0  # the tokens in the cache after the reply; 0 unless the reply ran to its end
         self.seen = prompt.text
         self._written: list[Chunk] = []  # what the model has written, within the limit
         self._seat: Seat | None = None
-        self._goes_on = False
+        self._goes_on = False  # whether the seat's tokens are known exactly, so that the next prompt can continue it
         self._ending: Ending = "complete"
         self._first: Piece | None = None
         self._prompt_tokens = len(prompt.tokens)
@@ -48,7 +56,7 @@ class Generation:
     def run(
         self, own: Seat | None, stops: Sequence[str], cancel: threading.Event, parsed: bool, tools: Sequence[Message]
     ) -> Iterator[Chunk]:
-        """Takes over the chat's own seat. Unless `parsed`, a thought is text, with its markers."""
+        """Streams the reply. Takes over `own`, the chat's seat. Without `parsed`, thoughts and calls stay raw text."""
         self._began_at = self.model.clock()
         self._seat = self._cache.seat(self.setup, self.prompt, own, cancel.is_set)
         self._ended_at = self.model.clock()
@@ -67,6 +75,7 @@ class Generation:
         yield from stop_texts.flushed()
 
     def _chunks(self, seat: Seat, cancel: threading.Event) -> Iterator[Chunk]:
+        """Feeds the seat the rest of the prompt, and yields the runtime's chunks until the end or a cancel."""
         if not cancel.is_set():
             tokens = seat.rest_tokens
             unfencing = Unfencing(fence_of(self.model.bundle.metadata.llm_model_type))
@@ -79,7 +88,7 @@ class Generation:
                 for chunk in unfencing.chunks(piece.message):
                     if self._first is None:
                         self._first = piece
-                        self._cache.extend(seat, tokens)  # only now is it certain that they were prefilled
+                        self._cache.extend(seat, tokens)  # only now is it certain that the prompt was prefilled
                     yield chunk
             else:
                 self.token_count = seat.conversation.token_count()
@@ -88,18 +97,19 @@ class Generation:
                     self._cache.extend(seat, tokens)
                 return
         self._ending = "cancelled"
-        self.close()  # a device would let the reply finish before it took any other step
+        self.close()  # now, or a device would finish the reply before it served any other call
 
     def _limited(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-        """A drafted reply can pass its limit, so once it may have, its last chunks are held back."""
+        """Passes the chunks on, cuts off any that overshoot the limit, and records why the reply ended."""
         waiting = list[Chunk]()
         most = 0.0
         kind = "thought" if self.prompt.opens_thought else "text"
         for chunk in chunks:
             waiting.append(chunk)
-            # The tokens can't be counted while the model writes, but each has a byte or more.
+            # Tokens can't be counted while the model writes, but each has a byte or more, so `most` is an upper bound.
+            # Once that passes the limit, the last chunks of a drafted reply wait until they can be counted.
             most += len(chunk.text.encode())
-            most = most + MARKER_TOKENS * (chunk.kind != kind)
+            most += MARKER_TOKENS * (chunk.kind != kind)
             kind = chunk.kind
             while len(waiting) > self._overshoot * (most > self._limit):
                 self._written.append(waiting.pop(0))
@@ -136,7 +146,7 @@ class Generation:
         return chunk_tokens(self.model, with_markers(self.model, chunks, self.prompt.opens_thought), self._drafts)
 
     def _stopped_within(self, limit: float, generated: int, chunks: Sequence[Chunk]) -> bool:
-        """The runtime doesn't say whether a reply that reached its limit had a stop token, which gives no text."""
+        """Whether a reply that reached its limit also ended in a stop token within the limit, and so is complete."""
         if chunks and chunks[-1].kind == "thought":
             return False
         if chunks and chunks[-1].text.endswith("\ufffd"):  # a part of a character, whose tokens can't be counted
@@ -148,13 +158,14 @@ class Generation:
         return visible + 1 == limit or visible < limit < generated
 
     def _uncounted(self, generated: int, chunks: Sequence[Chunk]) -> int:
+        """Counts the tokens that a drafted reply generated beyond its visible ones and any stop token."""
         if not (chunks and self._drafts):
             return 0
         tokens = self._tokens(chunks)
         return max(0, generated - sum(map(len, tokens)) - _drafted_to_a_stop(generated, tokens))
 
     def doubt_the_stop(self) -> None:
-        """Call this if the text can't have ended. Its tokens were then miscounted, if the reply is at its limit."""
+        """Marks a reply at its limit as cut short. Call it if the text is unfinished, which shows a miscount."""
         if self._ending == "complete" and self.token_count - self._prompt_tokens >= self._limit:
             self._ending = "max_tokens"
 
@@ -169,6 +180,7 @@ class Generation:
         return with_calls(chunks, calls, tools, markers)
 
     def _as_text(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+        """Yields the reply as plain text, with the markers of a thought put back."""
         channels = self.model.bundle.metadata.channels
         text = self.prompt.text
         thinks = any(text.rfind(channel.start) > text.rfind(channel.end) for channel in channels[:1])
@@ -177,7 +189,7 @@ class Generation:
             thinks = chunk.kind == "thought"
 
     def usage(self, dropped: int) -> Usage:
-        """After the last chunk. It also tells the prefix cache what the model wrote, where that is certain."""
+        """Returns the finished reply's counts and times. If its tokens are certain, also records them in the seat."""
         written = with_markers(self.model, self._written, self.prompt.opens_thought)
         tokens = chunk_tokens(self.model, written, self._drafts)
         thought = [each for chunk, each in zip(written, tokens, strict=True) if chunk.kind == "thought"]
@@ -208,7 +220,7 @@ class Generation:
         )
 
     def take_seat(self) -> Seat | None:
-        """The conversation, if the next prompt can go on from it."""
+        """Hands the seat to the caller if the next prompt can continue it. Otherwise `close` releases it."""
         if not self._goes_on:
             return None
         seat, self._seat = self._seat, None
@@ -221,5 +233,10 @@ class Generation:
 
 
 def _drafted_to_a_stop(generated: int, tokens: Sequence[list[int]]) -> bool:
-    """One token that the text doesn't show is a stop token, or a miscount. Without a stop, the last one comes alone."""
+    """Whether a drafted reply ended in a stop token. `tokens` has the visible tokens of each chunk.
+
+    Exactly one generated token must be invisible, but that can also be a miscount. A short reply is taken to be counted
+    right. A long one needs several tokens in its last chunk, since without a stop the runtime sends the last token
+    alone.
+    """
     return sum(map(len, tokens)) + 1 == generated and (len(tokens[-1]) > 1 or generated <= SURELY_COUNTED)

@@ -15,9 +15,10 @@ _BODIES = ("content", "tool_calls", "channels", "reasoning_content")
 
 
 def for_runtime(message: str | Message) -> Message:
-    """Parse a tool call's arguments, which OpenAI's form has as JSON text.
+    """Checks one message, and returns it in the form that the runtime takes. A string is a user's message.
 
-    A tool's result becomes JSON text, because the runtime would sort the keys of an object.
+    A tool call's arguments, which OpenAI's form has as JSON text, are parsed. A tool's result becomes JSON text, as a
+    workaround: given an object, the runtime would sort its keys.
     """
     fields = _checked({"role": "user", "content": message} if isinstance(message, str) else message)
     content = fields.get("content")

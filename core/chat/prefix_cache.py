@@ -1,19 +1,23 @@
-"""Getting a prompt into the model's cache without prefilling what is there already.
+"""Getting a prompt into the model's KV cache without prefilling what is there already.
 
-A conversation that has seen the start of the prompt simply goes on. All else here rewinds the cache, and nothing
-outside this module does. Where the bundle can't be rewound far enough, the prompt is prefilled from its start.
+A *seat* is one of the runtime's conversations, with a record of the tokens in its cache. If a prompt only adds to those
+tokens, the seat is fed the rest. Otherwise the cache is *rewound* to where the old and the new prompt part. No other
+module rewinds it. If the bundle can't be rewound that far, the whole prompt is prefilled.
 
-LiteRT-LM's conversations have no call that rewinds, so this is done with clones. An *anchor* is a conversation that
-stays at the second token or so of the last prompt. Its clone is fed the tokens that the new prompt shares with the
-cache, which the runtime recognises and skips. The runtime always decodes after a prefill, so the last of those tokens
-is held back, and forced as the reply. The cache now ends where the prompts part, and the clone is fed the rest.
+LiteRT-LM has no call that rewinds. The workaround keeps an *anchor*: a seat that stays about two tokens into the last
+prompt, and shares its cache with one clone at a time, the *writer*. To rewind:
+1. The anchor is cloned.
+2. The clone is fed the *lead*: all but the last of the tokens that the new prompt shares with the cache. The runtime
+   finds them in the cache, and skips them.
+3. The runtime always decodes after a prefill, so it is forced to write the last shared token as its reply.
+4. The cache now ends where the prompts part, and the clone is fed the *rest* of the prompt.
 
-Two shorter ways fail. Fed the whole prompt at once, the clone copies the whole cache at the first token that differs.
-And the runtime can drop the cache of an anchor at position 0. The runtime compares the tokens itself, so a wrong guess
+Two simpler ways fail. A clone that is fed the whole prompt copies the whole cache at the first token that differs. And
+the runtime can drop the cache of an anchor at position 0. The runtime compares the tokens itself, so a wrong record
 here costs time and memory, but never changes what the model sees.
 
-With the drafter on, the runtime decodes two tokens at least, so one can't be forced. A conversation that drafts is
-therefore never rewound, and a prompt that shares a long start goes without the drafter.
+With the drafter on, the runtime decodes at least two tokens, so step 3 is impossible. A conversation that drafts is
+therefore never rewound, and a prompt that shares a long start with the last one goes without the drafter.
 """
 
 import threading
@@ -30,20 +34,18 @@ MIN_REUSED_TOKENS = 8  # rewinding costs a step of decoding
 # The runtime can't be stopped in a prefill, so a long one is fed in parts. This is a multiple of the graphs' sizes.
 PART_TOKENS = 1024
 LONG_START = 256  # tokens. Reusing so many saves about what drafting does on a typical reply.
-_STEPS_BACK = (*range(8), *(round(8 * 1.5**power) for power in range(20)))  # in search of a place to split
+_STEPS_BACK = (*range(8), *(round(8 * 1.5**power) for power in range(20)))  # distances at which to try a split
 
 
 @dataclass(eq=False)
 class Seat:
-    """A conversation, and what its cache holds."""
-
     conversation: Conversation
     setup: ChatSetup
     tokens: list[int] = field(default_factory=list)
-    rest: str = ""  # the text that it still needs of the prompt
+    rest: str = ""  # the end of the prompt, which the conversation has yet to be fed
     rest_tokens: list[int] = field(default_factory=list)
-    reused: int = 0  # the prompt's tokens that were not prefilled for it
-    reach: float = 0  # it has written nothing past this position
+    reused: int = 0  # how many of the prompt's tokens were in the cache already
+    reach: float = 0  # the furthest position in the cache that the conversation may have written
     text: str = ""  # after a reply: the prompt and the reply
     at_stop: bool = False  # a stop token follows `text` and `tokens`
     has_constraint: bool = False  # the runtime keeps a conversation's constraint for its later replies
@@ -51,7 +53,7 @@ class Seat:
 
 @dataclass(frozen=True)
 class _Split:
-    """A place where a conversation can be left: it is fed `lead`, and then made to write the token at `end - 1`."""
+    """A prompt cut at the token `end`. A seat is fed `lead` and forced to write `last`, which leaves `rest` to feed."""
 
     end: int
     lead: str
@@ -60,23 +62,23 @@ class _Split:
 
 
 class PrefixCache:
-    """`rewind` is the most tokens that the cache can go back from the furthest that it has reached. None is any."""
+    """Hands out seats. `rewind` is how far the cache can go back from its furthest position; None is no limit."""
 
     def __init__(self, model: Model, rewind: int | None) -> None:
         self.model, self.rewind = model, rewind
         self._anchor: Seat | None = None
         self._held: list[int] = []  # the tokens known to be in the anchor's cache
         self._last: list[int] = []  # the last prompt
-        self._reach: float = 0  # of the anchor's closed clones
+        self._reach: float = 0  # the furthest `reach` of the anchor's closed writers
         self._writer: Seat | None = None  # the open clone that shares the anchor's cache
-        self._parked: Seat | None = None  # of the chat that was closed last
+        self._parked: Seat | None = None  # the seat of the chat that was closed last
         self._lock = threading.RLock()
 
     def seat(self, setup: ChatSetup, prompt: Prompt, own: Seat | None, cancelled: Callable[[], bool]) -> Seat:
-        """A conversation that holds the start of the prompt. Takes over `own`."""
+        """Returns a seat that holds the start of the prompt. `own`, the chat's last seat, is reused or released."""
         with self._lock:
             seat = own = self._unparked(own)
-            # Clones share one random generator, and a forced token draws from it, so a seed rules out both.
+            # Clones share one random generator, and a forced token draws from it, so a seeded chat never rewinds.
             rewinds = self.rewind != 0 and setup.seed is None and "\0" not in prompt.text
             try:
                 constrained = setup.constrained
@@ -89,6 +91,7 @@ class PrefixCache:
                     self.release(own)
                 setup = seat.setup if seat else wanted
                 rewinds &= not setup.drafts
+                # The choices, best first: continue the chat's own seat, rewind, or start afresh.
                 seat = seat or (self._rewound(setup, prompt) if rewinds else None) or self._fresh(setup, prompt)
                 while seat and rewinds and not cancelled() and (split := self._next_part(seat, prompt)):
                     seat = self._advanced(seat, prompt, split)
@@ -102,12 +105,13 @@ class PrefixCache:
             return seat
 
     def _for_reuse(self, setup: ChatSetup) -> ChatSetup:
-        """The setup that can be rewound. An anchor that allows constraints also serves a reply without one."""
+        """Returns the setup without the drafter. It allows constraints if the anchor does, so that the anchor fits."""
         plain = replace(setup, drafts=False)
         allowing = replace(plain, constrained=True)
         return allowing if self._anchor and self._anchor.setup == allowing else plain
 
     def _fresh(self, setup: ChatSetup, prompt: Prompt) -> Seat:
+        """Returns an empty seat, which has the whole prompt still to be fed."""
         self.forget()  # or the runtime would keep a second cache
         return Seat(self.model.converse(setup), setup, rest=prompt.text, rest_tokens=prompt.tokens)
 
@@ -126,7 +130,7 @@ class PrefixCache:
                 self._reach = max(self._reach, seat.reach)
 
     def park(self, seat: Seat) -> None:
-        """Keep a closed chat's conversation, in case the next chat sends its history again. That needs no rewind."""
+        """Keeps a closed chat's seat, so that a new chat that sends the same history can continue without a rewind."""
         with self._lock:
             self._release_parked()
             self._parked = seat
@@ -134,6 +138,7 @@ class PrefixCache:
                 self._release_parked()
 
     def _unparked(self, own: Seat | None) -> Seat | None:
+        """Returns `own`, or else the parked seat. Either way, no seat stays parked."""
         if not own:
             own, self._parked = self._parked, None
         self._release_parked()
@@ -145,6 +150,7 @@ class PrefixCache:
             self.release(parked)
 
     def forget(self) -> None:
+        """Closes the anchor and the parked seat, so that the next new chat is prefilled from its start."""
         with self._lock:
             self._release_parked()
             anchor, self._anchor = self._anchor, None
@@ -173,10 +179,11 @@ class PrefixCache:
         return False
 
     def _opens(self, prompt: Prompt, rest: str) -> bool:
-        """The runtime knows that a reply begins in a thought only if the text that it was fed last has the marker."""
+        """Whether the runtime will know if the reply begins in a thought. It looks for the marker only in `rest`."""
         return not prompt.opens_thought or opens_thought(self.model, rest)
 
     def _rewound(self, setup: ChatSetup, prompt: Prompt) -> Seat | None:
+        """Returns a clone of the anchor, rewound for this prompt. Makes a new anchor if need be. None on failure."""
         anchor = self._anchor
         shared = shared_length(self._held, prompt.tokens[:-1])
         fits = anchor and anchor.setup == setup and shared >= len(anchor.tokens) + MIN_REUSED_TOKENS
@@ -193,22 +200,24 @@ class PrefixCache:
         return None
 
     def _can_rewind(self, split: _Split) -> bool:
-        """The last token of the lead is decoded again. Two open clones could rewind each other by any distance."""
+        """Whether the bundle's limit on rewinding allows going back to a split."""
+        # The runtime decodes the lead's last token again, hence the 2. Two open clones could rewind each other by any
+        # distance, so a bundle with a limit allows only one.
         return self.rewind is None or (self._writer is None and self._reach - (split.end - 2) <= self.rewind)
 
     def _clone(self, anchor: Seat, reused: int) -> Seat:
-        """While another clone is open, the runtime leaves the cache to that one and the anchor, and copies it."""
+        """Clones the anchor as the writer. If a writer is open already, the runtime copies the cache for the clone."""
         seat = replace(anchor, conversation=anchor.conversation.clone(), reused=reused)
         self._writer = self._writer or seat
         return seat
 
     def _next_part(self, seat: Seat, prompt: Prompt) -> _Split | None:
-        """Where the part that is fed next ends. None if the rest is fed whole."""
+        """Finds the split that ends the next PART_TOKENS of a long prompt. None if the rest is to be fed whole."""
         end = len(seat.tokens) + PART_TOKENS
         return self._split(seat, prompt, _back_from(end)) if end + MIN_REUSED_TOKENS < len(prompt.tokens) else None
 
     def _split(self, seat: Seat, prompt: Prompt, ends: Iterable[int]) -> _Split | None:
-        """The runtime takes text, not tokens, so both parts must come out as the tokens that they have in the whole."""
+        """Returns the split at the first of `ends` that works, or None."""
         start = max(len(seat.tokens), len(self.model.start_ids))
         for end in takewhile(lambda end: end > start + 1, ends):
             last = self.model.detokenize(prompt.tokens[end - 1 : end])
@@ -219,13 +228,14 @@ class PrefixCache:
             if (mark := self.model.text_mark) and mark in prompt.text:  # decoding doesn't bring the marks back
                 after = len(texts[1])
                 texts = [prompt.stretch(len(texts[0]), len(last) + after, mark), prompt.stretch(after, 0, mark)]
+            # The runtime takes text, so each part must encode to the tokens that it has in the whole prompt.
             lead, rest = self.model.exact_texts(texts, parts)
             if lead and rest and self._opens(prompt, rest):
                 return _Split(end, lead, last, rest)
         return None
 
     def _advanced(self, seat: Seat, prompt: Prompt, split: _Split) -> Seat | None:
-        """Move a conversation on to a split. None, with the conversation closed, if it didn't get there."""
+        """Feeds a seat the lead and forces the last token. Closes the seat and returns None if it misses the split."""
         forced = Decoding(max_tokens=1, forced=prompt.tokens[split.end - 1])
         arrived = False
         try:

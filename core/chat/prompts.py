@@ -21,11 +21,12 @@ VERBATIM_TEMPLATE = (
     "{{ content if content is string else content[0].text }}{% endif %}"
 )
 MAX_KNOWN_SHAPES = 256
-# Export's wrapper hides every thought from a template that shows only the latest, since an app's prompt can only grow.
+# Export's template sets this flag to hide all thoughts where the original shows only the latest, because an app's
+# prompt can only grow. mobilize's chat renders each prompt anew, so it turns the flag off.
 _HIDES_THOUGHTS = "mobilize.drops_thoughts"
 _MARKER = "mobilizemarker{}x"  # stands in for a text. Templates leave it alone.
-_NUL = _MARKER.format("nul")  # the runtime gives the prompt as a C string
-# The runtime would round a number of many digits, so it renders one from here on in its place.
+_NUL = _MARKER.format("nul")  # stands in for a NUL, at which the runtime's C string would end the prompt
+# A workaround: the runtime rounds long numbers. It is given stand-ins that count up from here, swapped back later.
 _LONG_NUMBERS = 7_350_193_846_201_000_000
 _FROM_THE_APP = ("system", "developer", "assistant")
 
@@ -37,7 +38,7 @@ class Prompt:
     opens_thought: bool
 
     def stretch(self, length: int, before_end: int, mark: str) -> str:
-        """The part of the text that decodes to `length` characters, and is followed by `before_end` more."""
+        """Returns the `length` characters before the text's last `before_end`. Marks are kept, but not counted."""
         pieces = self.text.split(mark)
         hidden = len(mark)
 
@@ -58,7 +59,7 @@ def read_prompt(model: Model, text: str) -> Prompt:
 
 
 def tokens_of(model: Model, text: str) -> list[int]:
-    """The tokenizer's C call stops at a NUL, so another control character is counted in its place."""
+    """Tokenizes a text. The runtime's C call would stop at a NUL, so another control character stands in for it."""
     return model.tokenize(text.replace("\0", "\1"))
 
 
@@ -81,9 +82,10 @@ class Template:
         self.model = model
         source = model.bundle.metadata.jinja_prompt_template
         self._source = source.replace(_HIDES_THOUGHTS, "false") if _HIDES_THOUGHTS in source else ""
-        self._shown: set[tuple[str, ...]] = set()  # the kinds of chat that it is known to show whole
+        self._shown: set[tuple[str, ...]] = set()  # the shapes of chat that have passed `require_shown`
 
     def render(self, setup: ChatSetup, messages: Sequence[Message]) -> str:
+        """Has the runtime render the messages, in a conversation that is opened only for that."""
         long_numbers: dict[str, int] = {}
 
         def passable(value: Any) -> Any:
@@ -101,6 +103,7 @@ class Template:
         return broken(text, [(str(stand_in), number) for number, stand_in in long_numbers.items()])
 
     def prompt(self, setup: ChatSetup, messages: Sequence[Message]) -> Prompt:
+        """Renders and tokenizes the messages, with their control tokens kept as ordinary text."""
         if not self.model.text_mark and _may_have_control_tokens([setup.tools, messages]):
             setup = replace(setup, tools=_broken(setup.tools, self._breaks[0]))
             messages = [self._as_text(message) for message in self._joined(messages)]
@@ -120,14 +123,14 @@ class Template:
         return [with_parts_joined(message, separator) for message in messages]
 
     def _as_text(self, message: Message) -> Message:
-        """Does what the template of a bundle from this version of mobilize does by itself."""
+        """Breaks the control tokens in a message, for a bundle whose template doesn't. See control_tokens.py."""
         every, framing = self._breaks
         own_words = ("content", "channels", "reasoning_content") if message["role"] in _FROM_THE_APP else ()
         return {key: _broken(value, framing if key in own_words else every) for key, value in message.items()}
 
     @cached_property
     def _breaks(self) -> tuple[Breaks, Breaks]:
-        """Those for every control token, and those for the ones that frame a turn."""
+        """Two lists of replacements: one breaks every control token, and the other only those that frame a turn."""
         model, metadata = self.model, self.model.bundle.metadata
         frame = ""
         with suppress(RefusedError):
@@ -165,7 +168,7 @@ class Template:
         return True
 
     def require_shown(self, setup: ChatSetup, messages: Sequence[Message]) -> None:
-        """A template leaves out what it has no place for, with no error. So render one such chat, and look."""
+        """Refuses tools, calls or roles that the template would silently leave out, by rendering markers for them."""
         marked, kinds = _marked(messages)
         tools = [{**tool, "function": {**tool["function"], "name": _MARKER.format("t")}} for tool in setup.tools[:1]]
         kinds |= {_MARKER.format("t"): "tools"} if tools else {}
@@ -188,7 +191,7 @@ class Template:
     ) -> list[Message]:
         """Drop whole turns until a prompt of `tokens` is within `limit`. System messages and the last turn stay.
 
-        What follows a dropped turn must be prefilled again, so they go `step` tokens at a time. That also cuts a
+        What follows a dropped turn must be prefilled again, so turns go `step` tokens at a time. That also cuts a
         history that is sent whole with each request at the same place for many requests in a row.
         """
         starts = [index for index, message in enumerate(messages) if message["role"] == "user"][1:]
@@ -202,13 +205,13 @@ class Template:
 
 
 def _is_long(number: float) -> bool:
-    """Whether reading its digits takes more than one exact multiplication or division."""
+    """Whether the runtime may round a float: parsing it takes more than one exact multiplication or division."""
     _, digits, exponent = Decimal(repr(number)).as_tuple()
     return isinstance(exponent, int) and (len(digits) > 15 or abs(exponent) > 22)
 
 
 def _may_have_control_tokens(value: Any) -> bool:
-    """Saves reading the tokenizer for most chats."""
+    """Whether any text has more than words and plain punctuation. For most chats, this saves reading the tokenizer."""
     texts: list[Any] = []
     mapped(value, lambda each: texts.append(each))
     return any(isinstance(text, str) and re.search(r"[^\w\s.,:;!?'\"()-]", text) for text in texts)
@@ -219,7 +222,7 @@ def _broken(value: Any, pairs: Breaks) -> Any:
 
 
 def _marked(messages: Sequence[Message]) -> tuple[list[Message], dict[str, str]]:
-    """The messages with a marker for each text, and for the markers that a template may leave out, what they are."""
+    """Returns the messages with markers for their texts, and a description of each marker that a template may drop."""
     marked = list[Message]()
     kinds = {}
     for index, message in enumerate(messages):

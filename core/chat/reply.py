@@ -26,7 +26,7 @@ class Usage:
 
     ending: Ending
     prompt_tokens: int  # all that the model had seen when the reply began
-    reused_tokens: int  # of those, the ones that were in its cache already
+    reused_tokens: int  # how many of `prompt_tokens` were in the cache already
     reply_tokens: int  # with the thought and the stop token
     thought_tokens: int
     dropped_messages: int
@@ -58,10 +58,7 @@ def joined(chunks: Sequence[Chunk], kind: str) -> str:
 
 
 def as_message(chunks: Sequence[Chunk], spaced: bool) -> Message:
-    """A reply as one message of the history. A template writes again what stands around a text, so that is left out.
-
-    That is the line breaks around a call and, if the template is `spaced`, the space before the first word.
-    """
+    """Turns a reply into one message of the history, without the white space that the template will add again."""
     thought, text = joined(chunks, "thought"), joined(chunks, "text")
     functions = [{"name": call.text, "arguments": call.arguments} for call in chunks if call.kind == "tool_call"]
     calls = [{"type": "function", "function": function} for function in functions]
@@ -71,7 +68,7 @@ def as_message(chunks: Sequence[Chunk], spaced: bool) -> Message:
 
 
 class StopTexts:
-    """Ends the answer before the first of some texts. What may be the start of one is held back until that is known."""
+    """Ends the answer before the first stop text. Text that may begin a stop text is held back until that is known."""
 
     def __init__(self, texts: Sequence[str]) -> None:
         self.texts = texts
@@ -79,6 +76,7 @@ class StopTexts:
         self._held = ""
 
     def passed(self, chunk: Chunk) -> list[Chunk]:
+        """Takes the next chunk, and returns the chunks that are now safe to pass on."""
         if self.found:
             return []
         if chunk.kind != "text" or not self.texts:
@@ -112,10 +110,10 @@ def with_markers(model: Model, chunks: Sequence[Chunk], in_thought: bool) -> lis
 
 
 def chunk_tokens(model: Model, chunks: Sequence[Chunk], drafted: bool = False) -> list[list[int]]:
-    """The runtime gives no ids. A chunk is nearly always one token, so tokenizing each by itself recovers them.
+    """Recovers each chunk's tokens by tokenizing its text, since the runtime gives no ids.
 
-    A drafted chunk may be several, and how they split depends on what follows: two line breaks can be one token at the
-    end of a text, and two before a word.
+    A plain chunk is nearly always one token. A drafted chunk may be several, and is tokenized with the next chunk,
+    which can change how it splits: two line breaks can be one token at the end of a text, and two before a word.
     """
     texts = [chunk.text.replace("\0", "\1") for chunk in chunks]
     pairs = list(pairwise(texts)) if drafted else []

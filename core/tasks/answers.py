@@ -2,6 +2,10 @@
 
 A reply is correct only if it settles on that answer. One that names it among others, or whose choice these rules can't
 tell, is unclear. docs/eval.md has the rules in words, and tests/core/tasks/task_replies.toml has cases.
+
+A *candidate* is a possible answer: a number, a choice's letter, or a *label*, which is an answer in words. Judging
+finds each *mention* of a candidate (mentions.py), reads the reply's *stance* on it (stance.py), and picks the mention
+that the reply chose. `_settle` turns that choice into the verdict.
 """
 
 import bisect
@@ -17,10 +21,10 @@ from mobilize.tasks.mentions import NUMBER, Mention, plain
 from mobilize.tasks.stance import Stance, after, before, pattern
 
 Verdict = Literal["correct", "wrong", "unclear"]
-Read = list[tuple[Mention, Stance]]
+Read = list[tuple[Mention, Stance]]  # a reply's mentions in order, each with its stance
 
 SCORING = 2  # the version of these rules. Accuracies are comparable only within one version.
-RIGHT = "the expected answer"  # the value of each of its spellings
+RIGHT = "the expected answer"  # the `Mention.value` of every accepted answer
 YES = {"yes", "true", "是", "是的", "对"}
 NO = {"no", "false", "否", "不是", "错"}
 EVERYDAY = ("no", "是", "否", "不是", "对", "错")  # in the middle of a phrase, these are no answer
@@ -58,12 +62,12 @@ class Labels:
         self.rows = Counter(frozenset(map(_label, row)) for row in answers)
 
     def others(self, own: set[str]) -> set[str]:
-        """Those of other tasks. A word that any task accepts beside one of `own` is another spelling, and left out."""
+        """Returns the labels of other tasks, less any that a task accepts beside one of `own`, as its synonym."""
         spellings = own.union(*(row for row in self.rows if row & own))
         return {label for row in self.rows for label in row if re.search(r"[^\W\d]\w|[^\x00-\x7f]", label)} - spellings
 
     def classes(self) -> set[str]:
-        """Those that several tasks have, as in a file that sorts texts into classes."""
+        """Returns the labels that several tasks share, as in a file that sorts texts into classes."""
         counts = Counter(label for row in self.rows.elements() for label in row)
         return {label for label, count in counts.items() if count > 1}
 
@@ -95,7 +99,7 @@ def _label(answer: str) -> str:
 
 
 def _boxed(text: str) -> str:
-    """What the last \\boxed{...} holds, with those that are listed beside it. The whole text if it has none."""
+    """Returns what the last \\boxed{...} and any boxes listed with it hold, or the whole text if it has no box."""
     boxes = [Mention(*box.span(), box[1].strip()) for box in _BOXED.finditer(text) if box[1].strip()]
     if not boxes:
         return text
@@ -104,7 +108,7 @@ def _boxed(text: str) -> str:
 
 
 def _read(text: str, found: Sequence[Mention], right: Iterable[Hashable], question: str) -> Read:
-    """Each mention with its stance. Every right value becomes `RIGHT`, since naming several of those is no hedge."""
+    """Pairs each mention with its stance. All right values become `RIGHT`, so that naming several is no hedge."""
     accepted = set(right)
     found = [mention._replace(value=RIGHT) if mention.value in accepted else mention for mention in found]
     if len({mention.value for mention in found}) > 1 and _has_no_other_words(text, found):
@@ -118,7 +122,7 @@ def _has_no_other_words(text: str, found: Sequence[Mention]) -> bool:
 
 
 def _with_listed(read: Read, listed: Iterable[Mention]) -> Read:
-    """The same, with those of the `listed` mentions that were given marked as listed."""
+    """Returns `read` with the stance of the `listed` mentions changed from "given" to "listed"."""
     starts = {mention.start for mention in listed}
     return [(mention, "listed" if how == "given" and mention.start in starts else how) for mention, how in read]
 
@@ -142,7 +146,7 @@ def _outright(text: str, read: Read) -> Mention | None:
 
 
 def _settle(read: Read, chosen: Mention | None, firmly: bool = True) -> Verdict:
-    """The verdict on a reply that chose `chosen`. Without `firmly`, that is only the likeliest of its candidates."""
+    """Returns the verdict on a reply that chose `chosen`. Without `firmly`, `chosen` is only its likeliest choice."""
     right = [(mention, how) for mention, how in read if mention.value == RIGHT]
     if all(how == "denied" for _, how in right):
         return "wrong"
@@ -154,9 +158,11 @@ def _settle(read: Read, chosen: Mention | None, firmly: bool = True) -> Verdict:
 
 
 def _judge_number(reply: str, right: set[Fraction], question: str) -> Verdict:
+    """Judges a reply whose answer is a number. Operands don't count, and nor do dates or a list's numbering."""
     years = any(value.denominator == 1 and int(value) in mentions.YEARS for value in right)
     asked = {each.value for each in (*mentions.numbers(question, years), *mentions.spelled_numbers(question.lower()))}
     found = mentions.numbers(reply, years)
+    # Numbers in words count only if the digits give nothing new. `lower` must not move the mentions' offsets.
     if all(mention.value in asked - right for mention in found) and len(reply.lower()) == len(reply):
         found = sorted([*found, *mentions.spelled_numbers(reply.lower())], key=lambda mention: mention.start)
     if not found:  # a day or an hour may be what was asked for
@@ -166,7 +172,7 @@ def _judge_number(reply: str, right: set[Fraction], question: str) -> Verdict:
     read = _read(text, [mention for mention in found if mention not in working], right, question)
     if not read:
         return "unclear" if any(mention.value in right for mention in working) else "wrong"
-    # An expected number that the question has too may be only repeated, like any other of the question's.
+    # An expected number that the question has too may be only repeated, like the question's other numbers.
     asked = asked | {RIGHT} if asked & right else asked
     concluded, firmly = _conclusion(text, read, asked, question)
     outright = _outright(text, read)
@@ -180,7 +186,7 @@ def _is_operand(text: str, mention: Mention) -> bool:
 
 
 def _conclusion(text: str, read: Read, asked: set[Hashable], question: str) -> tuple[Mention | None, bool]:
-    """The number of the last sentence that says something new, and whether the sentence is plainly a conclusion."""
+    """Picks a number from the last sentence that concludes or has a new one. Also says if it is plainly a result."""
     ends = [0, *(end.end() for end in _SENTENCE_END.finditer(text))]
     asides = {at for aside in _ASIDE.finditer(text) for at in range(*aside.span())}
     found = [mention for mention, how in read if how != "denied"]
@@ -200,9 +206,9 @@ def _conclusion(text: str, read: Read, asked: set[Hashable], question: str) -> t
 
 
 def _pick(text: str, sentence: Sequence[Mention], question: str) -> Mention | None:
-    """A sentence's last result, or else its only number, its only one of the kind asked for, or its only value.
+    """Picks a sentence's last result, or else its only number, its only number of the asked kind, or its only value.
 
-    A result follows `=`, and a value follows a word such as `is`.
+    A *result* follows `=`, and a *value* follows a word such as `is`.
     """
     results = [mention for mention in sentence if _RESULT.search(before(text, mention))]
     values = [mention for mention in sentence if _VALUE.search(before(text, mention))]
@@ -222,6 +228,7 @@ def _of_the_kind(text: str, sentence: Sequence[Mention], question: str) -> list[
 
 
 def _judge_choice(reply: str, right: set[str], question: str) -> Verdict:
+    """Judges a reply to a multiple-choice question, by its letters or, if it has none, by the options' texts."""
     text = mentions.without_numbering(reply)
     options = mentions.options(question)
     if not (found := mentions.letters(text)):
@@ -231,7 +238,7 @@ def _judge_choice(reply: str, right: set[str], question: str) -> Verdict:
     read = _read(text, found, right, question)
     if any(_names_another_option(text, mention, options) for mention in found[:1] + found[-1:]):
         return "unclear"
-    # A reply that goes through the options, as in `A. Venus B. Mars`, chooses none by that.
+    # A reply that goes through the options, as in `A. Venus B. Mars`, doesn't choose one by naming it.
     labelled = [m for m in _given(read) if _LABELLED.match(after(text, m)) and not stance.is_stated(text, m)]
     if not _only(labelled):
         read = _with_listed(read, labelled)
@@ -247,6 +254,7 @@ def _names_another_option(text: str, letter: Mention, options: dict[str, str]) -
 
 
 def _judge_words(reply: str, right: set[str], question: str, labels: Labels) -> Verdict:
+    """Judges a reply whose answer is a label, which the reply must give without a rival (see `_rivals`)."""
     cased = mentions.without_numbering(reply)
     for same, opposite in ((YES, NO), (NO, YES)):
         if right & same:
@@ -263,7 +271,7 @@ def _judge_words(reply: str, right: set[str], question: str, labels: Labels) -> 
     read = [(m, how) for m, how in read if m.value == RIGHT or m.value in rivals or stance.is_stated(text, m)]
     for statement in list(_STATEMENT.finditer(text))[-1:]:
         if not any(statement.start() < mention.start < statement.end() for mention, _ in read):
-            return _settle(read, None)  # it calls something else its answer
+            return _settle(read, None)  # the reply calls something else its answer
     if (named := _OPENS_WITH_A_NAME.match(cased)) and _is_another_answer(named, found, question):
         return _settle(read, _outright(text, read))
     # What follows a list often explains its items, and so chooses none of them.
@@ -278,7 +286,7 @@ def _is_another_answer(sentence: re.Match[str], found: Sequence[Mention], questi
 
 
 def _judge_yes_or_no(text: str, right: set[str], opposites: set[str], question: str) -> Verdict:
-    """A reply with neither word, such as `Penguins swim`, may mean either."""
+    """Judges a reply to a yes-or-no question. A reply with neither word, such as `Penguins swim`, is unclear."""
     found = mentions.phrases(text, _named(right, opposites))
     found = [m for m in found if text[m.start : m.end] not in EVERYDAY or not _GOES_ON.match(after(text, m))]
     if not (read := _read(text, found, [RIGHT], question)):
@@ -288,12 +296,12 @@ def _judge_yes_or_no(text: str, right: set[str], opposites: set[str], question: 
 
 
 def _named(right: set[str], others: set[str]) -> dict[str, str]:
-    """The value of each phrase."""
+    """Maps each phrase to its `Mention.value`: `RIGHT` for a right answer, and the phrase itself for any other."""
     return {label: label for label in others} | dict.fromkeys(right, RIGHT)
 
 
 def _rivals(right: set[str], others: set[str], question: str, classes: set[str]) -> set[str]:
-    """The labels that a reply can't give beside the right one: its fellow classes, and those offered beside it.
+    """Returns the labels that compete with the right one: the file's other classes, and the question's other options.
 
     Other answers are no rivals, since `Lisbon is the capital of Portugal` is right whichever of the two was asked for.
     """
@@ -306,7 +314,7 @@ def _rivals(right: set[str], others: set[str], question: str, classes: set[str])
 
 
 def _among_unknown(cased: str, found: Sequence[Mention]) -> Iterable[Mention]:
-    """The mentions that are listed beside words which no task has: as one of three bare items, or of two names."""
+    """Yields the mentions listed beside words that no task has: among three or more bare items, or in two names."""
     inside = {at: span for span in (each.span() for each in _THREE_ITEMS.finditer(cased)) for at in range(*span)}
     for group in stance.lists(cased, found):
         start, end = group[0].start, group[-1].end

@@ -60,7 +60,7 @@ class Mention(NamedTuple):
 
 
 def plain(text: str) -> str:
-    """One spelling of each character, with single spaces, no empty lines, and no Markdown or LaTeX around words."""
+    """Normalizes a text: one form of each character, single spaces, no empty lines, and no Markdown or LaTeX markup."""
     text = unicodedata.normalize("NFKC", text)
     for old, new in _SAME.items():
         text = text.replace(old, new)

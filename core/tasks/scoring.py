@@ -22,7 +22,7 @@ Cut = Literal["context full", "max_tokens"] | None  # what ended a reply before 
 
 @dataclass(frozen=True)
 class Manner:
-    """How the tasks are asked. None is the bundle's own."""
+    """How the tasks are asked. A setting that is None takes the bundle's default."""
 
     think: bool | None
     max_tokens: int
@@ -60,7 +60,7 @@ def run_tasks(
     advance: Advance,
     progress: Progress,
 ) -> Accuracy:
-    """Each task gets a chat of its own, an empty cache and the same seed, so no result depends on another task."""
+    """Asks and scores every task. Each gets a new chat, an empty cache and the same seed, so none affects another."""
     bundle = engine.bundle
     replies = []
     labels = Labels(task.answer for task in tasks.values())
@@ -106,7 +106,7 @@ def run_task(engine: ChatEngine, line: int, task: Task, labels: Labels, manner: 
 
 
 def _ask(engine: ChatEngine, task: Task, manner: Manner) -> tuple[str, str, Cut]:
-    """The thought and the text."""
+    """Asks one task, and returns the reply's thought, its text, and what cut it short, if anything did."""
     parts = {"thought": "", "text": "", "tool_call": ""}
     *history, question = task.chat
     engine.prefix_cache.forget()

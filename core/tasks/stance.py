@@ -16,7 +16,7 @@ REACH = 80  # characters on each side of a mention
 
 
 def pattern(text: str) -> re.Pattern[str]:
-    """In ASCII mode, a Chinese character ends an English word."""
+    """Compiles a pattern that ignores case. It is in ASCII mode, so that a Chinese character ends an English word."""
     return re.compile(text, re.IGNORECASE | re.ASCII)
 
 
@@ -85,7 +85,7 @@ def after(text: str, mention: Mention) -> str:
 
 
 def stances(text: str, mentions: Sequence[Mention], question: str) -> list[Stance]:
-    """A stance for each mention. Those of one list share a denial, as in `not A or B`."""
+    """Returns a stance for each mention. The mentions of one list share a denial, as in `not A or B`."""
     asked = {negation[0].lower() for each in _PICKS.findall(question) for negation in _NEGATION.finditer(each)}
     guessed = {mention.value for mention in mentions if _GUESS.search(_clause(text, mention))}
     found: list[Stance] = []
@@ -101,7 +101,7 @@ def stances(text: str, mentions: Sequence[Mention], question: str) -> list[Stanc
 
 
 def lists(text: str, mentions: Sequence[Mention]) -> Iterator[list[Mention]]:
-    """The mentions in runs, with nothing inside a run but commas, bullets, `and`, `or` and the like."""
+    """Groups the mentions into runs that are joined only by commas, bullets, `and`, `or` and the like."""
     group = list(mentions[:1])
     for last, mention in itertools.pairwise(mentions):
         if not _JOINED.fullmatch(text, last.end, mention.start):
@@ -113,12 +113,12 @@ def lists(text: str, mentions: Sequence[Mention]) -> Iterator[list[Mention]]:
 
 
 def _clause(text: str, mention: Mention) -> str:
-    """The part of its clause that comes before a mention."""
+    """Returns the text from the start of a mention's clause up to the mention."""
     return _CLAUSE_END.split(before(text, mention))[-1]
 
 
 def _stance(text: str, mention: Mention, asked: set[str]) -> Stance:
-    """`asked` has the negations in what was asked for. A reply that repeats one (`9 is not prime`) denies nothing."""
+    """Reads one mention's stance. Repeating a negation that was `asked`, as in `9 is not prime`, is no denial."""
     clause, rest = _clause(text, mention), after(text, mention)
     negations = list(_NEGATION.finditer(clause))
     if _CALLED_WRONG.match(rest) or (_SAID_NOT_TO.match(rest) and not asked):
@@ -149,11 +149,11 @@ def is_corrected(text: str, earlier: Mention, later: Mention) -> bool:
 
 
 def is_stated(text: str, mention: Mention) -> bool:
-    """Whether words such as `the answer is` come before it."""
+    """Whether words such as `the answer is` come before a mention."""
     return _STATED.search(before(text, mention)) is not None
 
 
 def is_opening(text: str, mention: Mention) -> bool:
-    """Whether the reply begins with it, and with no sentence that goes on from it."""
+    """Whether the reply begins with a mention that stands alone, and isn't the start of a sentence."""
     first = mention.start < REACH and not re.search(r"\w", text[: mention.start])
     return first and _ALONE.match(after(text, mention)) is not None

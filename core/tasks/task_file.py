@@ -1,4 +1,4 @@
-"""A file of tasks. No key of a row that could change its question is passed over."""
+"""Reading a file of tasks. A row with an unused key that could be a part of its question is refused."""
 
 import math
 from decimal import Decimal
@@ -16,7 +16,7 @@ Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
 MAX_LABEL_CHARACTERS = 64
 _FOR_THE_RUN = {"think": "--think", "temperature": "--temperature", "max_tokens": "--max-tokens"}
-# Keys that describe a task in public data sets, and keys that are a part of the question even as one word.
+# Keys that only describe a task in public data sets, and keys that belong to the question even if they hold one word.
 _DESCRIBING = frozenset(
     "id idx index uid uuid unique_id task_id name title category subcategory subject topic domain type level "  # noqa: SIM905
     "difficulty source dataset split url license language lang tags meta metadata note notes comment solution "
@@ -29,7 +29,7 @@ _ASKING = frozenset(
 
 
 def _answers(value: Any) -> list[Any]:
-    """One answer or several, as text. GSM8K writes its own after a worked solution and `####`."""
+    """Returns a row's answers as a list of texts. GSM8K puts its answer after a worked solution and `####`."""
 
     def text(answer: Any) -> Any:
         if isinstance(answer, float) and not math.isfinite(answer):
@@ -58,7 +58,7 @@ class Task(Entry, extra="allow"):
 
     @property
     def shown(self) -> str:
-        """The text of all those messages."""
+        """All the text that the model is shown."""
         contents = (message.get("content") for message in self.chat)
         parts = (part for content in contents for part in (content if isinstance(content, list) else [content]))
         texts = (part.get("text") if isinstance(part, dict) else part for part in parts)
@@ -100,7 +100,7 @@ class Task(Entry, extra="allow"):
 
 
 def _is_label(value: Any) -> bool:
-    """A number or one word, such as an id."""
+    """Whether a value is a number or one word, such as an id, and so unlikely to be a part of the question."""
     return not isinstance(value, list | dict) and len(str(value)) <= MAX_LABEL_CHARACTERS and _is_word(str(value))
 
 
@@ -109,7 +109,7 @@ def _is_word(text: str) -> bool:
 
 
 def read_tasks(path: Path, progress: Progress = SILENT) -> dict[int, Task]:
-    """Each task by its line."""
+    """Reads a JSON Lines file of tasks, keyed by line number."""
     tasks = dict(read_rows(path, Task))
     if labels := sorted({key for task in tasks.values() for key in task.unknown}):
         progress.note(f"{path} has keys that the model doesn't see: {', '.join(labels[:20])}.")

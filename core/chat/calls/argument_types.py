@@ -22,7 +22,7 @@ class PlainText(str):
 
 
 def typed_arguments(arguments: Mapping[str, Any], parameters: Any) -> dict[str, Any]:
-    """Raises `MismatchError` if a value can't have its type."""
+    """Converts the arguments to the types in the schema `parameters`. Raises `MismatchError` if a value can't be."""
     return _Typing(parameters).table(arguments, [parameters])
 
 
@@ -39,7 +39,7 @@ def with_omitted(arguments: Mapping[str, Any], parameters: Schema) -> dict[str, 
 
 
 class _Typing:
-    """Each method takes the schemas that a value may be under, of which one has to allow its type."""
+    """Converts values under one root schema. A method's `schemas` are alternatives: any one may allow the value."""
 
     def __init__(self, root: Any) -> None:
         self._root = root
@@ -61,7 +61,7 @@ class _Typing:
         return self.table(value, schemas) if isinstance(value, dict) else value
 
     def table(self, fields: Mapping[str, Any], schemas: Sequence[Any]) -> dict[str, Any]:
-        """Models write null, or nothing, for an optional key that they have no value for. Such a key is left out."""
+        """Converts an object's values. Drops an optional key whose null or blank doesn't fit, as models write those."""
         nodes = self._nodes(schemas)
         typed = {}
         for key, value in fields.items():
@@ -74,6 +74,7 @@ class _Typing:
         return typed
 
     def _text(self, text: str, kinds: frozenset[str], schemas: Sequence[Any]) -> Any:
+        """Converts a text. If a string is allowed, it stays one, unless it is unquoted and spells null or a choice."""
         if "string" not in kinds:
             value = read_value(text)
             if isinstance(value, str) and not isinstance(value, Number):
@@ -105,6 +106,7 @@ class _Typing:
         return self._kinds[id(schema)]
 
     def _required_of(self, schema: Schema) -> list[Any]:
+        """Returns the schemas that a value must fit as well: those of `allOf`, and the target of `$ref`."""
         referred = [target_of(schema["$ref"], self._root)] if isinstance(schema.get("$ref"), str) else []
         return [*_listed(schema.get("allOf")), *referred]
 

@@ -1,4 +1,4 @@
-"""Finding the tool calls in a reply as it streams. All else is passed on as the model wrote it."""
+"""Finding the tool calls in a reply as it streams. All else is passed on. bundle/call_format.py defines *block*."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -15,12 +15,13 @@ GROWTH = 1.1
 def with_calls(
     chunks: Iterable[Chunk], calls: CallFormat, tools: Sequence[Message], thought_markers: tuple[str, str] = ("", "")
 ) -> Iterator[Chunk]:
-    """The reply with each call as a chunk of its own.
+    """Yields the reply with each call as a chunk of its own.
 
-    The runtime takes `thought_markers` for a thought even inside an argument, so there they are put back.
+    The runtime takes `thought_markers` for a thought even inside a call's argument, and strips them. As a workaround, a
+    thought that arrives inside a block becomes text again, with its markers.
     """
     finder = _Finder(calls, tools)
-    quoting = False
+    quoting = False  # whether the last chunk was such a thought
     try:
         for chunk in chunks:
             thinks = chunk.kind == "thought"
@@ -46,7 +47,7 @@ class _Finder:
         self._schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
         self._held = ""
         self._read = 0  # the length of `_held` when it was last found to be an unfinished block
-        self._is_answer = False  # for a format whose block is the whole reply: this reply is none
+        self._is_answer = False  # the format's block is the whole reply, and this reply has turned out to be text
 
     @property
     def in_block(self) -> bool:
@@ -68,6 +69,7 @@ class _Finder:
         yield from self._text(len(self._held))
 
     def _chunks(self, whole: bool) -> Iterator[Chunk]:
+        """Yields the text and the calls that are certain so far. `whole` says that no more text will arrive."""
         opening = self._format.opening
         self._read = 0
         while self._held and not self._is_answer and (place := self._held.find(opening)) >= 0:
@@ -80,7 +82,7 @@ class _Finder:
                 return
             except (MismatchError, RecursionError):
                 self._is_answer = not opening
-                yield from self._text(max(reader.place, len(opening)))  # a call that it quotes is text too
+                yield from self._text(max(reader.place, len(opening)))  # with any call quoted in the bad block
             else:
                 self._held = self._held[reader.place :]
                 yield from (Chunk("tool_call", name, arguments) for name, arguments in calls)

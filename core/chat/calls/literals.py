@@ -38,7 +38,7 @@ class Cursor:
         self.place = 0
 
     def ran_out(self) -> Exception:
-        """The error for a string that doesn't end. All the rest of the text is inside it."""
+        """Moves to the end of the text, and returns the error to raise for a string that is never closed."""
         self.place = len(self.text)
         return MismatchError() if self.whole else UnfinishedError()
 
@@ -73,7 +73,7 @@ class Cursor:
             raise MismatchError
 
     def until(self, end: str) -> str:
-        """The text up to the next `end`, which is passed too."""
+        """Returns the text up to the next `end`, and moves past that `end`."""
         if (stop := self.text.find(end, self.place)) < 0:
             raise self.ran_out()
         text, self.place = self.text[self.place : stop], stop + len(end)
@@ -127,8 +127,8 @@ class Cursor:
         quote = self.text[self.place - 1]
         following = self.text[self.place : self.place + 2]
         if following == quote * 2:
-            quote = quote * 3
-            self.place = self.place + 2
+            quote *= 3
+            self.place += 2
         elif following == quote and not self.whole:
             raise UnfinishedError
         if not (match := _string_body(quote).match(self.text, self.place)):
@@ -154,7 +154,7 @@ def read_value(text: str) -> Any:
 
 
 def table(pairs: Iterator[tuple[str, Any]]) -> dict[str, Any]:
-    """Refuses a key with two values, since taking either would be a guess."""
+    """Makes a dict of pairs. Refuses a key with two values, since taking either would be a guess."""
     found: dict[str, Any] = {}
     for key, value in pairs:
         if found.setdefault(key, value) != value:
@@ -173,7 +173,7 @@ def _string_body(quote: str) -> re.Pattern[str]:
 
 
 def _unescaped(match: re.Match[str], in_json: bool) -> str:
-    """An escape that neither language has keeps its backslash, as the `\\d` of a regular expression needs."""
+    """Decodes one escape. An unknown one keeps its backslash, as the `\\d` of a regular expression needs."""
     if match[1] == "/" and not in_json:
         return match[0]
     return chr(int(match[1][1:], 16)) if len(match[1]) > 1 else _ESCAPED.get(match[1], match[0])

@@ -23,7 +23,7 @@ class CallReader(Cursor):
         self.format, self.layout, self.schemas = calls, calls.layout, schemas
 
     def block(self) -> list[Call]:
-        """The calls. `place` is then the length of the block."""
+        """Reads the block, and returns its calls. `place` is then the block's length."""
         self.place = len(self.format.start)
         self._skip_fillers()
         if self.take("["):
@@ -42,7 +42,7 @@ class CallReader(Cursor):
         return self.take(closing)
 
     def _has_ended(self) -> bool:
-        """Models leave out the last marker before they stop, or before the next block. The calls are whole then too."""
+        """Whether the block ends here. Models may omit the end marker before they stop, or before the next block."""
         self._skip_fillers()
         if self.at_end():
             self.place = len(self.text)
@@ -81,7 +81,7 @@ class CallReader(Cursor):
         return name, arguments or {}
 
     def _name(self) -> str:
-        """The offered names are looked for first, which allows any character in them."""
+        """Reads a tool's name. The offered names are tried first, so that they may hold any character."""
         start = self.place
         for name in self.schemas:
             if self.take(name) and self._name_ends():
@@ -98,6 +98,7 @@ class CallReader(Cursor):
         return self.take(self.layout.after_name)
 
     def _plain_pairs(self) -> Iterator[tuple[str, PlainText]]:
+        """Reads the arguments of a format whose values have no quotes, such as XML."""
         while not self.take(self.layout.after_arguments):
             self.expect(self.layout.before_key)
             key = _PLAIN_KEY.match(self.text, self.place)
@@ -118,7 +119,7 @@ class CallReader(Cursor):
         return text.removeprefix(layout.padding).removesuffix(layout.padding)
 
     def _up_to(self, end: str, then: str) -> str:
-        """A value may hold its own closing text, so it ends only where the next argument or the call's end follows."""
+        """Reads a value up to `end` and `then`. It may contain those, so an argument or the call's end must follow."""
         start = self.place
         followers = (self.layout.before_key, self.layout.after_arguments)
         while True:

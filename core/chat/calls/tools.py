@@ -63,7 +63,7 @@ def call_schema(tools: Sequence[Message]) -> dict[str, Any]:
 
 
 def _moved(schema: Any, place: str) -> Any:
-    """A schema as it must be written to stand at a place inside another."""
+    """Rewrites a schema's `$ref`s so that it can stand at the JSON pointer `place` inside another schema."""
     if isinstance(schema, list):
         return [_moved(each, place) for each in schema]
     if not isinstance(schema, Mapping):

@@ -28,7 +28,7 @@ class Constraint(ABC):
 
     @abstractmethod
     def grammars(self, spelling: Spelling, stop: str) -> Iterator[tuple[Literal["regex", "json"], str]]:
-        """What to give the runtime, best first. The next is tried if it refuses one. `stop` ends a reply."""
+        """Yields grammars for the runtime, best first, in case it refuses one. `stop` is the stop token's text."""
 
     @abstractmethod
     def is_finished(self, text: str) -> bool:

@@ -27,11 +27,11 @@ _ANY = "#/$defs/any"
 
 
 class Grammar:
-    """`stop` is the text of the token that ends a reply. A `loose` grammar has the schema's structure and no more."""
+    """Translates one schema. `stop` is the stop token's text. A `loose` grammar keeps only the schema's structure."""
 
     def __init__(self, schema: Mapping[str, Any], spelling: Spelling, stop: str, loose: bool) -> None:
         self._root, self._spelling, self._loose = schema, spelling, loose
-        self._names: dict[str, str] = {}  # of each `$ref`'s target among the definitions
+        self._names: dict[str, str] = {}  # for each `$ref`, its target's key in `_definitions`
         self._definitions: dict[str, Any] = {}
         self._items_left = MAX_COUNTED_ITEMS
         merging: list[bool] = []
@@ -51,6 +51,7 @@ class Grammar:
         return json.dumps({"allOf": [root], "$defs": self._definitions, "x-guidance": style})
 
     def _node(self, schema: Any) -> Any:
+        """Translates one schema, and the schemas inside it."""
         schema = {} if schema is True else schema
         if schema is False or schema.get("not") in ({}, True):
             return False
@@ -64,7 +65,7 @@ class Grammar:
         return node | self._array(schema) | self._object(schema) | ({"allOf": parts} if parts else {})
 
     def _reference(self, reference: str) -> str:
-        """Each target is defined anew, since respelling changes the keys on the way to it."""
+        """Copies a `$ref`'s target to the definitions, and returns its new path. Respelled keys break the old one."""
         if reference not in self._names:
             if not isinstance(target := target_of(reference, self._root), Mapping | bool):
                 raise BadInputError(f"The JSON Schema has no part at its `$ref` {reference!r:.200}. Define it there.")
@@ -75,6 +76,7 @@ class Grammar:
         return f"#/$defs/{self._names[reference]}"
 
     def _choices(self, schema: Mapping[str, Any]) -> Iterator[Any]:
+        """Translates `enum` and `const`. A value that the vocabulary spells differently gets a grammar of its own."""
         for values in filter(None, [schema.get("enum"), [schema["const"]] if "const" in schema else None]):
             plain = [value for value in values if not self._is_respelled(value)]
             others = (self._exactly(value) for value in values if self._is_respelled(value))
@@ -163,6 +165,7 @@ class Grammar:
         return names if isinstance(names, Mapping) else {}
 
     def _properties(self, listed: Mapping[str, Any]) -> dict[str, Any]:
+        """Translates an object's properties. Each respelled letter of a key gets a decoy key: see `DECOY`."""
         properties: dict[str, Any] = {}
         for key, schema in listed.items():
             spelled = self._spelling.text(key)
@@ -173,13 +176,15 @@ class Grammar:
 
 
 def _bounds(schema: Mapping[str, Any]) -> dict[str, Any]:
-    """LLGuidance writes a bounded number with no exponent, which turns 1e-05 into 1. One bound isn't worth that."""
+    """Returns the numeric bounds to keep. A `number` that is bounded on one side only loses that bound."""
     bounds = {key: schema[key] for key in _BOUNDS if key in schema and abs(schema[key]) <= MAX_EXACT}
     is_enclosed = all(any(side in key.lower() for key in bounds) for side in ("minimum", "maximum"))
+    # LLGuidance allows no exponent in a bounded number, which turns 1e-05 into 1. One bound isn't worth that.
     return bounds if is_enclosed or "multipleOf" in bounds or not _is_a(schema, "number") else {}
 
 
 def _merges(node: Mapping[str, Any]) -> bool:
+    """Whether a schema combines several schemas that may each list some of one object's keys."""
     has_parts = not node.keys().isdisjoint(("allOf", "anyOf", "oneOf", "$ref"))
     return len(node.get("allOf", ())) > 1 or (has_parts and "properties" in node)
 

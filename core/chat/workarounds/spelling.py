@@ -13,8 +13,8 @@ from mobilize.base.patterns import Piece, Ranges
 from mobilize.bundle.reader import Bundle
 from mobilize.bundle.vocabulary import BYTE_LETTERS, is_byte_level
 
-# Where only one text can follow, LLGuidance tokenizes that text, and so would spell it a second time. No token has
-# this character. Offered beside each one that is respelled, it keeps that from being the only one.
+# Where a grammar allows only one text next, LLGuidance tokenizes that text, which would respell it a second time. So
+# each respelled character gets this one as an alternative. No token has it, so the model can never write it.
 DECOY = "\U0010fffd"
 
 
@@ -23,7 +23,7 @@ class InexpressibleError(Exception):
 
 
 class Spelling:
-    """How LLGuidance sees one bundle's tokens. With `in_json`, control characters stay, for LLGuidance to escape."""
+    """Rewrites texts and patterns in the spelling in which LLGuidance sees one bundle's tokens."""
 
     def __init__(self, bundle: Bundle) -> None:
         document = json.loads(bundle.tokenizer() or "{}")  # without that file, it is a SentencePiece model
@@ -32,17 +32,18 @@ class Spelling:
         markers = "".join(channel.start + channel.end for channel in bundle.metadata.channels)
         added = document.get("added_tokens", ())
         special = {token["id"] for token in added if token["special"] and token["content"] not in markers}
-        # LLGuidance takes control tokens for text. It ends a reply with the first stop token, so that one has to stay.
+        # LLGuidance takes control tokens for text, so a constrained reply suppresses them. The first stop token is
+        # spared, because LLGuidance ends a reply with it.
         self.not_text = (special | {*stops}) - {*stops[:1]}
 
     def text(self, text: str) -> str:
-        """The content of a JSON string."""
+        """Respells the content of a JSON string. Control characters stay, for LLGuidance to escape."""
         if not self.byte_level:
             return text
         return "".join(chr(byte) if _is_control(byte) else BYTE_LETTERS[byte] for byte in text.encode())
 
     def pattern(self, pieces: Iterable[Piece], in_json: bool) -> str:
-        """The pattern in LLGuidance's syntax."""
+        """Respells a pattern, in LLGuidance's syntax. With `in_json`, control characters stay, as in `text`."""
         return "".join(self._piece(piece, in_json) for piece in pieces)
 
     def _piece(self, piece: Piece, in_json: bool) -> str:
@@ -62,7 +63,7 @@ class Spelling:
         raise InexpressibleError("a constraint can't have look-arounds, back-references, \\b or possessive quantifiers")
 
     def _set(self, ranges: Ranges, in_json: bool) -> str:
-        """One character of a set."""
+        """Returns a pattern that matches one character of a set."""
         if not ranges:
             raise InexpressibleError("one of its sets is empty")
         if not self.byte_level:
@@ -91,7 +92,7 @@ def _class(ranges: Iterable[tuple[int, int]]) -> str:
 
 
 def _utf8(low: int, high: int) -> Iterator[Sequence[tuple[int, int]]]:
-    """A range of characters as sequences of byte ranges. It is cut until each byte can vary by itself."""
+    """Yields a range of characters as sequences of UTF-8 byte ranges, cutting it until each byte can vary freely."""
     cuts = [last for last in (0x7FF, 0xFFFF) if low <= last < high]
     for bits in (0x3F, 0xFFF, 0x3FFFF):
         if low & ~bits != high & ~bits:

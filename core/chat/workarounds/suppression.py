@@ -8,7 +8,7 @@ from mobilize.chat.conversation import MAX_VOCABULARY
 
 
 def suppressed_tokens(bundle: Bundle) -> list[int] | None:
-    """What to suppress in place of a bundle's own list. None keeps that list.
+    """Returns the tokens to suppress in place of an old bundle's own list, or None to keep that list.
 
     mobilize 0.2.0 listed every token that ends inside a character from U+F000 to U+FFFF, such as Chinese
     punctuation, because the runtime of its day aborted on them.

@@ -8,15 +8,16 @@ from mobilize.chat.reply import Chunk, chunks_of
 
 
 class Unfencing:
-    """Gives the text of a call as the model writes it, where the runtime would hold it back.
+    """Streams a tool call as text while the model writes it. Without this workaround, it would come only at its end.
 
-    The runtime streams what follows the call's `fence` on a channel, and when the call ends, sends all of it again as
-    text. It parses a call only if it was given tools, and mobilize's chat gives it none.
+    The *fence* is the marker that opens a call. The runtime streams what follows the fence on CALL_CHANNEL. When the
+    call ends, the runtime sends the whole call again as text, and the part that was streamed is dropped here. The
+    runtime would parse the call only if it had been given tools, and mobilize's chat gives it none.
     """
 
     def __init__(self, fence: str) -> None:
         self._fence = fence
-        self._streamed = 0  # characters of the open call
+        self._streamed = 0  # how many characters of the open call have been passed on
 
     def chunks(self, message: Message) -> Iterator[Chunk]:
         if text := message.get("channels", {}).get(CALL_CHANNEL):

@@ -122,7 +122,7 @@ NATIVE(jlong, createConversation, jlong engine, jbyteArray history, jbyteArray t
 NATIVE(void, deleteConversation, jlong conversation) { litert_lm_conversation_delete((Handle)conversation); }
 
 /* Runs on a thread of the runtime's, which may end at any time, so it is attached to the VM only for the call.
-   `stream` is a number and no pointer: a chunk that comes late finds nothing that has been freed. */
+   `stream` is an id and not a pointer, so a chunk that comes late can't touch freed memory. */
 static void on_chunk(void *stream, Handle streamed) {
     JNIEnv *env;
     bool foreign = (*vm)->GetEnv(vm, (void **)&env, JNI_VERSION_1_6) == JNI_EDETACHED;

@@ -24,7 +24,7 @@ public final class ChatApplication extends Application {
         activities++;
     }
 
-    /** Android may destroy a closed Activity after the next one has started. The model then stays loaded. */
+    /** Frees the model when the last Activity finishes. Android may destroy one after the next has started. */
     void onActivityDestroyed(boolean finishing) {
         if (--activities == 0 && finishing) {
             controller().close();
@@ -56,7 +56,7 @@ public final class ChatApplication extends Application {
         }
     }
 
-    /** Null unless the bundle is installed with the app. The assets of install-time packs are among the app's own. */
+    /** The bundle installed with the app, or null. The assets of install-time packs are among the app's own. */
     private PackedBundle packedBundle() {
         String[] parts = getResources().getStringArray(R.array.bundle_assets);
         if (parts.length == 0) {

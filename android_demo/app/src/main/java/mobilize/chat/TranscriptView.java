@@ -7,7 +7,7 @@ import android.widget.ScrollView;
 import java.util.List;
 import mobilize.chat.engine.Turn;
 
-/** The turns. It follows the newest text, unless the user has scrolled up. The context's cap keeps it short. */
+/** Shows every turn, which the context's cap keeps few. It follows the newest text unless the user scrolls up. */
 public final class TranscriptView extends ScrollView {
     private final LinearLayout column;
     private boolean following = true;

@@ -58,7 +58,7 @@ final class TurnView extends LinearLayout implements View.OnClickListener {
             return;
         }
         getContext().getSystemService(ClipboardManager.class).setPrimaryClip(ClipData.newPlainText("", turn.answer()));
-        if (Build.VERSION.SDK_INT < 33) { // Later, the system says so itself.
+        if (Build.VERSION.SDK_INT < 33) { // From Android 13, the system confirms a copy itself.
             Toast.makeText(getContext(), R.string.copied, Toast.LENGTH_SHORT).show();
         }
     }

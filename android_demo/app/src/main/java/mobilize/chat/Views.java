@@ -4,7 +4,7 @@ import android.text.TextUtils;
 import android.view.View;
 import android.widget.TextView;
 
-/** The screen is drawn anew for each token. These change only what differs, which keeps selections and focus. */
+/** Updates views only where they differ, so that redrawing during a reply keeps selections and focus. */
 final class Views {
     private Views() {}
 

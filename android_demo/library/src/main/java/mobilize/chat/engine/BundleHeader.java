@@ -49,7 +49,7 @@ final class BundleHeader {
     private final FlatBuffer table;
     private final boolean uuidIsHash;
 
-    /** Checks that the file isn't cut short. */
+    /** Reads a bundle's header and manifest, and refuses a file that is cut short. */
     BundleHeader(File bundle) throws IOException {
         this.bundle = bundle;
         try (RandomAccessFile file = new RandomAccessFile(bundle, "r")) {
@@ -102,7 +102,7 @@ final class BundleHeader {
         }
     }
 
-    /** Returns the manifest. */
+    /** Fills {@link #sections}, and returns the manifest. */
     private JSONObject readSections(RandomAccessFile file) throws IOException, JSONException {
         JSONObject found = new JSONObject();
         int listing = table.child(table.child(table.root(), 1), 0);
@@ -127,7 +127,7 @@ final class BundleHeader {
         return found;
     }
 
-    /** A text from the keys and values that are a table's first field, or an empty one. */
+    /** Looks up a string among the key-value pairs in a table's first field. Empty if the key is absent. */
     private String item(int owner, String key) {
         int items = owner == 0 ? 0 : table.child(owner, 0);
         for (int i = 0; i < table.length(items); i++) {

@@ -6,7 +6,7 @@ import java.nio.channels.FileChannel.MapMode;
 import java.util.BitSet;
 import mobilize.chat.engine.BundleHeader.Section;
 
-/** How large a bundle's weight cache will be, from its graphs. mobilize's cache_size.py has the same arithmetic. */
+/** How large a bundle's weight cache will be, from its graphs. core/caches/weights_size.py has the same arithmetic. */
 final class CacheSize {
     // Numbers from LiteRT's schema.
     private static final int FLOAT16 = 1;
@@ -15,7 +15,7 @@ final class CacheSize {
 
     private CacheSize() {}
 
-    /** A little more than the runtime writes. On the CPU, that is each multiplied matrix, with 16 bits made 32. */
+    /** Estimates the size, a little high. The CPU caches each multiplied matrix, with 16 bits widened to 32. */
     static long of(Model model, Backend backend) throws IOException {
         long weights = 0;
         try (RandomAccessFile file = new RandomAccessFile(model.file, "r")) {
@@ -31,7 +31,7 @@ final class CacheSize {
         return backend == Backend.CPU ? (long) (weights * 1.01) + 100_000 : (long) (weights * 1.05) + 16_000_000;
     }
 
-    /** What 16-bit tensors gain, less the tensors that are only looked up. */
+    /** The bytes by which the cache exceeds the graph: 16-bit tensors double, and lookup tables are left out. */
     private static long growth(FlatBuffer graph) {
         BitSet multiplied = new BitSet();
         BitSet widened = new BitSet();

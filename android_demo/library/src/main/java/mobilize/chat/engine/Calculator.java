@@ -60,14 +60,14 @@ public final class Calculator implements Tool {
         return new IllegalArgumentException("a number is beyond 1e" + MAX_EXPONENT + " or 1e-" + MAX_EXPONENT);
     }
 
-    /** What is left of 1/3*3 - 1 is only rounding, and counts as 0. */
+    /** Adds, and gives 0 for a sum that is only rounding error, as in 1/3*3 - 1. */
     private static BigDecimal add(BigDecimal a, BigDecimal b) {
         BigDecimal sum = a.add(b, WORKING);
         boolean noise = a.signum() != 0 && exponent(sum) < exponent(a) - (WORKING.getPrecision() - 5);
         return noise ? BigDecimal.ZERO : checked(sum);
     }
 
-    /** Each of Newton's steps doubles the digits. BigDecimal.sqrt came only with Android 13. */
+    /** Finds a root by Newton's steps, each doubling the digits. BigDecimal.sqrt came only with Android 13. */
     private static BigDecimal squareRoot(BigDecimal value) {
         BigDecimal root = raise(value, HALF);
         for (int step = 0; step < 3 && root.signum() != 0; step++) {
@@ -142,7 +142,7 @@ public final class Calculator implements Tool {
             }
         }
 
-        /** Every recursion passes through here. */
+        /** Reads a value with any signs before it. Every recursion passes through here, so it limits the depth. */
         private BigDecimal signed() {
             if (depth++ > MAX_DEPTH) {
                 throw new IllegalArgumentException("the expression is nested more than " + MAX_DEPTH + " deep");

@@ -35,7 +35,7 @@ final class Chat implements AutoCloseable {
     private boolean wasThinking;
     Conversation conversation;
 
-    /** Takes over the engine. */
+    /** Takes over the engine, and closes it when the chat is closed. */
     Chat(Engine engine, Bot bot) {
         this.engine = engine;
         this.system = bot.system;
@@ -47,7 +47,7 @@ final class Chat implements AutoCloseable {
         }
     }
 
-    /** Returns the whole turn. {@code earlier} is every turn returned so far, unless {@link #forget} was called. */
+    /** Answers a message. {@code earlier} must be every turn returned so far, unless {@link #forget} was called. */
     Turn send(List<Turn> earlier, String message, boolean think, AtomicBoolean stop, Listener listener) {
         boolean thinking = think && engine.model.thinks;
         if (thinking != wasThinking && engine.switchChangesStart) {
@@ -56,7 +56,8 @@ final class Chat implements AutoCloseable {
         wasThinking = thinking;
         Answering answering = new Answering(earlier, message, thinking, stop, listener);
         Turn turn = answering.run();
-        // The drafter goes on after a reply's first token. If that was a stop token, the runtime takes it back too.
+        // A workaround: the drafter decodes on even if a reply's first token is a stop token. The runtime then takes
+        // the stop token back too, which would leave the empty turn unclosed in the cache.
         boolean lostStop = engine.drafts && answering.reply.isEmpty();
         if (turn.status != Turn.Status.DONE || answering.rewoundTooFar() || lostStop) {
             forget();
@@ -126,8 +127,9 @@ final class Chat implements AutoCloseable {
         }
 
         /**
-         * After a reply, the runtime rewinds to drop its thought, and a GPU gives no error if that is too far. A thought
-         * may be empty, and then can't be seen here. A token has at least one byte, and wrong guesses take room too.
+         * Whether the runtime may have rewound further than the bundle allows, for which a GPU gives no error. After a
+         * reply, it rewinds to drop the thought, even an empty one that can't be seen here. The distance is an upper
+         * bound: each byte sent counts as a token, and the drafter's wrong guesses take room too.
          */
         boolean rewoundTooFar() {
             return (engine.model.thinks || hasThought)
@@ -159,7 +161,7 @@ final class Chat implements AutoCloseable {
                 listener.onProgress(turn(Turn.Status.RUNNING, ""));
                 seen.put(next).put(History.assistant(step));
                 next = History.results(step);
-                // The runtime records several calls as one, and after a thought it feeds that record.
+                // A workaround: the runtime records several calls as one, and feeds that record after a thought.
                 if ((think && calls.size() > 1) || rewoundTooFar()) {
                     forget();
                 }

@@ -26,19 +26,20 @@ public final class ChatController {
 
     /** The memory that an app can count on here. */
     public final long appRamBytes;
-    /** The storage that the bundle that came with the app takes once it is set up, or 0 if none did. */
+    /** The storage that the app's own bundle takes once it is set up, or 0 if the app came without one. */
     public final long setupBytes;
 
     private final Executor worker = Executors.newSingleThreadExecutor();
     private final ModelStore store;
     private final ChatFile chatFile;
+    /** Exists during a load. If it is there at the start, the process ended during the last load. */
     private final File loadingMark;
     private final File cpuMark;
     private final Bot bot;
     private final List<Runnable> listeners = new CopyOnWriteArrayList<>();
 
     private volatile State state;
-    /** Stops all that has been asked for so far. Only the main thread replaces it. */
+    /** The flag that stops every task submitted so far. Only the main thread replaces it. */
     private AtomicBoolean stop = new AtomicBoolean();
 
     // Only the worker touches these.
@@ -66,7 +67,7 @@ public final class ChatController {
         return state;
     }
 
-    /** It is run on the worker thread after each change of {@link #state}. */
+    /** Adds a listener, which runs on the worker thread after each change of {@link #state}. */
     public void addListener(Runnable listener) {
         listeners.add(listener);
     }

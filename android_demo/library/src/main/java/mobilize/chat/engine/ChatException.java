@@ -25,7 +25,7 @@ public final class ChatException extends IOException {
         return new ChatException(plain.isEmpty() ? "LiteRT-LM's reason is in the system log." : plain);
     }
 
-    /** The runtime has no code for a full context, and words it in four ways. */
+    /** Whether the context is full. The runtime has no error code for that, and words it in four ways. */
     boolean isContextFull() {
         String message = getMessage();
         return message.contains("exceeds available state entries")

@@ -31,7 +31,7 @@ final class ChatFile {
         Disk.replace(file, Json.object("schema", SCHEMA, "turns", saved).toString().getBytes(UTF_8));
     }
 
-    /** A file that can't be read gets another name, so that the next save doesn't destroy it. */
+    /** Reads the saved turns. A file that can't be read is renamed, so that the next save doesn't destroy it. */
     List<Turn> load() throws IOException {
         List<Turn> turns = new ArrayList<>();
         if (!file.exists()) {
@@ -69,7 +69,7 @@ final class ChatFile {
         return Json.object(
                 "message", turn.message,
                 "steps", steps,
-                // If this is the last that is saved of a running turn, the process has been ended.
+                // A running turn is saved as stopped, since it is read back only if the process ended during it.
                 "status", (turn.status == Turn.Status.RUNNING ? Turn.Status.STOPPED : turn.status).name(),
                 "error", turn.error,
                 "first_token_s", turn.stats.firstTokenSeconds,

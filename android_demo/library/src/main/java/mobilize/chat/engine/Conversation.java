@@ -17,7 +17,7 @@ final class Conversation implements AutoCloseable {
 
     private final Engine engine;
     private final long handle;
-    private int prefills; // before the latest message
+    private int prefills; // this and the next two are counts from before the latest message
     private int tokensBefore;
     private double decodedBefore;
 
@@ -79,7 +79,7 @@ final class Conversation implements AutoCloseable {
         } catch (JSONException e) {
             throw new ChatException("LiteRT-LM sent a reply that can't be read: " + e.getMessage());
         } finally {
-            // Repeated, because a cancel does nothing to work that hasn't begun.
+            // A workaround: the cancel is repeated, because the runtime ignores it for work that hasn't begun.
             while (started && (chunk == null || !chunk.last)) {
                 LiteRtLm.cancel(handle);
                 chunk = next(chunks);

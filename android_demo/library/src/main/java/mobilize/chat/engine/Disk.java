@@ -31,7 +31,7 @@ public final class Disk {
         finish(file);
     }
 
-    /** Empty if there is no such file. */
+    /** Reads a UTF-8 file. Empty if there is no such file. */
     public static String text(File file) throws IOException {
         return file.exists() ? new String(Files.readAllBytes(file.toPath()), StandardCharsets.UTF_8) : "";
     }

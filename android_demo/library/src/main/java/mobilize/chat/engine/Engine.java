@@ -11,7 +11,7 @@ final class Engine implements AutoCloseable {
     final Model model;
     final Backend backend;
     final long handle;
-    /** The sampler's. With 1, replies are greedy. */
+    /** The sampler's top-k. With 1, replies are greedy. */
     final int topK;
     final float repetitionPenalty;
     /** Whether replies use the bundle's drafter, which is known to be exact only for plain greedy ones. */
@@ -19,7 +19,7 @@ final class Engine implements AutoCloseable {
     /** Whether the thinking switch also changes the start of the prompt, as SmolLM3's does. */
     final boolean switchChangesStart;
 
-    /** Takes seconds. The first load also writes a {@link WeightCache} to the folder. */
+    /** Loads the model, which takes seconds. The first load also writes a {@link WeightCache} to the folder. */
     Engine(Model model, Backend backend, Bot bot, File cacheFolder) throws ChatException {
         this.model = model;
         this.backend = backend;

@@ -32,11 +32,11 @@ public final class Model {
     final int topK;
     final float topP;
     final float temperature;
-    /** The checkpoint's own. With 1, 0 and 0 there are none. */
+    /** The checkpoint's three penalties. 1, 0 and 0 mean none. */
     final float repetitionPenalty;
     final float presencePenalty;
     final float frequencyPenalty;
-    /** mobilize 0.2.0 and earlier wrote bundles that suppress such characters as Chinese punctuation. */
+    /** Whether mobilize 0.2.0 or earlier wrote the bundle, which then suppresses such text as Chinese punctuation. */
     final boolean suppressesCharacters;
 
     Model(File file, String fileName) throws IOException {

@@ -49,7 +49,7 @@ public final class ModelStore {
         return packed == null ? 0 : packed.roomBytes();
     }
 
-    /** Returns null if there is no bundle yet. */
+    /** Finds the bundle to run, and first assembles the app's own if need be. Null if there is no bundle yet. */
     Model find(Progress progress) throws IOException {
         Disk.partial(copy).delete();
         boolean outdated = !copy.exists() || copy.lastModified() < installedAt;
@@ -66,12 +66,12 @@ public final class ModelStore {
         }
     }
 
-    /** An update of the app that brings the same bundle keeps the copy. */
+    /** Whether the copy is the app's own bundle. If so, an update that brings the same bundle keeps the copy. */
     private boolean holdsPacked() throws IOException {
         return packed != null && copy.exists() && Disk.text(copyHash).equals(packed.sha256);
     }
 
-    /** The previous bundle goes first, so that an update needs no room for two. */
+    /** Makes the copy from the app's own bundle. The old copy is deleted first, so an update needs no room for two. */
     private void assemble(Progress progress) throws IOException {
         Files.deleteIfExists(copy.toPath());
         cache.clear();
@@ -96,7 +96,7 @@ public final class ModelStore {
         File partial = Disk.partial(copy);
         try {
             try (InputStream in = source.open(); FileOutputStream out = new FileOutputStream(partial)) {
-                for (byte expected : BundleHeader.MAGIC.getBytes(UTF_8)) { // before gigabytes of some video
+                for (byte expected : BundleHeader.MAGIC.getBytes(UTF_8)) { // refuses a wrong file before copying it
                     if (in.read() != expected) {
                         throw BundleHeader.notABundle();
                     }
@@ -124,7 +124,7 @@ public final class ModelStore {
         return new Model(copy, name);
     }
 
-    /** Takes seconds. No other engine may be open. */
+    /** Loads a model, which takes seconds. No other engine may be open. */
     Engine load(Model model, Backend backend, Bot bot) throws IOException {
         try {
             return cache.load(model, backend, bot);

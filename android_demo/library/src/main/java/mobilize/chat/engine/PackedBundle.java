@@ -64,7 +64,7 @@ public final class PackedBundle {
         if (!resumed) {
             throw new ChatException("The model that came with the app is damaged. Install the app again.");
         }
-        assemble(folder, target, progress); // After a loss of power, a file can end in zeros.
+        assemble(folder, target, progress); // Starts over: after a loss of power, the kept part can end in zeros.
     }
 
     /** Appends what the file lacks, and returns whether it then has the right hash. */

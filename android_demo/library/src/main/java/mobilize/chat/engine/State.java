@@ -43,7 +43,7 @@ public final class State {
     public final int percent;
     /** Null until a bundle is found. */
     public final Model model;
-    /** The one in use, or else the one that the next load tries. */
+    /** The backend in use, or else the one that the next load tries. */
     public final Backend backend;
     public final List<Turn> turns;
     public final Notice notice;

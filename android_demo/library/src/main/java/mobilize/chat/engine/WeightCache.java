@@ -15,8 +15,8 @@ import java.util.zip.CRC32;
 /**
  * The files into which the runtime repacks a bundle's weights at its first load, and from which it then computes.
  *
- * <p>The runtime doesn't check them, and a damaged or stale cache gives wrong answers with no error. So a cache gets a
- * seal with its checksums once a load has finished, and is used only while it matches that seal.
+ * <p>The runtime doesn't check them, and a damaged or stale cache gives wrong answers with no error. As a workaround, a
+ * cache gets a seal, which is a file of its checksums, after a load. It is used only while it matches that seal.
  */
 final class WeightCache {
     /** With less than this free after a build, a write may have failed. */
@@ -31,7 +31,7 @@ final class WeightCache {
         this.installedAt = installedAt;
     }
 
-    /** No other engine may be open. Only the caches of this bundle are kept, one for each backend. */
+    /** Loads a model from its cache, built if need be. Deletes other bundles' caches, so no engine may be open. */
     Engine load(Model model, Backend backend, Bot bot) throws IOException {
         File own = new File(folder, identity(model));
         if (!own.exists()) {
@@ -40,8 +40,8 @@ final class WeightCache {
         File files = new File(own, backend.name());
         File seal = new File(own, backend.name() + ".seal");
         boolean whole = isWhole(files, seal);
-        // Every build checks the bundle. A phone whose GPU always fails would read all of it at every start, so if it
-        // has run on the CPU alone, the check waits until the GPU has loaded it.
+        // Building a cache first hashes the whole bundle. A phone whose GPU always fails would do that at every start,
+        // so if only the CPU has a sealed cache, the check waits until the GPU has loaded the model.
         boolean checkAfterLoad = backend == Backend.GPU && !seal.exists() && new File(own, "CPU.seal").exists();
         if (!whole) {
             Disk.delete(seal);
@@ -58,8 +58,8 @@ final class WeightCache {
             if (checkAfterLoad) {
                 requireUndamaged(model);
             }
-            // The runtime names the files after the first bundle that the process saw at this path. So at the start
-            // after another was chosen, it replaces them.
+            // The runtime names the files after the first bundle that the process saw at this path. If the user picked
+            // another, the next process writes new files, which need a new seal.
             if ((!whole || !Arrays.equals(before, names(files))) && files.getUsableSpace() >= FULL_DISK_BYTES) {
                 Disk.replace(seal, checksums(files));
             }
@@ -77,7 +77,7 @@ final class WeightCache {
         Disk.delete(folder);
     }
 
-    /** A damaged bundle loses every cache, because a load with the other backend's would use it with no check. */
+    /** Checks the bundle's hash. If it fails, all caches go, since a load from a sealed one skips this check. */
     private void requireUndamaged(Model model) throws IOException {
         try {
             model.header.requireWhole();
