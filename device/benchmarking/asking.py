@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mobilize.bundle.reader import Bundle
-from mobilize.chat.chat import Chunk, ContextFullError, RefusedError, joined
+from mobilize.chat.chat import ContextFullError
+from mobilize.chat.conversation import RefusedError
 from mobilize.chat.messages import Message
+from mobilize.chat.reply import Chunk, joined
 from mobilize.device.results.result import Answer, DraftedPrompt
 from mobilize.device.runner.engine import DeviceEngine
 from mobilize.errors import BadInputError, CheckFailedError, PlatformError

@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from mobilize.bundle.reader import Bundle
-from mobilize.chat.chat import RefusedError
+from mobilize.chat.conversation import RefusedError
 from mobilize.device.benchmarking import accuracy, answer_check, asking, drafting
 from mobilize.device.benchmarking.answer_check import REPLY_TOKENS, own_request
 from mobilize.device.benchmarking.asking import THOUGHT_START, Reply, Request

@@ -15,8 +15,8 @@ from mobilize.caches.weights_size import cache_bytes
 from mobilize.device.benchmarking import accuracy
 from mobilize.device.benchmarking.case import Case
 from mobilize.device.benchmarking.in_app.run import AppBuilder, measure_in_app, require_phone
-from mobilize.device.benchmarking.keywords import BenchKeywords
 from mobilize.device.benchmarking.jobs import Planner, add_jobs
+from mobilize.device.benchmarking.keywords import BenchKeywords
 from mobilize.device.benchmarking.llama_bench import measure_gguf
 from mobilize.device.benchmarking.recorder import STAY_AWAKE, Recorder
 from mobilize.device.benchmarking.settings import BenchSettings

@@ -6,10 +6,10 @@ import shutil
 import pytest
 from junitparser import JUnitXml
 
+from mobilize.base.native import RUNTIME_VERSION
 from mobilize.describe import describe
 from mobilize.device import compare, farm, load, read_results, read_test_lab, write_report
 from mobilize.export import check, evaluate, export, plan
-from mobilize.native import RUNTIME_VERSION
 from mobilize.runtime import Engine
 from tests.release.surface import (
     ANSWER,

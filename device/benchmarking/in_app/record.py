@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
-from mobilize.chat.chat import CONTEXT_FULL, RefusedError
+from mobilize.chat.chat import CONTEXT_FULL
+from mobilize.chat.conversation import RefusedError
 from mobilize.chat.reply import chunks_of, joined
 from mobilize.device.benchmarking import answer_check
 from mobilize.device.benchmarking.asking import Reply, opened_thought
