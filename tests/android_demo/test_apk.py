@@ -216,7 +216,7 @@ def test_the_dex_is_whole_and_every_native_method_has_its_symbol(built, tmp_path
 
     natives = re.findall(r"\(in L(\S+);\)\n +name +: '(\w+)'\n.*\n +access .*NATIVE", dump)
     wanted = {f"Java_{owner.replace('/', '_')}_{name}" for owner, name in natives}
-    assert len(wanted) == 11
+    assert len(wanted) == 12
 
     def symbols(library, defined):
         lines = re.findall(

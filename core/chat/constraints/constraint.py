@@ -8,11 +8,11 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from mobilize.base.json_schema import checker, require_schema
 from mobilize.base.patterns import matches, pieces_of, unusable
-from mobilize.chat.constraints.grammar import Grammar
+from mobilize.chat.constraints.grammar import Detail, Grammar
 from mobilize.chat.workarounds.spelling import InexpressibleError, Spelling
 from mobilize.errors import BadInputError
 
@@ -69,7 +69,7 @@ class _Schema(Constraint):
 
     def grammars(self, spelling: Spelling, stop: str) -> Iterator[tuple[Literal["json"], str]]:
         try:
-            yield from (("json", Grammar(self._schema, spelling, stop, loose).text()) for loose in (False, True))
+            yield from (("json", Grammar(self._schema, spelling, stop, detail).text()) for detail in get_args(Detail))
         except RecursionError as error:
             raise BadInputError("The JSON Schema's references nest too deeply. Flatten it.") from error
 

@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 from mobilize.base.json_schema import pattern_of, require_schema, rewritten, target_of
 from mobilize.base.patterns import Piece, pieces_of
@@ -25,12 +25,17 @@ _OWN_FORMATS = ("duration", "ipv6")  # LLGuidance knows these, and `FORMATS` doe
 _NOTES = {"title", "description", "default", "examples", "$schema", "$id", "$comment", "$defs", "definitions"}
 _ANY = "#/$defs/any"
 
+# The grammars to offer, in order, since LLGuidance refuses one that is too much work. It gives up on combining a long
+# minimum length with another pattern, so "simple lengths" has one pattern for both. "loose" keeps only the structure.
+Detail = Literal["whole", "simple lengths", "loose"]
+
 
 class Grammar:
-    """Translates one schema. `stop` is the stop token's text. A `loose` grammar keeps only the schema's structure."""
+    """Translates one schema. `stop` is the stop token's text."""
 
-    def __init__(self, schema: Mapping[str, Any], spelling: Spelling, stop: str, loose: bool) -> None:
-        self._root, self._spelling, self._loose = schema, spelling, loose
+    def __init__(self, schema: Mapping[str, Any], spelling: Spelling, stop: str, detail: Detail) -> None:
+        self._root, self._spelling, self._stop, self._detail = schema, spelling, stop, detail
+        self._loose = detail == "loose"
         self._names: dict[str, str] = {}  # for each `$ref`, its target's key in `_definitions`
         self._definitions: dict[str, Any] = {}
         self._items_left = MAX_COUNTED_ITEMS
@@ -101,8 +106,16 @@ class Grammar:
     def _string(self, schema: Mapping[str, Any]) -> Iterator[Any]:
         if "enum" in schema or "const" in schema:
             return
-        if self._no_stop and _is_a(schema, "string"):
-            yield {"pattern": self._no_stop}
+        least, most = int(schema.get("minLength", 0)), int(schema.get("maxLength", MAX_COUNTED_CHARACTERS))
+        times = f"{{{min(least, MAX_COUNTED_CHARACTERS)},{most if most < MAX_COUNTED_CHARACTERS else ''}}}"
+        if least and len(self._stop) > 1 and self._detail == "simple lengths":
+            first, second = map(re.escape, self._stop[:2])
+            yield {"pattern": self._pattern(f"^(?:[^{first}]|{first}[^{first}{second}]){times}$")}
+        else:
+            if self._no_stop and _is_a(schema, "string"):
+                yield {"pattern": self._no_stop}
+            if times != "{0,}" and not self._loose:
+                yield {"pattern": self._pattern(f"(?s)^.{times}$")}
         if self._loose:
             return
         if pattern := pattern_of(schema):
@@ -110,10 +123,6 @@ class Grammar:
                 yield {"pattern": self._pattern(pattern)}
         elif schema.get("format") in _OWN_FORMATS:
             yield {"format": schema["format"]}
-        least, most = int(schema.get("minLength", 0)), int(schema.get("maxLength", MAX_COUNTED_CHARACTERS))
-        if least or most < MAX_COUNTED_CHARACTERS:
-            least, highest = min(least, MAX_COUNTED_CHARACTERS), most if most < MAX_COUNTED_CHARACTERS else ""
-            yield {"pattern": self._pattern(f"(?s)^.{{{least},{highest}}}$")}
 
     def _pattern(self, pattern: str) -> str:
         return self._spelling.pattern(_without_conditions(pieces_of(pattern)), in_json=True)

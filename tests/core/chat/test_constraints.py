@@ -216,6 +216,13 @@ def test_a_reply_that_is_cut_short_is_not_taken_for_a_broken_one(smol_bundle):
                 assert chat.usage.ending == "max_tokens"
 
 
+def test_a_long_minimum_length_is_reached(smol_bundle):
+    schema = {"type": "string", "minLength": 200, "maxLength": 220}
+    with Engine(smol_bundle) as engine, engine.chat(temperature=0) as chat:
+        text = "".join(chunk.text for chunk in chat.send("Say yes.", json_schema=schema))
+    assert 200 <= len(json.loads(text)) <= 220
+
+
 @given(st.integers(0, 9999), st.integers(0, 13), st.integers(0, 32))
 @example(1900, 2, 29)
 @example(2000, 2, 29)

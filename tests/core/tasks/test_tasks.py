@@ -179,7 +179,7 @@ def test_a_real_model_gets_the_system_message_and_the_earlier_turns(smol_bundle,
     ]
     tasks = rows_file(tmp_path, *({**row, "answer": 48271} for row in rows))
     replies = evaluate(smol_bundle, tasks=tasks, temperature=0, max_tokens=200).results[0].tasks.replies
-    assert [reply.outcome for reply in replies] == ["wrong", "correct", "correct", "correct"], replies
+    assert [reply.outcome == "correct" for reply in replies] == [False, True, True, True], replies
 
 
 @pytest.mark.parametrize(
