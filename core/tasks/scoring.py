@@ -10,12 +10,15 @@ import numpy as np
 from mobilize.base.estimate import Estimate, mean
 from mobilize.chat.chat import ChatEngine, ContextFullError
 from mobilize.chat.conversation import RefusedError
+from mobilize.chat.messages import Message
+from mobilize.chat.reply import Chunk, joined
 from mobilize.errors import BadInputError, PlatformError
 from mobilize.progress import Advance, Progress
 from mobilize.tasks.answers import SCORING, Labels, verdict
 from mobilize.tasks.task_file import Task
 
 ATTEMPTS = 3  # at one task, on a device that loses its link or the model's process
+THOUGHT_START = "<think>"
 _SHORT_ANSWER = re.compile(r"^\W*[^\W\d]+\W*$|\D[.!。]$")
 Cut = Literal["context full", "max_tokens"] | None  # what ended a reply before the model did
 
@@ -25,7 +28,7 @@ class Manner:
     """How the tasks are asked. A setting that is None takes the bundle's default."""
 
     think: bool | None
-    max_tokens: int
+    max_tokens: int | None
     temperature: float | None
     repetition_penalty: float | None = None
 
@@ -96,31 +99,32 @@ def cut_off_notes(replies: Sequence[tuple[Reply, Cut]], flag: str) -> Iterator[s
 
 
 def run_task(engine: ChatEngine, line: int, task: Task, labels: Labels, manner: Manner) -> tuple[Reply, Cut]:
+    chunks: list[Chunk] = []
     try:
-        thought, text, cut = _ask(engine, task, manner)
+        cut = ask_afresh(engine, task.chat, manner, chunks)
+    except ContextFullError:
+        cut = "context full"
     except BadInputError as error:
         raise BadInputError(f"The task on line {line} can't be asked. {error}") from error
     except RefusedError as error:
         raise RefusedError(f"LiteRT-LM can't answer the task on line {line}", error.reason) from error
-    return judge(line, thought, text, task.answer, task.shown, labels, cut), cut
+    return judge(line, joined(chunks, "thought"), joined(chunks, "text"), task.answer, task.shown, labels, cut), cut
 
 
-def _ask(engine: ChatEngine, task: Task, manner: Manner) -> tuple[str, str, Cut]:
-    """Asks one task, and returns the reply's thought, its text, and what cut it short, if anything did."""
-    parts = {"thought": "", "text": "", "tool_call": ""}
-    *history, question = task.chat
+def ask_afresh(engine: ChatEngine, messages: Sequence[Message], manner: Manner, chunks: list[Chunk]) -> Cut:
+    """Asks a question with an empty cache and a fixed seed. `chunks` gets the reply, even one that ends in an error."""
+    *history, question = messages
     engine.prefix_cache.forget()
-    try:
-        with engine.chat(history, think=manner.think, temperature=manner.temperature, seed=0) as chat:
-            # A bundle that declares no channel for thoughts leaves them in the text.
-            if not engine.bundle.metadata.channels and chat.render(question).rstrip().endswith("<think>"):
-                parts["text"] = "<think>"
-            reply = chat.send(question, max_tokens=manner.max_tokens, repetition_penalty=manner.repetition_penalty)
-            for chunk in reply:
-                parts[chunk.kind] += chunk.text
-    except ContextFullError:
-        return parts["thought"], parts["text"], "context full"
-    return parts["thought"], parts["text"], "max_tokens" if chat.usage and chat.usage.ending == "max_tokens" else None
+    with engine.chat(history, think=manner.think, temperature=manner.temperature, seed=0) as chat:
+        if not engine.bundle.metadata.channels:  # a bundle with no channel for thoughts leaves them in the text
+            chunks += opened_thought(chat.render(question))
+        chunks += chat.send(question, max_tokens=manner.max_tokens, repetition_penalty=manner.repetition_penalty)
+    return "max_tokens" if chat.usage and chat.usage.ending == "max_tokens" else None
+
+
+def opened_thought(prompt: str) -> list[Chunk]:
+    """The marker to put in front of a reply if its prompt has opened a thought, since the model won't write it."""
+    return [Chunk("text", THOUGHT_START)] if prompt.rstrip().endswith(THOUGHT_START) else []
 
 
 def judge(line: int, thought: str, text: str, answers: Sequence[str], question: str, labels: Labels, cut: Cut) -> Reply:
@@ -131,8 +135,8 @@ def judge(line: int, thought: str, text: str, answers: Sequence[str], question: 
     one word, which is how users ask for a short answer.
     """
     inline, _, text = text.rpartition("</think>")
-    text, opened, _ = text.partition("<think>")
-    thinks = bool((thought + inline.replace("<think>", "")).strip() or opened)
+    text, opened, _ = text.partition(THOUGHT_START)
+    thinks = bool((thought + inline.replace(THOUGHT_START, "")).strip() or opened)
     text = text.strip()
     if opened or not text:
         return Reply(line, "no answer", "unfinished" if thinks else "none", "")

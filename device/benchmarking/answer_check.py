@@ -57,15 +57,11 @@ def questions(context: int | None) -> list[Question]:
     ]
 
 
-def manner(bundle: Bundle, think: bool) -> tuple[bool | None, float | None]:
-    """The thinking switch and the temperature for a question. Thinking is sampled, because greedy thoughts loop."""
-    may_have_switch = bundle.metadata.supports_thinking or not bundle.manifest
-    return think if may_have_switch else None, None if think else 0
-
-
 def own_request(bundle: Bundle, text: str, max_tokens: int = 0, think: bool = False, limit_s: float = 0) -> Request:
-    """The request for one of the benchmark's own questions."""
-    return Request([for_runtime(text)], *manner(bundle, think), max_tokens, limit_s)
+    """The request for one of the benchmark's own questions. Thinking is sampled, because greedy thoughts loop."""
+    may_have_switch = bundle.metadata.supports_thinking or not bundle.manifest
+    temperature = None if think else 0
+    return Request([for_runtime(text)], think if may_have_switch else None, temperature, max_tokens, limit_s)
 
 
 def host_answers(

@@ -12,7 +12,7 @@ from mobilize.bundle.reader import Bundle
 from mobilize.chat.conversation import RefusedError
 from mobilize.device.benchmarking import accuracy, answer_check, asking, drafting
 from mobilize.device.benchmarking.answer_check import REPLY_TOKENS, own_request
-from mobilize.device.benchmarking.asking import THOUGHT_START, Reply, Request
+from mobilize.device.benchmarking.asking import Reply, Request
 from mobilize.device.benchmarking.case import PASSAGE, Action, Case, Job
 from mobilize.device.benchmarking.reader import JobReader
 from mobilize.device.benchmarking.settings import BenchSettings
@@ -21,6 +21,7 @@ from mobilize.device.results.result import Drafting, Thinking
 from mobilize.device.runner.engine import DeviceEngine
 from mobilize.errors import PlatformError
 from mobilize.progress import Progress
+from mobilize.tasks.scoring import THOUGHT_START
 
 WARM_UP_TOKENS = 16
 THINKING_PROMPTS = (

@@ -13,7 +13,7 @@ from pydantic import ConfigDict, Field
 from mobilize.base.native import RUNTIME_VERSION
 from mobilize.caches.weights_size import cache_bytes
 from mobilize.chat.conversation import ChatSetup, Decoding
-from mobilize.device.benchmarking.asking import Request, has_inline_thoughts
+from mobilize.device.benchmarking.asking import Request
 from mobilize.device.benchmarking.case import Action, Case
 from mobilize.device.benchmarking.jobs import Planner, add_jobs
 from mobilize.device.benchmarking.settings import BenchSettings
@@ -22,6 +22,7 @@ from mobilize.device.runner.engine import DeviceEngine
 from mobilize.device.runner.job import Event, encode_step
 from mobilize.device.runner.library import SHA256
 from mobilize.device.targets.phone import HOME
+from mobilize.tasks.scoring import THOUGHT_START
 
 SCHEMA = 1
 PLAN_PATH = f"{HOME}/jobs/plan.json"  # as in BenchmarkActivity.java. Every run begins by removing that folder.
@@ -98,7 +99,8 @@ class _Script:
         engine, bundle = self.engine, self.engine.bundle
         *history, question = request.messages
         setup = ChatSetup(bundle.sampler(request.temperature), 0, (), request.think)
-        if has_inline_thoughts(bundle):  # only the rendered prompt tells whether the reply begins inside a thought
+        has_inline_thoughts = not bundle.metadata.channels and THOUGHT_START in str(bundle.metadata)
+        if has_inline_thoughts:  # only the rendered prompt tells whether the reply begins inside a thought
             with closing(engine.converse(setup, history)) as conversation:
                 conversation.render(question)
         engine.limit_s = request.limit_s

@@ -10,7 +10,7 @@ from mobilize.chat.chat import CONTEXT_FULL
 from mobilize.chat.conversation import RefusedError
 from mobilize.chat.reply import chunks_of, joined
 from mobilize.device.benchmarking import answer_check
-from mobilize.device.benchmarking.asking import Reply, opened_thought
+from mobilize.device.benchmarking.asking import Reply
 from mobilize.device.benchmarking.in_app.plan import SCHEMA, Plan
 from mobilize.device.benchmarking.jobs import reader_of
 from mobilize.device.benchmarking.reader import JobReader, Step, ended_steps
@@ -20,6 +20,7 @@ from mobilize.device.runner.job import SIGKILL, Event, clean_reason, exit_error
 from mobilize.device.targets import readings
 from mobilize.device.targets.base import Conditions, Sensor, SystemLog
 from mobilize.errors import PlatformError
+from mobilize.tasks.scoring import opened_thought
 
 
 class DamagedRecordError(PlatformError):
