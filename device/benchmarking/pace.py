@@ -136,22 +136,20 @@ class Pace:
     @contextmanager
     def shown(self, job: RunnerJob, progress: Progress, advance: Advance) -> Iterator[None]:
         """Move a bar as the job's events arrive."""
-        listener = job.listener
         shown = 0
 
-        def listen(source: RunnerJob, events: list[Event]) -> None:
+        def listen(events: list[Event]) -> None:
             nonlocal shown
-            listener(source, events)
             self.take(events)
             advance(max(0, self.tokens_done - shown))
             shown = max(shown, self.tokens_done)
             progress.time_left(self.seconds_left)
 
-        job.listener = listen
+        job.listeners.append(listen)
         try:
             yield
         finally:
-            job.listener = listener
+            job.listeners.remove(listen)
 
 
 def announcement(pace: Pace, reader: JobReader, settings: BenchSettings) -> str:

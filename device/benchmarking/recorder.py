@@ -32,14 +32,15 @@ class Recorder(Timekeeper):
     ) -> Iterator[RunnerJob]:
         """Run a process while the block lasts. Its events go to the timeline and to `take`, its log to the result."""
 
-        def listen(job: RunnerJob, events: list[Event]) -> None:
+        def listen(events: list[Event]) -> None:
             for event in events:
                 self.add_event(event)
                 take(event)
             if time.monotonic() - self._last_reading > CONDITIONS_PERIOD_S:
                 self.note_conditions(job)
 
-        job = RunnerJob(self.runner, command, timeout_s, [sensor.path for sensor in self.sensors], listen)
+        job = RunnerJob(self.runner, command, timeout_s, [sensor.path for sensor in self.sensors])
+        job.listeners.append(listen)
         began = time.monotonic()
         try:
             with job:

@@ -138,6 +138,6 @@ class Shell:
 
     def _read_graphics(self, job: RunnerJob) -> None:
         """Find how much of the GPU's memory also counts as resident. This holds the process up, so no run may be on."""
-        gpu_bytes = int(max(self.recorder.since("memory.gpu", self.reader.began_s), default=0))
+        gpu_bytes = int(max(self.recorder.values("memory.gpu", self.reader.began_s), default=0))
         if job.pid and gpu_bytes:
             self.reader.gpu_resident_bytes = self.recorder.device.gpu_resident_bytes(job.pid, gpu_bytes)

@@ -75,7 +75,7 @@ class Timekeeper:
 
     def peaks(self, since_s: float, peak_rss: int) -> Memory:
         def peak(name: str) -> int | None:
-            return max(map(int, self.since(name, since_s)), default=None)
+            return max(map(int, self.values(name, since_s)), default=None)
 
         return Memory(
             peak_bytes=peak_rss or None,
@@ -85,7 +85,7 @@ class Timekeeper:
             gpu_bytes=peak("memory.gpu"),
         )
 
-    def since(self, name: str, since_s: float) -> list[float]:
+    def values(self, name: str, since_s: float = 0) -> list[float]:
         series = self.timeline.series.get(name, Series(unit=""))
         return series.values[bisect.bisect_left(series.times_s, since_s) :]
 
@@ -111,9 +111,6 @@ class Timekeeper:
         first = bisect.bisect_right(series.times_s, start_s)
         last = bisect.bisect_left(series.times_s, end_s)
         return series.values[max(0, first - earlier) : last + 1]
-
-    def values(self, name: str) -> list[float]:
-        return self.timeline.series[name].values if name in self.timeline.series else []
 
     def _note_suspend(self, at: float, slept_us: int | None) -> None:
         """Record a suspend if the device's total time asleep, which every event carries, has grown."""

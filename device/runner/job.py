@@ -58,21 +58,15 @@ class Runner:
 class RunnerJob:
     """Runs `command` while it is entered, and leaves neither a process nor a file behind.
 
-    `listener` gets every batch of events. A process that writes none for `timeout_s` is killed as hung.
+    Each of `listeners` gets every batch of events. A process that writes none for `timeout_s` is killed as hung.
     """
 
-    def __init__(
-        self,
-        runner: Runner,
-        command: Sequence[str],
-        timeout_s: float,
-        sensor_files: Sequence[str] = (),
-        listener: Callable[["RunnerJob", list[Event]], None] = lambda job, events: None,
-    ) -> None:
-        self.runner, self.link, self.timeout_s, self.listener = runner, runner.link, timeout_s, listener
+    def __init__(self, runner: Runner, command: Sequence[str], timeout_s: float, sensors: Sequence[str] = ()) -> None:
+        self.link, self.timeout_s = runner.link, timeout_s
         self.serial, self.library = runner.link.serial, runner.library
         self.folder = f"{runner.home}/jobs/{secrets.token_hex(6)}"
-        self.command = [runner.program, "watch", str(round(timeout_s)), *sensor_files, "--", *command]
+        self.command = [runner.program, "watch", str(round(timeout_s)), *sensors, "--", *command]
+        self.listeners: list[Callable[[list[Event]], None]] = []
         self.pid: int | None = None
         self.exit: Event | None = None
         self.peak_rss = 0
@@ -117,10 +111,10 @@ class RunnerJob:
         """Whether this step's events have been read or skipped, so that it can't be followed."""
         return self._begun > number
 
-    def follow(self, number: int, poll_s: float = 1.0) -> Iterator[Event]:
+    def follow(self, number: int) -> Iterator[Event]:
         """Yield the events of one step, up to its `done`. Raises if the step fails or the process ends."""
         verb = self._verbs[number - self._sent]
-        for event in self._events(poll_s):
+        for event in self._events():
             if event["kind"] == "exit":
                 raise self._exit_error(event)
             self._begun += event["kind"] == "step"
@@ -137,12 +131,12 @@ class RunnerJob:
 
     def wait(self) -> bytes:
         """Wait for the process to exit with code 0, and return what it printed."""
-        ending = next(event for event in self._events(poll_s=1.0) if event["kind"] == "exit")
+        ending = next(event for event in self._events() if event["kind"] == "exit")
         if ending["code"] != 0:
             raise self._exit_error(ending)
         return self.link.read(f"{self.folder}/out")
 
-    def _events(self, poll_s: float) -> Iterator[Event]:
+    def _events(self) -> Iterator[Event]:
         began = time.monotonic()
         while True:
             while self._pending:
@@ -150,7 +144,7 @@ class RunnerJob:
             if self.exit:
                 yield self.exit
             # Each poll starts a shell on the phone, so a long step is polled seldom.
-            self.link.pause(min(poll_s, 0.03 + (time.monotonic() - began) / 4))
+            self.link.pause(min(1.0, 0.03 + (time.monotonic() - began) / 4))
             self.read_events()
             if time.monotonic() - self._last_event > WATCHER_SILENCE_S:
                 raise RunnerVanishedError(
@@ -159,12 +153,12 @@ class RunnerJob:
                 )
 
     def read_events(self) -> None:
-        """Fetch the events that are new, queue the worker's for `follow`, and pass all of them to the listener."""
+        """Fetch the events that are new, queue the worker's for `follow`, and pass all of them to the listeners."""
         data = self.link.read(f"{self.folder}/events", self._offset)
         data = data[: data.rfind(b"\n") + 1]  # the last line may still be arriving
         if not data:
             return
-        self._offset = self._offset + len(data)
+        self._offset += len(data)
         self._last_event = time.monotonic()
         try:
             events = [json.loads(line.decode(errors="replace")) for line in data.split(b"\n")[:-1]]
@@ -181,7 +175,8 @@ class RunnerJob:
                 self.exit = event
             elif event["kind"] not in BACKGROUND:
                 self._pending.append(event)
-        self.listener(self, events)
+        for listener in self.listeners:
+            listener(events)
 
     def _exit_error(self, ending: Event) -> PlatformError:
         about_log = f"--verbose shows its whole log.{self._log_tail()}"

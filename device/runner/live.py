@@ -31,7 +31,7 @@ class ChannelJob(RunnerJob):
     def __enter__(self) -> Self:
         self._channel = self.link.open_channel(self.command, self.folder)
         try:
-            next(self._events(0))  # wait for `ready`: until then, adbd's terminal may still alter what is sent
+            next(self._events())  # wait for `ready`: until then, adbd's terminal may still alter what is sent
         except BaseException:
             self.__exit__()
             raise
@@ -52,7 +52,7 @@ class ChannelJob(RunnerJob):
             raise self.failure.with_traceback(None)
         self._channel.write(step)
 
-    def _events(self, poll_s: float) -> Iterator[Event]:
+    def _events(self) -> Iterator[Event]:
         while self.failure is None:
             while self._pending:
                 yield self._pending.popleft()
