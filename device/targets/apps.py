@@ -25,7 +25,7 @@ ADVICE = {
 
 def install(phone: Phone, package: str, apk: Path, sha256: str, progress: Progress) -> None:
     link = phone.transport
-    staged = phone.push(apk, sha256, f"{phone.home}/apps/{apk.name}", progress).path
+    staged = phone.push(apk, sha256, f"{phone.home}/apps/{apk.name}", progress)
     with progress.task("install"):
         answer = link.shell(f"pm install -r {quote(staged)}", INSTALL_TIMEOUT_S).text.strip()
     link.remove(posixpath.dirname(staged))

@@ -4,7 +4,6 @@ import math
 import posixpath
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -68,22 +67,17 @@ class Phone(Device):
         library = android_library(abi, progress)
         runner = self.install_runner()
         pushed = self.push(library, SHA256[abi], f"{self.home}/bin/liblitert-lm.so", SILENT)
-        runtime = RuntimeInfo(name="LiteRT-LM", version=RUNTIME_VERSION, sha256=pushed.sha256)
-        return Runner(self.transport, self.home, runner, pushed.path, runtime)
+        runtime = RuntimeInfo(name="LiteRT-LM", version=RUNTIME_VERSION, sha256=SHA256[abi])
+        return Runner(self.transport, self.home, runner, pushed, runtime)
 
     def install_runner(self) -> str:
         binary = runner_binary(f"android-{self.require_supported()}")
-        return self.push(binary, sha256_file(binary), f"{self.home}/bin/mobilize-runner", SILENT).path
+        return self.push(binary, sha256_file(binary), f"{self.home}/bin/mobilize-runner", SILENT)
 
     def place(self, file: Path, sha256: str, progress: Progress, spare: int = 0, take_name: bool = False) -> PushedFile:
         self.require_supported()
-        with progress.task("look for it"):
-            found = self._models.find(file, sha256, take_name)
-        if found:
-            pushed = PushedFile(self.serial, found, file.stat().st_size, sha256, sent_bytes=0)
-        else:
-            pushed = self._send(file, sha256, self._models.destination(file, sha256), progress, spare)
-        return replace(pushed, path=self._models.finish_placing(file, pushed, take_name))
+        send = partial(self._send, file, sha256, progress=progress, spare=spare)
+        return self._models.place(file, sha256, take_name, progress, send)
 
     def weight_cache(self, bundle: Bundle, placed: PushedFile, backend: str, context: int | None) -> PhoneCache:
         assert self.runner is not None
@@ -115,16 +109,19 @@ class Phone(Device):
         pinned = ["taskset", f"{sum(1 << core for core in cores):x}"] if cores else []
         return ["/system/bin/env", f"LD_LIBRARY_PATH={folder}", *pinned, f"{folder}/{file.name}"]
 
-    def push(self, file: Path, sha256: str, target: str, progress: Progress) -> PushedFile:
+    def push(self, file: Path, sha256: str, target: str, progress: Progress) -> str:
+        """Send a file to `target`, unless it is there. Returns `target`."""
         with progress.task("look for it"):
-            there = holds(self.transport, target, size := file.stat().st_size, sha256)
-        return PushedFile(self.serial, target, size, sha256, 0) if there else self._send(file, sha256, target, progress)
+            is_there = holds(self.transport, target, file.stat().st_size, sha256)
+        if not is_there:
+            self._send(file, sha256, target, progress)
+        return target
 
-    def _send(self, file: Path, sha256: str, target: str, progress: Progress, spare: int = 0) -> PushedFile:
+    def _send(self, file: Path, sha256: str, target: str, progress: Progress, spare: int = 0) -> int:
         transfer = self._transfer(file, sha256)
         needed = max(transfer.room_bytes, transfer.size - transfer.kept + spare)
         self.require_room(needed, file.name + " with its weight cache" * bool(spare))
-        return PushedFile(self.serial, target, transfer.size, sha256, transfer.finish(target, progress))
+        return transfer.finish(target, progress)
 
     def require_room(self, needed: int, what: str) -> None:
         if not needed:

@@ -16,6 +16,7 @@ from mobilize.bundle.locate import SUFFIX
 from mobilize.device.targets.base import PushedFile
 from mobilize.device.targets.transfer import holds, remote_sha256, remote_size
 from mobilize.device.transport.android import AndroidTransport
+from mobilize.progress import Progress
 
 VERSIONS_LIMIT_BYTES = 8_000_000_000
 
@@ -37,30 +38,32 @@ class PhoneModels:
         own, self._wanted = self._paths(file, sha256)
         return file.stat().st_size in (remote_size(self.link, own), remote_size(self.link, self._wanted))
 
-    def find(self, file: Path, sha256: str, take_name: bool) -> str | None:
-        """Look for this very file on the phone, by hash: a fine-tune can have the same name, size and date."""
-        own, self._wanted = self._paths(file, sha256)
-        places = (own, self._wanted) if take_name else (self._wanted, own)
-        return next((path for path in places if holds(self.link, path, file.stat().st_size, sha256)), None)
+    def place(
+        self, file: Path, sha256: str, take_name: bool, progress: Progress, send: Callable[[str], int]
+    ) -> PushedFile:
+        """Find this very file on the phone, or else have `send` put it at a path and return the bytes sent.
 
-    def destination(self, file: Path, sha256: str) -> str:
+        It is looked for by hash, because a fine-tune can have the same name, size and date.
+        """
         own, version = self._paths(file, sha256)
-        return own if remote_size(self.link, own) is None else version
-
-    def finish_placing(self, file: Path, pushed: PushedFile, take_name: bool) -> str:
-        """Finish placing a file that is now whole on the phone. Returns its path."""
-        own, version = self._paths(file, pushed.sha256)
-        if pushed.sent_bytes:
-            self.forget(pushed.path)
-        if pushed.path == own:
-            return own
-        if take_name:
-            self._give_name(file, version, own)
-        else:
-            # Mark it as used. The time of modification must stay, since the runtime names its cache after that.
-            self.link.check(f"touch -a {version}")
-        self.prune()
-        return own if take_name else version
+        self._wanted = version
+        size = file.stat().st_size
+        sent = 0
+        with progress.task("look for it"):
+            places = (own, version) if take_name else (version, own)
+            path = next((path for path in places if holds(self.link, path, size, sha256)), None)
+        if path is None:
+            path = own if remote_size(self.link, own) is None else version
+            sent = send(path)
+            self.forget(path)
+        if path == version:
+            if take_name:
+                self._give_name(file, version, own)
+            else:
+                # Mark it as used. The time of modification must stay, since the runtime names its cache after that.
+                self.link.check(f"touch -a {version}")
+            self.prune()
+        return PushedFile(self.link.serial, own if take_name else path, size, sha256, sent)
 
     def _give_name(self, file: Path, version: str, own: str) -> None:
         """Move a file from `version` to `own`. A model that had that name is kept under its hash."""
