@@ -2,6 +2,8 @@
 
 import os
 import re
+import secrets
+import shutil
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +23,8 @@ from mobilize.device.benchmarking.llama_bench import measure_gguf
 from mobilize.device.benchmarking.recorder import STAY_AWAKE, Recorder
 from mobilize.device.benchmarking.settings import BenchSettings
 from mobilize.device.benchmarking.shell import Shell
-from mobilize.device.results.folder import REPORT, Checkpoint, require_room
+from mobilize.device.results.files import write_results
+from mobilize.device.results.folder import REPORT, require_room
 from mobilize.device.results.report import replace_report, tables
 from mobilize.device.results.result import DeviceInfo, ModelInfo, Result, Setup
 from mobilize.device.runner.engine import DeviceEngine
@@ -83,7 +86,7 @@ def bench(
     if folder:
         require_room(folder, REPORT)
     results: dict[int, Result] = {}
-    checkpoint = Checkpoint(folder)
+    unfinished = folder and folder / f"unfinished-{secrets.token_hex(4)}"  # in case this is killed before its report
     try:
         with using(device, progress, or_local=not in_app, reconnect_s=chosen.reconnect) as held:
             info = (require_phone(held) if in_app else held).describe()
@@ -93,12 +96,14 @@ def bench(
                 if len(cases) > 1 and not cases[index].skipped:
                     progress.announce(f"{number} of {len(cases)}: {cases[index].blank_result(info).name}")
                 results[index] = run_case(cases[index], held, info, chosen, progress, results.values(), in_app)
-                checkpoint.save(_with_the_rest(results, cases, info))
+                if unfinished:
+                    write_results(_with_the_rest(results, cases, info), unfinished)
     finally:
         if folder and any(not result.skipped for result in results.values()):
             with progress.task("report"):
                 replace_report(_with_the_rest(results, cases, info), folder, progress)
-        checkpoint.discard()
+        if unfinished:
+            shutil.rmtree(unfinished, ignore_errors=True)
     return [results[index] for index in sorted(results)]
 
 

@@ -6,10 +6,8 @@ A file's *sign* is how its content begins, which tells mobilize's files from a u
 
 import hashlib
 import re
-import secrets
-import shutil
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -17,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from mobilize.base.files import WriteError, cache_dir, require_space
 from mobilize.base.outputs import EARLIER, begins_with, is_own, is_plain_file, keeping, require_folder, require_writable
-from mobilize.device.results.files import FILE_NAME, read_results, write_results
+from mobilize.device.results.files import FILE_NAME, read_results
 from mobilize.device.results.result import Result
 from mobilize.errors import BadInputError
 from mobilize.progress import Progress
@@ -112,21 +110,6 @@ def making_way(out: Path, stems: Iterable[str], stays: Callable[[Path], bool], p
                 with suppress(OSError):  # the user has put something there
                     file.parent.rmdir()
         yield
-
-
-class Checkpoint:
-    """Saves a benchmark's results so far in a folder under `out`, in case it is killed before its report."""
-
-    def __init__(self, out: Path | None) -> None:
-        self._folder = out and out / f"unfinished-{secrets.token_hex(4)}"
-
-    def save(self, results: Sequence[Result]) -> None:
-        if self._folder:
-            write_results(results, self._folder)
-
-    def discard(self) -> None:
-        if self._folder:
-            shutil.rmtree(self._folder, ignore_errors=True)
 
 
 def _own(out: Path, names: Iterable[str]) -> list[Path]:
