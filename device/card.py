@@ -8,8 +8,9 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import jinja2
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
+from mobilize.base.estimate import Estimate
 from mobilize.base.native import RUNTIME_VERSION
 from mobilize.base.printable import printable
 from mobilize.bundle.integrity import verified_sha256
@@ -28,17 +29,12 @@ MAX_EVALUATION_BYTES = 200_000_000
 GALLERY_MAX_TOKENS = 4096  # the most that AI Edge Gallery's import dialog offers
 
 
-class _Estimate(BaseModel, allow_inf_nan=False):
-    value: float
-    error: float
-
-
-class _Fidelity(BaseModel):
+class _Fidelity(BaseModel, allow_inf_nan=False):
     tokens: int
-    perplexity_change: _Estimate
-    kld_mean: _Estimate
-    kld_p99: _Estimate
-    top1_agreement: _Estimate
+    perplexity_change: Estimate
+    kld_mean: Estimate
+    kld_p99: Estimate
+    top1_agreement: Estimate
 
 
 class _Tasks(BaseModel):
@@ -161,7 +157,7 @@ def _scores(file: Path, bundle: Bundle, sha256: str, progress: Progress) -> tupl
         evaluation = _Evaluation.model_validate(json.loads(file.read_bytes()))
     except OSError as error:
         raise BadInputError(f"Can't read {file}: {error.strerror}. {advice}") from error
-    except (ValidationError, ValueError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise BadInputError(f"{file} is not an evaluation. {advice}") from error
     for scored in evaluation.results:
         if scored.sha256 == sha256:
