@@ -44,9 +44,7 @@ void add_bytes(Text *text, const char *bytes, size_t size) {
     for (size_t i = 0; i < size; i++) put_byte(text, bytes[i]);
 }
 
-static void put(Event *event, const char *text) {
-    while (*text) put_byte(event, *text++);
-}
+static void put(Event *event, const char *text) { add_bytes(event, text, length(text)); }
 
 static void put_key(Event *event, const char *key) {
     put(event, event->size ? ",\"" : "{\"");

@@ -127,6 +127,17 @@ static int make_prompt(const char *passage, size_t count, Handle *input) {
     return failed;
 }
 
+/* Reports `counts`, with the tokens of the first prompt and reply added from `info`, which it deletes. */
+static void report_counts(Event counts, Handle info) {
+    size_t prompt = 0, decoded = 0; /* a decode that failed has no count, and its `decoded` event says why */
+    litert_lm_benchmark_info_get_prefill_token_count_at(info, 0, &prompt);
+    litert_lm_benchmark_info_get_decode_token_count_at(info, 0, &decoded);
+    litert_lm_benchmark_info_delete(info);
+    put_number(&counts, "prompt", (int64_t)prompt);
+    put_number(&counts, "decoded", (int64_t)decoded);
+    report(&counts);
+}
+
 /* generate PROMPT_TOKENS PASSAGE: one timed prefill and decode, in a new session and with no chat template. */
 static bool generate(char **field) {
     Handle input = NULL, config = NULL, session = NULL, info = NULL;
@@ -146,15 +157,8 @@ static bool generate(char **field) {
     if (litert_lm_session_run_decode_async(session, on_chunk, NULL)) return runtime_failed();
     while (streaming) sleep_ms(POLL_MS);
 
-    size_t prompt = 0, decoded = 0; /* a decode that failed has no count, and its `decoded` event says why */
     if (litert_lm_session_get_benchmark_info(session, &info)) return runtime_failed();
-    litert_lm_benchmark_info_get_prefill_token_count_at(info, 0, &prompt);
-    litert_lm_benchmark_info_get_decode_token_count_at(info, 0, &decoded);
-    Event counts = event("counts");
-    put_number(&counts, "prompt", (int64_t)prompt);
-    put_number(&counts, "decoded", (int64_t)decoded);
-    report(&counts);
-    litert_lm_benchmark_info_delete(info);
+    report_counts(event("counts"), info);
     litert_lm_input_data_delete(input);
     litert_lm_session_delete(session);
     return true;
@@ -285,18 +289,11 @@ static bool send(char **field) {
         sleep_ms(REPLY_POLL_MS);
     }
     size_t tokens = count_tokens(conversation);
-    /* These two count the conversation's first message and reply. They stay 0 if `load` had no DECODE_TOKENS. */
-    size_t prompt = 0, decoded = 0;
-    Handle info = NULL;
+    Handle info = NULL; /* there is none, and the counts stay 0, if `load` had no DECODE_TOKENS */
     litert_lm_conversation_get_benchmark_info(conversation, &info);
-    litert_lm_benchmark_info_get_prefill_token_count_at(info, 0, &prompt);
-    litert_lm_benchmark_info_get_decode_token_count_at(info, 0, &decoded);
-    litert_lm_benchmark_info_delete(info);
     Event counts = event("counts");
     put_number(&counts, "context", (int64_t)tokens);
-    put_number(&counts, "prompt", (int64_t)prompt);
-    put_number(&counts, "decoded", (int64_t)decoded);
-    report(&counts);
+    report_counts(counts, info);
     return true;
 }
 
