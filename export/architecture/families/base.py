@@ -1,7 +1,7 @@
 """What the families share: Llama's config keys, tensor names and layers. A family overrides what it changes."""
 
-from collections.abc import Container
-from dataclasses import replace
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
 from mobilize.base.validation import validate
 from mobilize.errors import BadInputError
 from mobilize.export.architecture.rope import REQUIRED_KEYS, Rope
-from mobilize.export.architecture.shape import Attention, Block, GatedMlp, Linear, Norm, Projection, Shape
+from mobilize.export.architecture.shape import Attention, Block, GatedMlp, Linear, Norm, Projection, Shape, ShortConv
 
 MAX_LAYERS = 512
 # By transformers' names.
@@ -21,6 +21,17 @@ class UnsupportedModelError(BadInputError):
     """A valid config that asks for something that `Shape` can't describe."""
 
 
+@dataclass(frozen=True)
+class Names:
+    """What a checkpoint calls the modules of a block, within its layer."""
+
+    norm: str
+    inputs: tuple[str, ...]  # a matrix for each of the mixer's inputs, or one fused matrix for them all
+    output: str
+    head_norms: tuple[str, str] | None = None  # of the queries and the keys
+    output_norm: str | None = None
+
+
 class Family(BaseModel):
     """The fields are the keys of config.json, with the defaults that transformers gives them."""
 
@@ -28,6 +39,11 @@ class Family(BaseModel):
     INERT_KEYS: ClassVar[str] = ""  # a pattern for the keys in its published configs that can't change the logits
     IN_TRANSFORMERS: ClassVar[bool] = True
     PARTIAL_ROPE: ClassVar[bool] = False  # whether its class in transformers heeds `partial_rotary_factor`
+    ACTIVATION_KEY: ClassVar[str] = "hidden_act"
+    ATTENTION: ClassVar[Names] = Names(
+        "input_layernorm", ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), "self_attn.o_proj"
+    )
+    MLP: ClassVar[Names] = Names("post_attention_layernorm", ("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj")
 
     source: str  # names the model in errors
     vocab_size: PositiveInt
@@ -70,21 +86,27 @@ class Family(BaseModel):
     def attention_block(self, layer: int) -> Block:
         mixer = self.attention(layer)
         queries, keys = mixer.heads * mixer.head_dim, mixer.kv_heads * mixer.head_dim
-        rows = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-        inputs = tuple(self.linear(layer, f"self_attn.{name}", rows[name], self.hidden_size) for name in rows)
-        output = self.linear(layer, "self_attn.o_proj", self.hidden_size, queries)
-        return Block(layer, Projection(inputs, self.norm("input_layernorm", layer)), mixer, Projection((output,)))
+        block = self.block(layer, self.ATTENTION, mixer, [queries, keys, keys])
+        if head_norms := self.ATTENTION.head_norms:
+            q_norm, k_norm = (self.norm(name, layer, mixer.head_dim) for name in head_norms)
+            return replace(block, q_norm=q_norm, k_norm=k_norm)
+        return block
 
     def mlp_block(self, layer: int) -> Block:
-        sizes = (self.intermediate_size, self.hidden_size)
-        inputs = tuple(self.linear(layer, f"mlp.{name}_proj", *sizes) for name in ("gate", "up"))
-        output = Projection((self.linear(layer, "mlp.down_proj", *sizes[::-1]),))
-        return Block(layer, Projection(inputs, self.norm("post_attention_layernorm", layer)), self.mlp(), output)
+        if (activation := getattr(self, self.ACTIVATION_KEY)) not in ACTIVATIONS:
+            raise self.unsupported(self.ACTIVATION_KEY, activation)
+        return self.block(layer, self.MLP, GatedMlp(ACTIVATIONS[activation]), [self.mlp_width()] * 2)
 
-    def mlp(self, key: str = "hidden_act") -> GatedMlp:
-        if (name := getattr(self, key)) not in ACTIVATIONS:
-            raise self.unsupported(key, name)
-        return GatedMlp(ACTIVATIONS[name])
+    def mlp_width(self) -> int:
+        return self.intermediate_size
+
+    def block(self, layer: int, names: Names, mixer: Attention | ShortConv | GatedMlp, widths: list[int]) -> Block:
+        """`widths` are the channels of the mixer's inputs. Its output is as wide as the first of them."""
+        rows = zip(names.inputs, widths if len(names.inputs) > 1 else [sum(widths)], strict=True)
+        inputs = tuple(self.linear(layer, name, count, self.hidden_size) for name, count in rows)
+        output = Projection((self.linear(layer, names.output, self.hidden_size, widths[0]),))
+        after = self.norm(names.output_norm, layer) if names.output_norm else None
+        return Block(layer, Projection(inputs, self.norm(names.norm, layer)), mixer, output, output_norm=after)
 
     def attention(self, layer: int) -> Attention:
         heads = self.num_attention_heads
@@ -128,13 +150,13 @@ class Family(BaseModel):
     def window(self, layer: int) -> int | None:
         return None
 
-    def biased(self) -> Container[str]:
-        """The matrices that add a bias, such as `q_proj`."""
+    def biased(self) -> Sequence[str]:
+        """The matrices that add a bias, by the ends of their names, such as `q_proj`."""
         return ()
 
     def linear(self, layer: int, module: str, rows: int, columns: int) -> Linear:
         name = f"model.layers.{layer}.{module}"
-        return Linear(name, rows, columns, f"{name}.bias" if module.rpartition(".")[2] in self.biased() else None)
+        return Linear(name, rows, columns, f"{name}.bias" if module.endswith(tuple(self.biased())) else None)
 
     def norm(self, module: str, layer: int | None = None, size: int | None = None) -> Norm:
         name = module if layer is None else f"model.layers.{layer}.{module}"
@@ -167,12 +189,6 @@ class Family(BaseModel):
     def unsupported(self, option: str, value: object) -> UnsupportedModelError:
         message = f"{self.source} sets {option} = {value!r}, which the direct writer doesn't implement."
         return UnsupportedModelError(message)
-
-
-def fused(projection: Projection, name: str) -> Projection:
-    """Replace a projection's matrices with one that has all their rows and no bias, as some checkpoints store it."""
-    rows = sum(linear.rows for linear in projection.linears)
-    return Projection((Linear(name, rows, projection.linears[0].columns),), projection.norm)
 
 
 def with_multipliers(shape: Shape, embedding: float, residual: float, logits: float) -> Shape:

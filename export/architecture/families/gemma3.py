@@ -6,12 +6,17 @@ from typing import Any
 from pydantic import PositiveFloat, PositiveInt
 
 from mobilize.export.architecture.families.base import Family, Layers
-from mobilize.export.architecture.shape import Attention, Block, GatedMlp, Norm, Shape
+from mobilize.export.architecture.shape import Attention, Norm, Shape
 
 
 class Gemma3(Family):
     ARCHITECTURE = "Gemma3ForCausalLM"
     INERT_KEYS = "cache_implementation|_sliding_window_pattern"
+    ACTIVATION_KEY = "hidden_activation"
+    ATTENTION = replace(
+        Family.ATTENTION, head_norms=("self_attn.q_norm", "self_attn.k_norm"), output_norm="post_attention_layernorm"
+    )
+    MLP = replace(Family.MLP, norm="pre_feedforward_layernorm", output_norm="post_feedforward_layernorm")
 
     max_position_embeddings: PositiveInt = 131072
     num_key_value_heads: PositiveInt | None = 4
@@ -33,19 +38,6 @@ class Gemma3(Family):
     def shape(self) -> Shape:
         self.refuse_if_set("final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention")
         return replace(super().shape(), embedding_multiplier=self.hidden_size**0.5)
-
-    def attention_block(self, layer: int) -> Block:
-        q, k = (self.norm(f"self_attn.{name}_norm", layer, self.attention(layer).head_dim) for name in "qk")
-        after = self.norm("post_attention_layernorm", layer)
-        return replace(super().attention_block(layer), q_norm=q, k_norm=k, output_norm=after)
-
-    def mlp_block(self, layer: int) -> Block:
-        block = super().mlp_block(layer)
-        before, after = (self.norm(f"{side}_feedforward_layernorm", layer) for side in ("pre", "post"))
-        return replace(block, inputs=replace(block.inputs, norm=before), output_norm=after)
-
-    def mlp(self, key: str = "hidden_activation") -> GatedMlp:
-        return super().mlp(key)
 
     def attention(self, layer: int) -> Attention:
         return replace(super().attention(layer), scale=self.query_pre_attn_scalar**-0.5)

@@ -8,7 +8,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from mobilize.export.architecture.families.base import with_multipliers
 from mobilize.export.architecture.families.llama import Llama
 from mobilize.export.architecture.rope import Rope
-from mobilize.export.architecture.shape import Attention, Block, Projection, Shape
+from mobilize.export.architecture.shape import Attention, Block, Shape
 
 
 class Granite(Llama):
@@ -30,6 +30,7 @@ class Granite(Llama):
 class GraniteMoeHybrid(Granite):
     ARCHITECTURE = "GraniteMoeHybridForCausalLM"
     INERT_KEYS = r"mamba_\w+|time_step_\w+|\w*router_\w+|num_experts_per_tok|init_method|normalization_function"
+    MLP = replace(Granite.MLP, inputs=("shared_mlp.input_linear",), output="shared_mlp.output_linear")
 
     shared_intermediate_size: PositiveInt = 1024
     num_local_experts: NonNegativeInt | None = 8
@@ -49,11 +50,10 @@ class GraniteMoeHybrid(Granite):
 
     def mlp_block(self, layer: int) -> Block:
         self.refuse_if_set("num_local_experts")
-        width, hidden = self.shared_intermediate_size, self.hidden_size
-        inputs = self.linear(layer, "shared_mlp.input_linear", 2 * width, hidden)
-        output = self.linear(layer, "shared_mlp.output_linear", hidden, width)
-        norm = self.norm("post_attention_layernorm", layer)
-        return Block(layer, Projection((inputs,), norm), self.mlp(), Projection((output,)))
+        return super().mlp_block(layer)
+
+    def mlp_width(self) -> int:
+        return self.shared_intermediate_size
 
     def rope(self, layer: int) -> Rope | None:
         return super().rope(layer) if self.position_embedding_type == "rope" else None

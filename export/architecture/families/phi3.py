@@ -5,27 +5,20 @@ from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt
 
-from mobilize.export.architecture.families.base import Family, fused
-from mobilize.export.architecture.shape import Block
+from mobilize.export.architecture.families.base import Family
 
 
 class Phi3(Family):
     ARCHITECTURE = "Phi3ForCausalLM"
     INERT_KEYS = "auto_map|resid_pdrop|embd_pdrop|full_attn_mod|interpolate_factor"
     PARTIAL_ROPE = True
+    ATTENTION = replace(Family.ATTENTION, inputs=("self_attn.qkv_proj",))
+    MLP = replace(Family.MLP, inputs=("mlp.gate_up_proj",))
 
     max_position_embeddings: PositiveInt = 4096
     original_max_position_embeddings: PositiveInt | None = 4096
     rms_norm_eps: PositiveFloat = 1e-5
     sliding_window: PositiveInt | None = None
-
-    def attention_block(self, layer: int) -> Block:
-        block = super().attention_block(layer)
-        return replace(block, inputs=fused(block.inputs, f"model.layers.{layer}.self_attn.qkv_proj"))
-
-    def mlp_block(self, layer: int) -> Block:
-        block = super().mlp_block(layer)
-        return replace(block, inputs=fused(block.inputs, f"model.layers.{layer}.mlp.gate_up_proj"))
 
     def window(self, layer: int) -> int | None:
         return self.sliding_window

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pydantic import PositiveInt
 
 from mobilize.export.architecture.families.base import Family
-from mobilize.export.architecture.shape import Block
 
 
 class Qwen2(Family):
@@ -28,13 +27,10 @@ class Qwen2(Family):
 
 class Qwen3(Qwen2):
     ARCHITECTURE = "Qwen3ForCausalLM"
+    ATTENTION = replace(Family.ATTENTION, head_norms=("self_attn.q_norm", "self_attn.k_norm"))
 
     head_dim: PositiveInt | None = 128
     attention_bias: bool = False
 
     def biased(self) -> list[str]:
         return ["q_proj", "k_proj", "v_proj", "o_proj"] * self.attention_bias
-
-    def attention_block(self, layer: int) -> Block:
-        q, k = (self.norm(f"self_attn.{name}_norm", layer, self.attention(layer).head_dim) for name in "qk")
-        return replace(super().attention_block(layer), q_norm=q, k_norm=k)
