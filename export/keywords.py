@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal, TypedDict
 
 
-class ExportKeywords(TypedDict, total=False):
+class TargetKeywords(TypedDict, total=False):
     base: str | Path | None
     base_revision: str | None
     revision: str | None
@@ -20,6 +20,9 @@ class ExportKeywords(TypedDict, total=False):
     ram: int | str | None
     ram_share: float | str | None
     app_ram: int | str | None
+
+
+class ExportKeywords(TargetKeywords, total=False):
     output: Path | str | None
     ctx: int | str | None
     quant: str | Path | None
@@ -35,18 +38,7 @@ class ExportKeywords(TypedDict, total=False):
     verify: bool | None
 
 
-class PlanKeywords(TypedDict, total=False):
-    base: str | Path | None
-    base_revision: str | None
-    revision: str | None
-    backend: Literal["cpu", "gpu"] | None
-    activations: Literal["fp16", "fp32"] | None
-    kv: Literal["f32", "f16", "int8"] | None
-    rewind: int | str | None
-    draft: Literal["lookup"] | None
-    ram: int | str | None
-    ram_share: float | str | None
-    app_ram: int | str | None
+class PlanKeywords(TargetKeywords, total=False):
     ctx: Sequence[int | str] | None
     quant: Sequence[str | Path] | None
     bandwidth: int | str | None

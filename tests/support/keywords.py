@@ -11,11 +11,11 @@ from pydantic import BeforeValidator
 from mobilize.base.settings import ARGUMENT, Flag
 from mobilize.base.validation import AnyCase
 from mobilize.device.benchmarking.settings import BenchSettings, Listed
-from mobilize.export.settings import EvalSettings, ExportSettings, PlanSettings
+from mobilize.export.settings import EvalSettings, ExportSettings, PlanSettings, Target
 from tests.support.needs import ROOT
 
 FILES = {
-    "export/keywords.py": (ExportSettings, PlanSettings, EvalSettings),
+    "export/keywords.py": (Target, ExportSettings, PlanSettings, EvalSettings),
     "device/benchmarking/keywords.py": (BenchSettings,),
 }
 HEADER = '''"""The keywords' types, for editors and type checkers. Don't edit this file.
@@ -49,13 +49,26 @@ def union(names):
     return " | ".join(dict.fromkeys(names))
 
 
+def keywords(settings):
+    """The line that declares each keyword of a settings class."""
+    return [
+        f"    {key}: {union([*accepted(field.annotation, field.metadata), 'None'])}"
+        for key, field in settings.model_fields.items()
+        if any(isinstance(mark, Flag) and ARGUMENT not in mark.names for mark in field.metadata)
+    ]
+
+
+def class_name(settings):
+    return f"{settings.__name__.removesuffix('Settings')}Keywords"
+
+
 def source(path):
     lines = [HEADER]
     for settings in FILES[path]:
-        lines.append(f"class {settings.VERB.title()}Keywords(TypedDict, total=False):")
-        for key, field in settings.model_fields.items():
-            if any(isinstance(mark, Flag) and ARGUMENT not in mark.names for mark in field.metadata):
-                lines.append(f"    {key}: {union([*accepted(field.annotation, field.metadata), 'None'])}")
+        parent = settings.__base__ if settings.__base__ in FILES[path] else None
+        inherited = keywords(parent) if parent else []
+        lines.append(f"class {class_name(settings)}({class_name(parent) if parent else 'TypedDict'}, total=False):")
+        lines += [line for line in keywords(settings) if line not in inherited]
     command = [sys.executable, "-m", "ruff", "format", "--stdin-filename", path]
     return subprocess.run(command, input="\n".join(lines), capture_output=True, text=True, check=True, cwd=ROOT).stdout
 
