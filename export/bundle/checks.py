@@ -178,8 +178,7 @@ class _Suite:
         reference = self.reference
         if not self.engine.text_mark:
             raise _SkippedError("only mobilize's own chats keep them text. Export it again to protect an app too")
-        markers = [text for channel in self.engine.bundle.metadata.channels for text in (channel.start, channel.end)]
-        controls = control_tokens(reference, markers, [*self.engine.stop_texts])
+        controls = control_tokens(reference, self.engine.bundle.metadata, [*self.engine.stop_texts])
         added = reference.tokenizer.get_added_vocab()
         ids = {added[text] for text in controls.every if text in added}
 

@@ -8,9 +8,9 @@ from importlib import resources
 from typing import Any
 
 from mobilize.bundle.call_format import CallFormat
-from mobilize.chat.control_tokens import Breaks
+from mobilize.chat.control_tokens import Breaks, ControlTokens
 from mobilize.errors import BadInputError
-from mobilize.export.template.marks import Marks
+from mobilize.export.template.marks import find_breaks
 from mobilize.export.template.minijinja import PYTHON_MACROS, literal, translate
 from mobilize.export.template.reference import FOLLOW_UP, QUESTION, SYSTEM, TOOL, Reference, assistant, user
 from mobilize.export.template.tokenizer import spaces_the_start
@@ -81,7 +81,7 @@ def _translated(reference: Reference) -> str:
 
 
 def set_template(
-    metadata: Any, reference: Reference, marks: Marks, starts: bool, think: bool, notes: list[str]
+    metadata: Any, reference: Reference, tokens: ControlTokens, starts: bool, think: bool, notes: list[str]
 ) -> None:
     """Give an LlmMetadata the template and the parser of calls. Call `set_thinking` first."""
     tokenizer = reference.tokenizer
@@ -110,8 +110,8 @@ def set_template(
         moves_system=reference.moves_system(),
         moves_tools="get_weather" in reference.second_turn([], [TOOL]),
         part_separator=reference.part_separator(),
-        breaks=marks.every,
-        framing_breaks=marks.framing,
+        breaks=find_breaks(reference, tokens.every),
+        framing_breaks=find_breaks(reference, tokens.framing),
     )
     if moved := ["system message"] * adapter.moves_system + ["tools"] * adapter.moves_tools:
         notes.append(

@@ -19,7 +19,7 @@ from mobilize.errors import BadInputError
 from mobilize.export.checkpoint.chat_files import ChatFiles
 from mobilize.export.checkpoint.json_files import read_json
 from mobilize.export.template.adapter import completion_template, first_prompts, set_template, set_thinking
-from mobilize.export.template.marks import find_marks
+from mobilize.export.template.marks import control_tokens
 from mobilize.export.template.passages import sample_passages
 from mobilize.export.template.reference import BORROW_FILES, Reference
 from mobilize.export.template.tokenizer import for_runtime, strips_a_space
@@ -116,9 +116,9 @@ def read_chat_format(
         stops += [*_ids(reference.end_of_turn()), *reference.encode(reference.tool_use.stop)]
         used += reference.encode("".join(prompts))
         set_thinking(metadata, reference, think or bool(_THINKING_NAME.search(files.name)), notes)
-        marks = find_marks(reference, [text for each in metadata.channels for text in (each.start, each.end)], stops)
-        set_template(metadata, reference, marks, starts, think, notes)
-        controls = marks.tokens.every
+        tokens = control_tokens(reference, metadata, stops)
+        set_template(metadata, reference, tokens, starts, think, notes)
+        controls = tokens.every
     else:
         metadata.jinja_prompt_template = completion_template()
         if not files.completion:

@@ -1,35 +1,25 @@
 """Where the template must put marks so that control tokens in a message stay text. See `chat.control_tokens`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Any
 
 from mobilize.chat.control_tokens import MARK, NO_WIDTH, Breaks, ControlTokens, breaks
 from mobilize.export.template.reference import ANSWER, FOLLOW_UP, QUESTION, SYSTEM, Reference, assistant, user
 
 
-@dataclass(frozen=True)
-class Marks:
-    tokens: ControlTokens
-    every: Breaks  # the replacements that break `tokens.every`
-    framing: Breaks
-
-
-def control_tokens(reference: Reference, thought_markers: Sequence[str], stops: Sequence[int]) -> ControlTokens:
+def control_tokens(reference: Reference, metadata: Any, stops: Sequence[int]) -> ControlTokens:
+    """The tokens that a message must not be able to forge. `metadata` is an LlmMetadata that has its channels."""
     tokenizer = reference.tokenizer
     frame = reference.try_render([SYSTEM, user(QUESTION)])
     frame += reference.try_render([user(QUESTION), assistant(ANSWER), user(FOLLOW_UP)]) + tokenizer.decode(stops)
     calls = reference.tool_use.calls
     template = str(tokenizer.chat_template) + frame + (calls.start + calls.end if calls else "")
     added = {token.content: token.special for token in tokenizer.added_tokens_decoder.values()}
+    thought_markers = [text for channel in metadata.channels for text in (channel.start, channel.end)]
     return ControlTokens.find(added, template, frame, thought_markers)
 
 
-def find_marks(reference: Reference, thought_markers: Sequence[str], stops: Sequence[int]) -> Marks:
-    tokens = control_tokens(reference, thought_markers, stops)
-    return Marks(tokens, _breaks(reference, tokens.every), _breaks(reference, tokens.framing))
-
-
-def _breaks(reference: Reference, tokens: Sequence[str]) -> Breaks:
+def find_breaks(reference: Reference, tokens: Sequence[str]) -> Breaks:
     """The replacements that put a mark in each token. Models have hundreds, so their shared prefixes are marked.
 
     Such a prefix may not occur in another added token, nor in a text that the template may look for in a message.
