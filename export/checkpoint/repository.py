@@ -71,19 +71,13 @@ class Repository:
         if "config.json" not in self.files:
             raise BadInputError(f"{self.name} has no config.json. Give a checkpoint as save_pretrained writes it.")
 
-    def require_adapter_config(self) -> None:
-        if ADAPTER_CONFIG not in self.files:
-            raise self._half_an_adapter(ADAPTER_CONFIG)
-
-    def require_adapter_weights(self) -> None:
-        if ADAPTER_WEIGHTS not in self.files:
-            if "adapter_model.bin" in self.files:
-                raise _pickled(self.name, "the adapter in peft")
-            raise self._half_an_adapter(ADAPTER_WEIGHTS)
-
-    def _half_an_adapter(self, missing: str) -> BadInputError:
+    def require_adapter_file(self, name: str) -> None:
+        if name in self.files:
+            return
+        if name == ADAPTER_WEIGHTS and "adapter_model.bin" in self.files:
+            raise _pickled(self.name, "the adapter in peft")
         otherwise = ", or move the adapter's files away if the model has it merged in" * self.has_whole_model
-        return BadInputError(f"{self.name} holds a part of a LoRA adapter, and no {missing}. Copy that in{otherwise}.")
+        raise BadInputError(f"{self.name} holds a part of a LoRA adapter, and no {name}. Copy that in{otherwise}.")
 
 
 def open_repository(

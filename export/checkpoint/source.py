@@ -155,9 +155,9 @@ def _find_own_head(whole: Repository, progress: Progress) -> bool:
 
 
 def _open_adapter(own: Repository, progress: Progress) -> Adapter:
-    own.require_adapter_config()
+    own.require_adapter_file(ADAPTER_CONFIG)
     config = adapter_config.read_adapter_config(own.folder, own.name)
-    own.require_adapter_weights()
+    own.require_adapter_file(ADAPTER_WEIGHTS)
     own.fetch([ADAPTER_WEIGHTS], progress)
     adapter = read_adapter(own.name, own.folder, own.revision, config)
     adapter.require_trained()

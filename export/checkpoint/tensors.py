@@ -68,10 +68,10 @@ class WeightTensor:
 Tensors = Mapping[str, WeightTensor]
 
 
-def _read_rows(name: str, path: Path, entry: dict[str, Any], start: int, count: int) -> Floats:
+def _read_rows(name: str, path: Path, header_bytes: int, entry: dict[str, Any], start: int, count: int) -> Floats:
     dtype = np.dtype(_DTYPES[entry["dtype"]])
     width = math.prod(entry["shape"][1:])
-    offset = entry["offset"] + start * width * dtype.itemsize
+    offset = header_bytes + entry["data_offsets"][0] + start * width * dtype.itemsize
     rows = np.fromfile(path, dtype, count * width, offset=offset).astype(np.float32, copy=False)
     if not np.isfinite(rows).all():
         raise BadInputError(
@@ -101,13 +101,6 @@ def read_tensors(folder: Path) -> dict[str, WeightTensor]:
     return tensors
 
 
-def read_file(path: Path) -> dict[str, WeightTensor]:
-    return {
-        name: WeightTensor(tuple(entry["shape"]), entry["dtype"], partial(_read_rows, name, path, entry))
-        for name, entry in _read_header(path).items()
-    }
-
-
 def write_tensors(path: Path, tensors: Tensors) -> None:
     """Write the float tensors as a safetensors file, a slice at a time. The library would need them all in memory."""
     floats = sorted(((name, t) for name, t in tensors.items() if t.is_float), key=lambda item: item[1].dtype != "F32")
@@ -125,7 +118,7 @@ def write_tensors(path: Path, tensors: Tensors) -> None:
                 file.write(rows.astype(_DTYPES[tensor.dtype]).tobytes())
 
 
-def _read_header(path: Path) -> dict[str, dict[str, Any]]:
+def read_file(path: Path) -> dict[str, WeightTensor]:
     if not path.is_file():
         raise BadInputError(f"{path} is a link to a file that is gone. Download it again, or copy it with `cp -L`.")
     with path.open("rb") as file:
@@ -142,7 +135,10 @@ def _read_header(path: Path) -> dict[str, dict[str, Any]]:
     if saved_by == "mlx":
         raise BadInputError(f"{path} is an MLX checkpoint. Export the model that it was converted from.")
     entries.pop("__metadata__", None)
-    return {name: {**entry, "offset": 8 + length + entry["data_offsets"][0]} for name, entry in entries.items()}
+    return {
+        name: WeightTensor(tuple(entry["shape"]), entry["dtype"], partial(_read_rows, name, path, 8 + length, entry))
+        for name, entry in entries.items()
+    }
 
 
 def decoder_tensors(tensors: Tensors, shape: Shape) -> dict[str, WeightTensor]:
