@@ -36,12 +36,8 @@ def _share(value: Any) -> Any:
     return float(match[1]) / 100 if match else value
 
 
-def _context_or_auto(value: Any) -> int | str:
-    return "auto" if str(value).strip().lower() == "auto" else _context(value)
-
-
-def _tokens_or_all(value: Any) -> int | str:
-    return "all" if str(value).strip().lower() == "all" else _context(value)
+def _context_or(word: str) -> BeforeValidator:
+    return BeforeValidator(lambda value: word if str(value).strip().lower() == word else _context(value))
 
 
 Context = Annotated[int, BeforeValidator(_context)]
@@ -74,7 +70,7 @@ class Target(_Based, frozen=True):
     kv: Annotated[Precision | None, AnyCase] = setting(
         None, "int8|f16|f32", "The CPU cache's precision. Default: int8 for most models."
     )
-    rewind: Annotated[int | Literal["all"], BeforeValidator(_tokens_or_all)] | None = setting(
+    rewind: Annotated[int | Literal["all"], _context_or("all")] | None = setting(
         None,
         "TOKENS|all",
         "How far a chat can be rewound if layers keep only recent tokens. Default: 128, or all if it thinks.",
@@ -128,7 +124,7 @@ class ExportSettings(Target, frozen=True):
 
     version: Literal[1] = 1
     output: Path | None = setting(None, "PATH", "The bundle's file, or a folder for it.", "--output", "-o")
-    ctx: Annotated[int | Literal["auto"], BeforeValidator(_context_or_auto)] = setting(
+    ctx: Annotated[int | Literal["auto"], _context_or("auto")] = setting(
         "8k", "TOKENS", "The cap on a chat's tokens, or auto with --ram. Memory grows with it."
     )
     quant: str | Path = setting("int8", "RECIPE", "int8, int8-xl, int4, int4-mix, int4-row, fp16, fp32, or a .toml.")
