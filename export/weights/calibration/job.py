@@ -61,7 +61,7 @@ def calibrate(job: CalibrationJob, tensors: Tensors, identity: object) -> tuple[
     tokenization = hashlib.sha256(job.chat.tokenizer + job.chat.source_template).hexdigest(), sorted(job.chat.stops)
     key = digest(identity, tokenization, written, job.rows, job.row_tokens, job.recipe.seed)
     moved = dict[str, Format]()
-    with _locked(Store.named(key), job.progress) as texts:
+    with _locked(Store(key), job.progress) as texts:
         tokens = _tokens(job, tensors, texts)
         if job.recipe.upgrade:
             if not texts.has(part := f"sensitivity-{group}"):
@@ -71,7 +71,7 @@ def calibrate(job: CalibrationJob, tensors: Tensors, identity: object) -> tuple[
     formats = formats | moved
     tokens_sha256 = hashlib.sha256(tokens.astype("<i4").tobytes()).hexdigest()
     key = digest(identity, tokens_sha256, tokens.shape, formats, group)
-    with _locked(Store.named(key), job.progress) as store:
+    with _locked(Store(key), job.progress) as store:
         if not all(map(store.has, parts(job.shape))):
             _require_space(job, store, formats, tokens.size)
             _worker(job, tensors).quantize(tokens, formats, group, store)

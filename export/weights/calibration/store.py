@@ -7,7 +7,7 @@ block and one for the head. Every file is written whole or not at all, so a run 
 import hashlib
 import json
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -34,15 +34,10 @@ def digest(*inputs: object) -> str:
     return hashlib.sha256(json.dumps([VERSION, FILES_VERSION, *inputs], sort_keys=True).encode()).hexdigest()[:24]
 
 
-@dataclass(frozen=True)
 class Store:
-    folder: Path
-    claim: Claim | None = None  # keeps the folder from being pruned for as long as this object lives
-
-    @classmethod
-    def named(cls, key: str) -> "Store":
-        claim = Claim(cache_dir(CALIBRATION) / key)
-        return cls(claim.path, claim)
+    def __init__(self, key: str) -> None:
+        self.folder = cache_dir(CALIBRATION) / key
+        self._claim = Claim(self.folder)  # keeps the folder from being pruned for as long as this object lives
 
     def path(self, part: str) -> Path:
         return self.folder / f"{part}.safetensors"
