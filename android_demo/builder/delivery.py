@@ -109,19 +109,17 @@ def build_app(
         phone = _require_phone(stack.enter_context(using(device, progress)), read, progress) if install else None
         if phone:
             app = replace(app, abis=tuple(dict.fromkeys([*app.abis, phone.require_supported()])))
+        sha256 = verified_sha256(read, progress)
+        # The app may use any of the bundle's backends, so it needs room for the largest weight cache.
+        cache = max(cache_bytes(read, backend) for backend in read.backends if backend in BACKENDS)
+        app = replace(app, sha256=sha256, cache_bytes=cache)
         built = _build(app, read, key, out, progress)
         for obstacle in play_obstacles(app, debug_key=key is None) if aab else ():
             progress.note(obstacle)
         if phone is None:
             return built
-        hashes = built.manifest["app"]["sha256"], built.manifest["bundle"]["sha256"]
-        on_phone = install_on(phone, app, built.apk, *hashes, _cache_bytes(read), progress)
+        on_phone = install_on(phone, app, built.apk, built.manifest["app"]["sha256"], progress)
         return replace(built, serial=phone.serial, bundle_on_phone=on_phone)
-
-
-def _cache_bytes(bundle: Bundle) -> int:
-    """Returns the largest weight cache of the bundle's backends, since the app may use any of them."""
-    return max(cache_bytes(bundle, backend) for backend in bundle.backends if backend in BACKENDS)
 
 
 def _require_usable(app: App, bundle: Bundle) -> None:
@@ -156,9 +154,7 @@ def _require_phone(device: Device, bundle: Bundle, progress: Progress) -> Phone:
 
 
 def _build(app: App, bundle: Bundle, key: signing.Key | None, out: Path, progress: Progress) -> BuiltApp:
-    sha256 = verified_sha256(bundle, progress)
-    app = replace(app, sha256=sha256, cache_bytes=_cache_bytes(bundle))
-    beside = {} if app.holds_bundle else {bundle.path.name: sha256}
+    beside = {} if app.holds_bundle else {bundle.path.name: app.sha256}
     present = folder.require_replaceable(out, {app.file_name: None, README: None, **beside})
     copy = not app.holds_bundle and bundle.path.name not in present
     tools = find_toolchain(progress, app.aab)
@@ -193,7 +189,7 @@ def _build(app: App, bundle: Bundle, key: signing.Key | None, out: Path, progres
             "bundle": {
                 "file": bundle.path.name,
                 "size_bytes": bundle.size,
-                "sha256": sha256,
+                "sha256": app.sha256,
                 "embedded": app.holds_bundle,
                 "packs": [{"name": name, "size_bytes": len(part)} for name, part in packs.items()],
                 "manifest": bundle.manifest.model_dump(mode="json") if bundle.manifest else None,
@@ -218,8 +214,8 @@ def _signed(
         file = apk.assemble(app, tools, runtimes, work, progress)
         with progress.task("sign"):
             return file, signing.sign(tools, key, file)
-    certificate = signing.find_certificate(tools, key)  # first, because packing gigabytes takes a while
+    alias, certificate = signing.find_certificate(tools, key)  # first, because packing gigabytes takes a while
     file = play.assemble(app, tools, runtimes, work, progress)
     with progress.task("sign"):
-        signing.sign_aab(tools, key, file, certificate)
-    return file, certificate.sha256
+        signing.sign_aab(tools, key, file, alias)
+    return file, certificate

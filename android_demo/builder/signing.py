@@ -32,12 +32,6 @@ class Key:
         return {STORE_PASSWORD: self.password, KEY_PASSWORD: self.key_password}
 
 
-@dataclass(frozen=True)
-class Certificate:
-    alias: str
-    sha256: str
-
-
 def own_key(store: Path, alias: str | None, password: str | None) -> Key:
     if not store.is_file():
         raise BadInputError(
@@ -80,28 +74,19 @@ def sign(tools: Toolchain, key: Key, apk: Path) -> str:
     return str(re.findall(r"certificate SHA-256 digest: (\w+)", report)[0])
 
 
-def sign_aab(tools: Toolchain, key: Key, aab: Path, certificate: Certificate) -> None:
+def sign_aab(tools: Toolchain, key: Key, aab: Path, alias: str) -> None:
     """Sign in place. An app bundle has a JAR's signature, which apksigner doesn't write."""
     options: list[str | Path] = ["-keystore", key.store, "-digestalg", "SHA-256", "-sigfile", "UPLOAD"]
-    options += ["-storepass:env", STORE_PASSWORD, "-keypass:env", KEY_PASSWORD]
+    options += ["-storepass:env", STORE_PASSWORD, "-keypass:env", KEY_PASSWORD, aab.name, alias]
     try:
-        run(
-            "sign the app bundle",
-            tools.jarsigner,
-            ENGLISH,
-            *options,
-            aab.name,
-            certificate.alias,
-            cwd=aab.parent,
-            env=key.environment,
-        )
+        run("sign the app bundle", tools.jarsigner, ENGLISH, *options, cwd=aab.parent, env=key.environment)
     except ToolError as error:
         if not re.search("recover key|not a private key|padded", str(error)):
             raise
         raise _unusable(key, str(error).rpartition("jarsigner: ")[2]) from error
 
 
-def find_certificate(tools: Toolchain, key: Key) -> Certificate:
+def find_certificate(tools: Toolchain, key: Key) -> tuple[str, str]:
     """Finds the key's alias and its certificate's hash. jarsigner needs the alias even if there is only one key."""
     options: list[str | Path] = ["-keystore", key.store, *(["-alias", key.alias] if key.alias else [])]
     options += ["-storepass:env", STORE_PASSWORD]
@@ -113,7 +98,7 @@ def find_certificate(tools: Toolchain, key: Key) -> Certificate:
     keys = re.findall(pattern, listing)
     if len(keys) != 1:
         raise _unusable(key, "it has multiple key entries" if keys else "it has no such private key")
-    return Certificate(key.alias or keys[0][0], hashlib.sha256(base64.b64decode(keys[0][1])).hexdigest())
+    return key.alias or keys[0][0], hashlib.sha256(base64.b64decode(keys[0][1])).hexdigest()
 
 
 def _unusable(key: Key, cause: str) -> BadInputError:
