@@ -1,5 +1,3 @@
-"""`mobilize app`"""
-
 import os
 import sys
 from pathlib import Path

@@ -1,5 +1,3 @@
-"""`mobilize bench`"""
-
 import re
 from pathlib import Path
 from typing import Annotated, Any

@@ -1,5 +1,3 @@
-"""`mobilize chat`"""
-
 from __future__ import annotations
 
 import importlib

@@ -1,5 +1,3 @@
-"""`mobilize clean`"""
-
 from datetime import UTC, datetime
 from typing import Annotated, Any
 

@@ -1,5 +1,3 @@
-"""`mobilize compare`"""
-
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated

@@ -1,5 +1,3 @@
-"""`mobilize devices`"""
-
 from dataclasses import asdict
 
 from mobilize.cli.console import JsonFlag, err, print_json, print_table

@@ -1,5 +1,3 @@
-"""`mobilize doctor`"""
-
 from dataclasses import asdict
 
 import typer

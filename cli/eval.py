@@ -1,5 +1,3 @@
-"""`mobilize eval`"""
-
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path

@@ -1,5 +1,3 @@
-"""`mobilize export`"""
-
 from dataclasses import asdict
 from typing import Annotated, Any
 

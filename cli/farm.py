@@ -1,5 +1,3 @@
-"""`mobilize farm`"""
-
 from pathlib import Path
 from typing import Annotated
 

@@ -1,5 +1,3 @@
-"""`mobilize plan`"""
-
 from collections.abc import Sequence
 from typing import Annotated, Any
 

@@ -1,5 +1,3 @@
-"""`mobilize push`"""
-
 from dataclasses import asdict
 from typing import Annotated
 

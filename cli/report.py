@@ -1,5 +1,3 @@
-"""`mobilize report`"""
-
 from pathlib import Path
 from typing import Annotated
 

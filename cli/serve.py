@@ -1,5 +1,3 @@
-"""`mobilize serve`"""
-
 import time
 from typing import Annotated, Any
 
