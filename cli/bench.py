@@ -5,13 +5,12 @@ from typing import Annotated, Any
 import typer
 
 from mobilize.cli import console
-from mobilize.cli.console import JsonFlag, TerminalProgress, print_json
+from mobilize.cli.console import JsonFlag, TerminalProgress, print_json, print_table
 from mobilize.cli.device_console import (
     DeviceOption,
     InAppFlag,
     app_builder,
-    print_result,
-    print_troubles,
+    exit_with_verdict,
     stop_cleanly_on_termination,
 )
 from mobilize.cli.flags import ConfigOption
@@ -34,7 +33,6 @@ def bench(
     from mobilize.device import bench
     from mobilize.device.results.files import document
     from mobilize.device.results.report import tables
-    from mobilize.device.results.result import exit_code
 
     progress = TerminalProgress()
     for prompt in settings["prompts"] or ():
@@ -52,8 +50,11 @@ def bench(
         print_json(document(results))
     else:
         for result in results:
-            print_result(result)
+            console.out.print(f"\n{result.name}: {result.status}", style="bold")
+            console.out.print(tables.device_facts(result.device), style="dim")
+            if result.runs:
+                print_table([tables.SPEED_COLUMNS, *tables.speed_rows(result)], indent="  ")
+            print_table(tables.facts(result), header=False, indent="  ")
         console.out.print(f"\nMedians, with the lowest and highest run. {' '.join(tables.notes(results))}", style="dim")
         console.out.print(f"Report: {out / 'report.html'}")
-    print_troubles(results)
-    raise typer.Exit(exit_code(results))
+    exit_with_verdict(results)

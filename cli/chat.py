@@ -18,7 +18,7 @@ from mobilize.base.units import parse_tokens
 from mobilize.cli import streams
 from mobilize.cli.console import TerminalProgress, err, out
 from mobilize.cli.device_console import stop_cleanly_on_termination
-from mobilize.cli.flags import BundleArgument, RepetitionPenaltyOption
+from mobilize.cli.flags import BundleArgument, DropOldestFlag, RepetitionPenaltyOption
 from mobilize.errors import BadInputError, CheckFailedError, PlatformError
 
 if TYPE_CHECKING:
@@ -48,9 +48,7 @@ def chat(
     tools: Annotated[Path | None, typer.Option(metavar="FILE", help="Tools to offer, in OpenAI's JSON.")] = None,
     json_schema: Annotated[Path | None, typer.Option(metavar="FILE", help="Hold replies to a JSON Schema.")] = None,
     regex: Annotated[str | None, typer.Option(help="Hold replies to a regular expression.")] = None,
-    drop_oldest: Annotated[
-        bool, typer.Option("--drop-oldest", help="At the cap, drop the oldest turns and keep the system message.")
-    ] = False,
+    drop_oldest: DropOldestFlag = False,
     backend: Annotated[str, typer.Option(help="cpu or gpu.")] = "cpu",
     ctx: Annotated[
         str | None, typer.Option(help="A lower cap on the chat's tokens. A CPU bundle saves almost no memory by it.")
@@ -67,7 +65,8 @@ def chat(
     from mobilize.chat.messages import for_runtime, read_history
     from mobilize.runtime import Engine
 
-    found = read_bundle(bundle, TerminalProgress())
+    progress = TerminalProgress()
+    found = read_bundle(bundle, progress)
     prompt = _one_message(prompt, file)
     penalties_for(found, repetition_penalty)  # refuses a wrong penalty before the model is loaded
     no_switch = f"{bundle} has no thinking switch."
@@ -76,11 +75,11 @@ def chat(
     if (think and not found.metadata.supports_thinking) or (think_budget and not found.metadata.channels):
         raise BadInputError(f"{no_switch} Leave out {'--think' if think else '--think-budget'}.")
     if think is False and found.manifest and found.metadata.channels and not found.metadata.supports_thinking:
-        TerminalProgress().note(f"{no_switch} --think-budget limits its thoughts, and --no-think doesn't.")
+        progress.note(f"{no_switch} --think-budget limits its thoughts, and --no-think doesn't.")
     if think is False and think_budget and found.metadata.supports_thinking and prompt is not None:
-        TerminalProgress().note("--think-budget has no effect with --no-think.")
+        progress.note("--think-budget has no effect with --no-think.")
     if prompt is not None and not prompt.strip():
-        TerminalProgress().note("The prompt is empty.")
+        progress.note("The prompt is empty.")
     if think is None:
         think = True if think_budget else found.manifest.think if found.manifest else None
     history = read_history([{"role": "system", "content": system}] if system else [])
@@ -93,7 +92,6 @@ def chat(
     offered = read_tools_file(tools) if tools else []
 
     options: dict[str, Any] = {"backend": backend.lower(), "context": parse_tokens(ctx) if ctx else None}
-    progress = TerminalProgress()
     with ExitStack() as stack:
         if device is None:
             engine: ChatEngine = stack.enter_context(Engine(found, **options))
@@ -141,10 +139,9 @@ def _one_message(prompt: str | None, file: Path | None) -> str | None:
     """The only message of this chat. None if its messages are the lines of standard input."""
     from mobilize.base.data_files import MAX_BYTES, read_text
 
-    is_unread = str(file) != "-" and (prompt is not None or file is not None)
-    if is_unread and streams.input_may_come():
-        TerminalProgress().note("Standard input is a pipe, which isn't read. `--file -` sends it with the prompt.")
-    if is_unread:
+    if str(file) != "-" and (prompt is not None or file is not None):
+        if streams.input_may_come():
+            TerminalProgress().note("Standard input is a pipe, which isn't read. `--file -` sends it with the prompt.")
         _require_no_input()
     if file is None:
         return prompt

@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-from mobilize.base.printable import printable
 from mobilize.cli.console import JsonFlag, out, print_json, print_table
 from mobilize.errors import BadInputError, CheckFailedError
 
@@ -25,7 +24,7 @@ def compare(
         print_json({"schema": 1, "regressed": bool(regressed), "comparisons": [asdict(each) for each in comparisons]})
     else:
         for comparison in comparisons:
-            out.print(printable(comparison.name), style="bold")
+            out.print(comparison.name, style="bold")
             if comparison.changes:
                 rows = [
                     (c.figure, amount(c.old, c.unit), amount(c.new, c.unit), f"{c.percent:+.1f}%", c.verdict)
@@ -33,7 +32,7 @@ def compare(
                 ]
                 print_table([("", "Old", "New", "Change", ""), *rows], indent="  ")
             for line in (*comparison.broke, *comparison.mismatches, *comparison.notes):
-                out.print(printable(f"  {line}"))
+                out.print(f"  {line}")
     if regressed:
         raise CheckFailedError(f"{regressed} of {len(comparisons)} results got worse.")
     if mismatch := next((each.mismatches[0] for each in comparisons if each.mismatches), None):

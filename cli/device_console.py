@@ -6,12 +6,11 @@ import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from mobilize.base.printable import printable
-from mobilize.cli.console import STYLES, err, out, print_table
+from mobilize.cli.console import STYLES, err
 
 if TYPE_CHECKING:
     from mobilize.device import Result
@@ -49,23 +48,14 @@ def stop_cleanly_on_termination() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(130))
 
 
-def print_result(result: Result) -> None:
+def exit_with_verdict(results: Sequence[Result]) -> NoReturn:
+    """Prints the warnings and then what failed on stderr, and ends the command with the results' exit code."""
     from mobilize.device.results.report import tables
-
-    out.print(printable(f"\n{result.name}: {result.status}"), style="bold")
-    out.print(printable(tables.device_facts(result.device)), style="dim")
-    if result.runs:
-        print_table([tables.SPEED_COLUMNS, *tables.speed_rows(result)], indent="  ")
-    print_table(tables.facts(result), header=False, indent="  ")
-
-
-def print_troubles(results: Sequence[Result]) -> None:
-    """Warnings, then what failed, on stderr."""
-    from mobilize.device.results.report import tables
+    from mobilize.device.results.result import exit_code
 
     def say(label: str, result: Result, message: str) -> None:
         which = f"{result.name}: " if len(results) > 1 else ""
-        err.print(printable(f"{label}: {which}{message}"), style=STYLES.get(label))
+        err.print(f"{label}: {which}{message}", style=STYLES.get(label))
 
     for result in results:
         for warning in result.warnings:
@@ -73,3 +63,4 @@ def print_troubles(results: Sequence[Result]) -> None:
     for result in results:
         for reason in tables.reasons(result):
             say(result.status, result, reason)
+    raise typer.Exit(exit_code(results))

@@ -35,6 +35,7 @@ def eval(
     from mobilize.base.outputs import require_writable
     from mobilize.export import evaluate
     from mobilize.export.fidelity import report
+    from mobilize.export.fidelity.evaluation import remedy
 
     if csv:
         require_writable(csv, report.CSV_SIGN, "--csv")
@@ -61,8 +62,6 @@ def eval(
     if chart:
         report.write_chart(evaluation, chart, progress)
     if failed := [result.path for result in evaluation.results if result.passed is False]:
-        from mobilize.export.fidelity.evaluation import remedy
-
         raise CheckFailedError(
             "\n".join(f"The mean KLD of {path} is above {settings['max_kld']}. {remedy(path)}" for path in failed)
         )

@@ -10,7 +10,7 @@ from mobilize.cli.device_console import (
     DevicesOption,
     InAppFlag,
     app_builder,
-    print_troubles,
+    exit_with_verdict,
     stop_cleanly_on_termination,
 )
 from mobilize.errors import BadInputError
@@ -32,7 +32,6 @@ def farm(
     from mobilize.device import farm
     from mobilize.device.results.files import document
     from mobilize.device.results.report import tables
-    from mobilize.device.results.result import exit_code
 
     if test_lab:
         if device or resume:
@@ -57,8 +56,7 @@ def farm(
         print_table(tables.summary_rows(results))
         console.out.print(f"\nMedians, with the lowest and highest run. {' '.join(tables.notes(results))}", style="dim")
         console.out.print(f"{tables.verdict(results)}. Report: {out / 'report.html'}")
-    print_troubles(results)
-    raise typer.Exit(exit_code(results))
+    exit_with_verdict(results)
 
 
 def _prepare_test_lab(suite: Path, out: Path, as_json: bool) -> None:

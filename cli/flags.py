@@ -20,6 +20,9 @@ BundleArgument = Annotated[str, typer.Argument(help="A .litertlm file, or hf://O
 RepetitionPenaltyOption = Annotated[
     float | None, typer.Option(help="Makes a reply less likely to loop; 1 is none. Default: the bundle's.")
 ]
+DropOldestFlag = Annotated[
+    bool, typer.Option("--drop-oldest", help="At the cap, drop the oldest turns and keep the system message.")
+]
 ConfigOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A TOML file of these settings. Flags win over it.")
 ]

@@ -5,7 +5,7 @@ import typer
 
 from mobilize.cli import console
 from mobilize.cli.console import JsonFlag, TerminalProgress, print_json
-from mobilize.cli.device_console import BaselineOption, print_troubles
+from mobilize.cli.device_console import BaselineOption, exit_with_verdict
 from mobilize.errors import BadInputError
 
 
@@ -26,7 +26,6 @@ def report(
     from mobilize.device import read_results, read_test_lab, write_report
     from mobilize.device.farms.game_loop import is_from_test_lab
     from mobilize.device.results.files import FILE_NAME
-    from mobilize.device.results.result import exit_code
 
     from_lab = [path for path in results if is_from_test_lab(path)]
     if baseline and not suite:
@@ -55,5 +54,4 @@ def report(
     if from_lab:  # this is where a run on Test Lab gets its verdict
         if not suite:
             progress.note("No budget was checked. Give --suite the suite that was run.")
-        print_troubles(merged)
-        raise typer.Exit(exit_code(merged))
+        exit_with_verdict(merged)

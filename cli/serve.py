@@ -6,7 +6,7 @@ import typer
 from mobilize.base.units import parse_tokens
 from mobilize.cli.console import TerminalProgress, err
 from mobilize.cli.device_console import DeviceOption, stop_cleanly_on_termination
-from mobilize.cli.flags import BundleArgument
+from mobilize.cli.flags import BundleArgument, DropOldestFlag
 
 
 def serve(
@@ -16,9 +16,7 @@ def serve(
     host: Annotated[str, typer.Option(help="Any address but loopback needs a key in MOBILIZE_API_KEY.")] = "127.0.0.1",
     name: Annotated[str | None, typer.Option(help="The model's id. Default: the bundle's file name.")] = None,
     queue: Annotated[int, typer.Option(help="How many requests may wait. Others get a 429.")] = 32,
-    drop_oldest: Annotated[
-        bool, typer.Option("--drop-oldest", help="At the cap, drop the oldest turns and keep the system message.")
-    ] = False,
+    drop_oldest: DropOldestFlag = False,
     backend: Annotated[str, typer.Option(help="cpu or gpu.")] = "cpu",
     ctx: Annotated[str | None, typer.Option(help="A lower cap on a chat's tokens than the bundle's.")] = None,
     threads: Annotated[int | None, typer.Option(min=1, help="CPU threads. Default: the runtime's.")] = None,
