@@ -8,6 +8,11 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+from jsonschema import Draft201909Validator, Draft202012Validator, SchemaError, ValidationError, validators
+from referencing import Registry
+from referencing.exceptions import Unresolvable
+from referencing.jsonschema import DRAFT202012
+
 from mobilize.base.data_files import parse_json, read_text
 from mobilize.base.patterns import matches, pieces_of
 from mobilize.errors import BadInputError
@@ -55,8 +60,6 @@ FORMATS = {
 
 
 def require_schema(schema: Any, name: str) -> None:
-    from jsonschema import SchemaError
-
     if not isinstance(schema, dict):
         raise BadInputError(f'{name} must be an object, such as {{"type": "object", "properties": {{...}}}}.')
     try:
@@ -82,27 +85,21 @@ def read_schema(path: Path) -> dict[str, Any]:
 
 def target_of(reference: str, root: Any) -> Any:
     """The part of `root` that a `$ref` names, or None. Another document is never fetched."""
-    from referencing import Registry
-    from referencing.exceptions import Unresolvable
-    from referencing.jsonschema import DRAFT202012
-
     try:
         return Registry().resolver_with_root(DRAFT202012.create_resource(root)).lookup(reference).contents
     except (Unresolvable, TypeError, ValueError, AttributeError):
         return None
 
 
-def rewritten(schema: Any, change: Callable[[dict[str, Any]], Any]) -> Any:
-    """A copy of a schema, with `change` applied to it and to each schema inside it."""
+def subschemas(schema: Any) -> Iterator[Mapping[str, Any]]:
+    """Yields each schema inside a schema, and then the schema itself."""
     if isinstance(schema, list):
-        return [rewritten(each, change) for each in schema]
-    if not isinstance(schema, Mapping):
-        return schema
-    node = dict(schema) | {key: rewritten(schema[key], change) for key in _DIRECT if key in schema}
-    for key in _TABLES:
-        if isinstance(schema.get(key), Mapping):
-            node[key] = {name: rewritten(each, change) for name, each in schema[key].items()}
-    return change(node)
+        for each in schema:
+            yield from subschemas(each)
+    elif isinstance(schema, Mapping):
+        yield from subschemas([schema.get(key) for key in _DIRECT])
+        yield from subschemas([list(schema[key].values()) for key in _TABLES if isinstance(schema.get(key), Mapping)])
+        yield schema
 
 
 def pattern_of(node: Mapping[str, Any]) -> str | None:
@@ -114,9 +111,6 @@ def pattern_of(node: Mapping[str, Any]) -> str | None:
 
 def checker(schema: Mapping[str, Any], formats: bool = False) -> Callable[[Any], str | None]:
     """A function that says why a value doesn't fit a schema, or None if it does. `formats` holds it to `FORMATS`."""
-    from jsonschema import ValidationError, validators
-    from referencing import Registry
-    from referencing.exceptions import Unresolvable
 
     def pattern(_: Any, given: str, value: Any, node: Mapping[str, Any]) -> Iterator[Any]:
         expected = pattern_of(node) if formats else node.get("pattern")
@@ -132,7 +126,9 @@ def checker(schema: Mapping[str, Any], formats: bool = False) -> Callable[[Any],
     # jsonschema's own checks use `re`, which lacks some syntax and can take hours, and find 19.99 no multiple of 0.01.
     keywords = {"pattern": pattern, "format": pattern, "multipleOf": multiple_of}
     keywords |= {"patternProperties": _patterned, "additionalProperties": _additional}
-    rewritten(schema, lambda node: [*map(pieces_of, _patterns_in(node))])  # refuses a pattern that can't be used
+    for node in subschemas(schema):
+        for each in filter(None, [node.get("pattern"), *node.get("patternProperties", ())]):
+            pieces_of(each)  # refuses a pattern that can't be used
     without_draft = {key: value for key, value in schema.items() if key != "$schema"}  # or `$ref: #` would switch back
     validator = validators.extend(_validator(schema), keywords)(without_draft, registry=Registry())
 
@@ -146,10 +142,6 @@ def checker(schema: Mapping[str, Any], formats: bool = False) -> Callable[[Any],
     return why
 
 
-def _patterns_in(node: Mapping[str, Any]) -> list[str]:
-    return [*filter(None, [node.get("pattern")]), *node.get("patternProperties", ())]
-
-
 def _patterned(validator: Any, schemas: Mapping[str, Any], value: Any, _: Any) -> Iterator[Any]:
     for key in value if isinstance(value, dict) else ():
         for schema in (each for pattern, each in schemas.items() if matches(pattern, key)):
@@ -157,8 +149,6 @@ def _patterned(validator: Any, schemas: Mapping[str, Any], value: Any, _: Any) -
 
 
 def _additional(validator: Any, schema: Any, value: Any, node: Mapping[str, Any]) -> Iterator[Any]:
-    from jsonschema import ValidationError
-
     for key in value if isinstance(value, dict) else ():
         if key in node.get("properties", ()) or any(matches(each, key) for each in node.get("patternProperties", ())):
             continue
@@ -170,9 +160,5 @@ def _additional(validator: Any, schema: Any, value: Any, node: Mapping[str, Any]
 
 def _validator(schema: Mapping[str, Any]) -> Any:
     """Returns the validator of a schema's draft. The default is the latest, or 2019-09 if an `items` is a list."""
-    from jsonschema import Draft201909Validator, Draft202012Validator, validators
-
-    items: list[Any] = []
-    rewritten(schema, lambda node: items.append(node.get("items")))
-    is_older = any(isinstance(each, list) for each in items)
+    is_older = any(isinstance(node.get("items"), list) for node in subschemas(schema))
     return validators.validator_for(schema, Draft201909Validator if is_older else Draft202012Validator)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, Literal
 
-from mobilize.base.json_schema import pattern_of, require_schema, rewritten, target_of
+from mobilize.base.json_schema import pattern_of, require_schema, subschemas, target_of
 from mobilize.base.patterns import Piece, pieces_of
 from mobilize.chat.workarounds.spelling import DECOY, InexpressibleError, Spelling
 from mobilize.errors import BadInputError
@@ -39,10 +39,8 @@ class Grammar:
         self._names: dict[str, str] = {}  # for each `$ref`, its target's key in `_definitions`
         self._definitions: dict[str, Any] = {}
         self._items_left = MAX_COUNTED_ITEMS
-        merging: list[bool] = []
-        rewritten(schema, lambda node: merging.append(_merges(node)) or node)  # type: ignore[func-returns-value]
         # Where schemas are merged, each lists only some of an object's keys, and so can't rule the others out.
-        self._merges = any(merging)
+        self._merges = any(map(_merges, subschemas(schema)))
         # LLGuidance would let the stop token stand inside a string, as text, and the reply would end there.
         self._no_stop = self._pattern(_without(stop)) if stop else None
 
