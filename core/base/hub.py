@@ -36,19 +36,21 @@ class Snapshot:
     files: frozenset[str]  # fetched or not
 
     def fetch(self, names: Sequence[str], progress: Progress) -> Path:
-        """Download those of `names` that aren't cached yet. Returns the folder that holds them."""
+        """Downloads files, and returns the folder that holds them."""
         with _errors(self.name, self.commit):
-            if missing := [name for name in names if not _cached(self.name, name, self.commit)]:
-                self.download(missing, progress)
+            self.download(names, progress)
             return Path(hub.hf_hub_download(self.name, names[0], revision=self.commit)).parents[names[0].count("/")]
 
     def download(self, names: Sequence[str], progress: Progress) -> None:
-        urls = (hub.hf_hub_url(self.name, name, revision=self.commit) for name in names)
+        """Downloads those of `names` that aren't cached yet."""
+        if not (missing := [name for name in names if not _cached(self.name, name, self.commit)]):
+            return
+        urls = (hub.hf_hub_url(self.name, name, revision=self.commit) for name in missing)
         total = sum(hub.get_hf_file_metadata(url).size or 0 for url in urls)
         cache = Path(hub.constants.HF_HUB_CACHE)
         require_space(cache, total, f"downloading {self.name}", "or set HF_HOME to a folder on another disk")
         with progress.task("download", total, "bytes") as advance:
-            for name in names:
+            for name in missing:
                 hub.hf_hub_download(self.name, name, revision=self.commit, tqdm_class=_file_bar(advance))
 
 
@@ -134,9 +136,7 @@ def fetch_model(
         else:
             commit = snapshot.commit
             file = _choose(name, revision, file, snapshot.files, endings)
-            wanted = [each for each in (file, f"{file}.sha256") if each in snapshot.files]
-            if missing := [each for each in wanted if not _cached(name, each, commit)]:
-                snapshot.download(missing, progress)
+            snapshot.download([each for each in (file, f"{file}.sha256") if each in snapshot.files], progress)
             path = Path(hub.hf_hub_download(name, file, revision=commit))
             if _cached(name, file, revision) != path:  # a download by a branch's name records it, for use offline
                 hub.hf_hub_download(name, file, revision=revision)
@@ -198,6 +198,29 @@ def small_file(name: str, file: str, revision: str | None) -> Path:
     """Returns the path of one file of a repository. Once the file is cached, the hub isn't asked again."""
     with _errors(name, revision), disable_progress_bars():
         return _cached(name, file, revision) or Path(hub.hf_hub_download(name, file, revision=revision))
+
+
+def was_downloaded(name: str, endings: tuple[str, ...]) -> bool:
+    """Whether the hub's cache holds a model of this repository, which the user has therefore chosen before."""
+    try:
+        cached = hub.scan_cache_dir(hub.constants.HF_HUB_CACHE).repos
+    except hub_errors.CacheNotFound:
+        return False
+    revisions = [revision for each in cached if each.repo_id == name for revision in each.revisions]
+    return any(file.file_name.endswith(endings) for revision in revisions for file in revision.files)
+
+
+def own_accounts() -> set[str]:
+    """The user who is logged in to the hub, and their organizations. Empty with no token, or no answer from the hub."""
+    if not (token := hub.get_token()):
+        return set()
+    try:  # the library's own `whoami` would wait without end for a hub that is silent
+        url, headers = f"{hub.constants.ENDPOINT}/api/whoami-v2", {"Authorization": f"Bearer {token}"}
+        answer = hub.get_session().get(url, headers=headers, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
+        user = answer.raise_for_status().json()
+        return {account["name"].lower() for account in (user, *user.get("orgs", ()))}
+    except (*_FAILURES, ValueError, KeyError):
+        return set()
 
 
 def _cached(name: str, file: str, revision: str | None) -> Path | None:

@@ -16,7 +16,7 @@ SUFFIX = ".litertlm"
 HUB_PREFIX = "hf://"
 RUNTIME_PUBLISHER = "litert-community"  # Google's organization for LiteRT's models
 _ON_HUB = re.compile(r"(?P<org>\w[\w.-]*)/(?P<repo>\w[\w.-]*)(@(?P<revision>[\w.-]+))?(/(?P<file>.+)?)?", re.ASCII)
-_FILE_ENDINGS = (SUFFIX, ".gguf")
+_ENDINGS = (SUFFIX, ".gguf")
 
 
 class Located(NamedTuple):
@@ -35,7 +35,7 @@ def locate(model: str | os.PathLike[str], progress: Progress, home: Path = Path(
     from mobilize.base import hub  # takes a moment to import
 
     repo = f"{named['org']}/{named['repo']}"
-    endings = _FILE_ENDINGS if or_gguf else (SUFFIX,)
+    endings = _ENDINGS if or_gguf else (SUFFIX,)
     file, fetched = hub.fetch_model(repo, named["revision"], named["file"], endings, progress)
     return Located(fetched, Path(repo + f"@{named['revision']}" * bool(named["revision"]), file))
 
@@ -49,40 +49,14 @@ def _name_on_hub(text: str, home: Path) -> re.Match[str] | None:
         return named
     if not named or os.path.lexists(home / named["org"]):
         return None
-    if not named["file"] and named["repo"].lower().endswith(_FILE_ENDINGS):
+    if not named["file"] and named["repo"].lower().endswith(_ENDINGS):
         return None
+    from mobilize.base.hub import own_accounts, was_downloaded
+
     org, repo = named["org"], f"{named['org']}/{named['repo']}"
-    if named["revision"] or org == RUNTIME_PUBLISHER or _was_downloaded(repo) or org.lower() in _own_accounts():
+    if named["revision"] or org == RUNTIME_PUBLISHER or was_downloaded(repo, _ENDINGS) or org.lower() in own_accounts():
         return named
     raise BadInputError(
         f"Can't read {home / text}: No such file or directory. Check the path. "
         f"For a model on the hub, write {HUB_PREFIX}{text}."
     )
-
-
-def _was_downloaded(repo: str) -> bool:
-    """Whether the hub's cache holds a model of this repository, which the user has therefore chosen before."""
-    from huggingface_hub import constants, errors, scan_cache_dir
-
-    try:
-        cached = scan_cache_dir(constants.HF_HUB_CACHE).repos
-    except errors.CacheNotFound:
-        return False
-    revisions = [revision for each in cached if each.repo_id == repo for revision in each.revisions]
-    return any(file.file_name.endswith(_FILE_ENDINGS) for revision in revisions for file in revision.files)
-
-
-def _own_accounts() -> set[str]:
-    """The user who is logged in to the hub, and their organizations. Empty with no token, or no answer from the hub."""
-    import httpx
-    from huggingface_hub import constants, errors, get_session, get_token
-
-    if not (token := get_token()):
-        return set()
-    try:  # the library's own `whoami` would wait without end for a hub that is silent
-        url, headers = f"{constants.ENDPOINT}/api/whoami-v2", {"Authorization": f"Bearer {token}"}
-        answer = get_session().get(url, headers=headers, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-        user = answer.raise_for_status().json()
-        return {account["name"].lower() for account in (user, *user.get("orgs", ()))}
-    except (httpx.HTTPError, errors.OfflineModeIsEnabled, ValueError, KeyError):
-        return set()
