@@ -17,7 +17,7 @@ import shutil
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 from urllib.parse import quote, unquote_to_bytes
@@ -104,9 +104,10 @@ class WeightCache(ExitStack):
         for file in self.folder.glob(f"{self.key}-*/{SEAL}"):
             with ExitStack() as stack:
                 entry = stack.enter_context(Claim(file.parent)).path
-                if (seal := read_seal(entry)) and _has_checksums(entry, seal.files):
-                    self.push(stack.pop_all())
-                    return entry
+                with suppress(OSError):  # a cache that can't be read doesn't match
+                    if (seal := read_seal(entry)) and _checksums(entry) == seal.files:
+                        self.push(stack.pop_all())
+                        return entry
                 file.unlink(missing_ok=True)
         return None
 
@@ -172,13 +173,6 @@ def _stamp(path: Path) -> list[int]:
     """Returns a file's size, times and inode. No ordinary program can change or replace a file and keep all four."""
     status = path.stat()
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
-
-
-def _has_checksums(entry: Path, expected: Checksums) -> bool:
-    try:
-        return _checksums(entry) == expected
-    except OSError:
-        return False
 
 
 def _checksums(entry: Path) -> Checksums:

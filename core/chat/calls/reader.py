@@ -26,12 +26,10 @@ class CallReader(Cursor):
         """Reads the block, and returns its calls. `place` is then the block's length."""
         self.place = len(self.format.start)
         self._skip_fillers()
-        if self.take("["):
-            calls = [self._call()]
-            while not self._closed_by("]"):
-                calls.append(self._call())
-        else:
-            calls = [self._call()]
+        in_list = self.take("[")
+        calls = [self._call()]
+        while in_list and not self._closed_by("]"):
+            calls.append(self._call())
         if self.format.end or not self.format.opening:
             while not self._has_ended():
                 calls.append(self._call())
