@@ -67,9 +67,7 @@ class Service:
             ticket = worker.submit(chat_questions(body, engine, self.drop_oldest))
         else:
             ticket = worker.submit(completion_questions(body))
-        is_chat = isinstance(body, ChatBody)
-        counted = body.stream_options.include_usage
-        return ticket, Completion(engine, self.name, ticket, body.n, is_chat, counted)
+        return ticket, Completion(engine, self.name, ticket, body)
 
     def require_model(self, name: str | None) -> None:
         if name not in (None, self.name):

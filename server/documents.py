@@ -11,6 +11,7 @@ from typing import Any
 from mobilize.chat.chat import ChatEngine
 from mobilize.chat.reply import Chunk, Usage, joined
 from mobilize.server.answers import Update
+from mobilize.server.bodies import ChatBody, Choices
 from mobilize.server.errors import ApiError
 from mobilize.server.worker import Ticket
 
@@ -113,14 +114,13 @@ class Reply(ABC):
 
 
 class Completion(Reply):
-    """A reply to /v1/chat/completions or /v1/completions. With `counted`, a stream ends with the usage."""
+    """A reply to /v1/chat/completions or /v1/completions."""
 
-    def __init__(
-        self, engine: ChatEngine, model: str, ticket: Ticket, per_prompt: int, is_chat: bool, counted: bool
-    ) -> None:
-        super().__init__(engine, model, ticket, per_prompt)
-        self._is_chat, self._counted = is_chat, counted
-        self._id = new_id(f"{'chat' * is_chat}cmpl-")
+    def __init__(self, engine: ChatEngine, model: str, ticket: Ticket, body: Choices) -> None:
+        super().__init__(engine, model, ticket, per_prompt=body.n)
+        self._is_chat = isinstance(body, ChatBody)
+        self._counted = body.stream_options.include_usage  # a stream then ends with the usage
+        self._id = new_id("chatcmpl-" if self._is_chat else "cmpl-")
 
     def add(self, update: Update) -> Iterator[Document]:
         index, content = update

@@ -28,6 +28,7 @@ _MARKER = "mobilizemarker{}x"  # stands in for a text. Templates leave it alone.
 _NUL = _MARKER.format("nul")  # stands in for a NUL, at which the runtime's C string would end the prompt
 # A workaround: the runtime rounds long numbers. It is given stand-ins that count up from here, swapped back later.
 _LONG_NUMBERS = 7_350_193_846_201_000_000
+_QUESTION = {"role": "user", "content": "Hi"}  # for finding out what a template does
 _FROM_THE_APP = ("system", "developer", "assistant")
 
 
@@ -134,7 +135,7 @@ class Template:
         model, metadata = self.model, self.model.bundle.metadata
         frame = ""
         with suppress(RefusedError):
-            frame = self.render(ChatSetup(model.bundle.sampler()), [{"role": "user", "content": "Hi"}])
+            frame = self.render(ChatSetup(model.bundle.sampler()), [_QUESTION])
         if frame == "Hi":  # the bundle continues plain text
             return [], []
         frame += model.start_text + "".join(model.stop_texts.values())
@@ -149,10 +150,9 @@ class Template:
             return False  # the reply's chunks come without it
         self.model.prepare()
         setup = ChatSetup(self.model.bundle.sampler())
-        question = {"role": "user", "content": "Hi"}
         with suppress(RefusedError):
-            later = self.render(setup, [question, {"role": "assistant", "content": _MARKER.format("a")}, question])
-            if f" {_MARKER.format('a')}" in later and not self.render(setup, [question]).endswith(" "):
+            later = self.render(setup, [_QUESTION, {"role": "assistant", "content": _MARKER.format("a")}, _QUESTION])
+            if f" {_MARKER.format('a')}" in later and not self.render(setup, [_QUESTION]).endswith(" "):
                 return True
         return self.model.adds_space
 
@@ -160,9 +160,7 @@ class Template:
     def shows_tools(self) -> bool:
         tool = {"type": "function", "function": {"name": "tool", "description": "A tool", "parameters": {}}}
         try:
-            self.require_shown(
-                ChatSetup(self.model.bundle.sampler(), tools=[tool]), [{"role": "user", "content": "Hi"}]
-            )
+            self.require_shown(ChatSetup(self.model.bundle.sampler(), tools=[tool]), [_QUESTION])
         except BadInputError:
             return False
         return True

@@ -101,11 +101,9 @@ class Task(Entry, extra="allow"):
 
 def _is_label(value: Any) -> bool:
     """Whether a value is a number or one word, such as an id, and so unlikely to be a part of the question."""
-    return not isinstance(value, list | dict) and len(str(value)) <= MAX_LABEL_CHARACTERS and _is_word(str(value))
-
-
-def _is_word(text: str) -> bool:
-    return text.isascii() and len(text.split()) <= 1  # Chinese has no spaces, so it may be a whole sentence
+    text = str(value)
+    is_word = text.isascii() and len(text.split()) <= 1  # Chinese has no spaces, so it may be a whole sentence
+    return is_word and len(text) <= MAX_LABEL_CHARACTERS and not isinstance(value, list | dict)
 
 
 def read_tasks(path: Path, progress: Progress = SILENT) -> dict[int, Task]:
