@@ -30,6 +30,7 @@ def main() -> int:
         os.environ["MOBILIZE_CACHE"], bundle = str(work / "cache"), work / "model.litertlm"
         export = [sys.executable, "-m", "mobilize.cli", "export", "--ctx", "8k", "-o", bundle]
         small = minicpm5_checkpoint(work / "1B", "1B")
+        os.sync()  # or the first to run would share the cores with the writing of that file
         ours = report("1B shape, mobilize", measure([*export, "--no-verify", small]))
         theirs = report("1B shape, litert-torch", measure([sys.executable, "-c", LITERT_TORCH, small, work / "out"]))
         model = minicpm5_checkpoint(work / "2B", "2B")

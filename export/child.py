@@ -4,6 +4,7 @@ That keeps transformers' and the runtime's memory and logs out of the export, tu
 and lets torch be hidden, so that results don't depend on whether it is installed.
 """
 
+import gc
 import logging
 import os
 import pickle
@@ -100,6 +101,7 @@ def _own_line(error: BaseException) -> str:
 
 
 def _serve() -> None:
+    gc.set_threshold(100_000)  # by default, collecting takes a quarter of the time to load transformers and a tokenizer
     results = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # libraries print, and that must not mix with the results
     if "--torch" not in sys.argv:

@@ -92,8 +92,6 @@ def run(settings: ExportSettings, progress: Progress = SILENT) -> Exported:
         fidelity = candidate.hold_to_max_kld(plan.kld_sample, settings.max_kld or 0) if plan.kld_sample else None
         with progress.task("pack"):
             pack(partial, parts, plan.chat, manifest)
-            for part in parts.values():
-                part.unlink()
             digest = background.submit(sha256_file, partial)
             with partial.open("rb+") as file:
                 os.fsync(file.fileno())

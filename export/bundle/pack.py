@@ -4,6 +4,7 @@ import contextlib
 import io
 import struct
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,12 @@ from mobilize.export.template import reference
 from mobilize.export.template.chat_format import ChatFormat
 
 EXECUTOR_METADATA = "executor_metadata"
+MOVED_BYTES = 1 << 19  # at a time. The system reuses the memory of a small piece at once.
 
 
 def pack(path: Path, parts: Mapping[str, Path], chat: ChatFormat, manifest: manifests.Manifest) -> None:
-    """Write the bundle. `parts` has each graph by its model type. Small files are left beside `path`."""
+    """Write the bundle. `parts` has each graph by its model type, and is used up. Small files stay beside `path`."""
+    moved = parts[DECODER] if list(parts)[-1] == DECODER else None  # only the last section can grow afterwards
 
     def staged(name: str, content: bytes) -> str:
         path.with_name(name).write_bytes(content)
@@ -47,14 +50,31 @@ def pack(path: Path, parts: Mapping[str, Path], chat: ChatFormat, manifest: mani
             backends = FORMS[manifest.backend].runs_on
             with contextlib.redirect_stdout(io.StringIO()):  # the builder prints the precision
                 precision = manifest.activations if "gpu" in backends else None
-                builder.add_tflite_model(str(part), lm.TfLiteModelType(kind), backends, precision)
+                graph = staged("placeholder", b"\0") if moved else str(part)
+                builder.add_tflite_model(graph, lm.TfLiteModelType(kind), backends, precision)
     with path.open("wb") as file:
         builder.build(file)
-    _replace_stamps(read_bundle(path))
+    bundle = read_bundle(path)
+    _replace_stamps(_with_graph(bundle, moved) if moved else bundle)
+    for part in parts.values():
+        part.unlink()
+
+
+def _with_graph(bundle: Bundle, graph: Path) -> Bundle:
+    """Move a graph into the last section, from its end. A copy is slower, as the system must find memory for both."""
+    *others, last = bundle.sections
+    size = graph.stat().st_size
+    with graph.open("r+b") as source, bundle.path.open("r+b") as target:
+        for start in reversed(range(0, size, MOVED_BYTES)):
+            source.seek(start)
+            target.seek(last.offset + start)
+            target.write(source.read())
+            source.truncate(start)
+    return replace(bundle, sections=(*others, replace(last, size=size)))
 
 
 def _replace_stamps(bundle: Bundle) -> None:
-    """Replace the builder's random UUID and time with a hash of the contents and the epoch."""
+    """Write the header again, with a hash of the contents and the epoch for the builder's random UUID and time."""
 
     def pairs(items: Mapping[str, str]) -> list[Any]:
         return [lm.Metadata(key, value, lm.DType.STRING).to_key_value_pair() for key, value in items.items()]
