@@ -73,8 +73,8 @@ def _rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
             rows += [("adapter", f"{name} SHA-256 {digest}") for name, digest in adapter["files"].items()]
         rows += [("recipe", manifest["recipe"]["name"])]
         rows += [("made by", f"{manifest['engine']}: {pairs(manifest['tools'])}")]
-        if manifest["draft"]:
-            rows += [("drafter", f"{manifest['draft']}, up to {manifest['guesses']} tokens a step")]
+        if manifest["step_tokens"] > 1:
+            rows += [("guesses", f"{manifest['draft']}, up to {manifest['step_tokens']} tokens a step")]
         if manifest["rewind"] is not None:
             rows += [("rewind", f"at most {manifest['rewind']} tokens")]
         if peak := manifest["predicted_peak_bytes"]:

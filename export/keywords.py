@@ -16,7 +16,7 @@ class TargetKeywords(TypedDict, total=False):
     activations: Literal["fp16", "fp32"] | None
     kv: Literal["f32", "f16", "int8"] | None
     rewind: int | str | None
-    draft: Literal["lookup"] | None
+    draft: str | Path | None
     ram: int | str | None
     ram_share: float | str | None
     app_ram: int | str | None

@@ -1,7 +1,7 @@
 """One export from end to end."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from pathlib import Path
 
 from mobilize.base.files import sha256_file
 from mobilize.bundle.manifest import Adapter, Calibration, Manifest, Source
+from mobilize.bundle.reader import DECODER
 from mobilize.export.architecture.families import architecture_of, read_shape
 from mobilize.export.architecture.shape import Shape
 from mobilize.export.bundle.checks import PromptCheck
@@ -70,7 +71,7 @@ def run(settings: ExportSettings, progress: Progress = SILENT) -> Exported:
         folder = source.folder if plan.shape else stack.enter_context(source.for_transformers(tensors, work))
         if design := plan.design:
             weights, calibrated = _weights(plan, design.shape, tensors, lambda: hashes() | adapter, work, progress)
-            parts = _write_graphs(design.graphs(weights), work, progress)
+            parts = {DECODER: _write_graph(design.graph(weights), work / DECODER, progress)}
             peak = design.footprint(weights.formats).peak_bytes
             rewind = design.form.rewind_limit(design.shape)
             usual = verdict.usual_kld(design.shape, weights.formats, calibrated is not None, design.form.kv)
@@ -116,12 +117,10 @@ def _weights(
         return Weights(tensors, formats, estimate_bases(shape, tensors, formats, plan.recipe.rotation, advance)), None
 
 
-def _write_graphs(graphs: Mapping[str, ModelFile], work: Path, progress: Progress) -> dict[str, Path]:
-    with progress.task("weights", sum(graph.weight_bytes for graph in graphs.values()), "bytes") as advance:
-        for kind, graph in graphs.items():
-            with (work / kind).open("wb") as file:
-                graph.write(file, advance)
-    return {kind: work / kind for kind in graphs}
+def _write_graph(graph: ModelFile, path: Path, progress: Progress) -> Path:
+    with progress.task("weights", graph.weight_bytes, "bytes") as advance, path.open("wb") as file:
+        graph.write(file, advance)
+    return path
 
 
 def _convert(plan: ExportPlan, tensors: Tensors, folder: Path, work: Path, progress: Progress) -> dict[str, Path]:
@@ -158,7 +157,6 @@ def _manifest(
         backend=settings.backend,
         kv=plan.design.form.kv if plan.design else "f32",
         rewind=rewind,
-        draft=settings.draft,
         **plan.design.guesser.for_manifest if plan.design else {},
         activations=settings.activations or "fp32",
         predicted_peak_bytes=peak,

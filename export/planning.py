@@ -15,12 +15,11 @@ from mobilize.export.architecture.families import read_shape
 from mobilize.export.architecture.shape import Shape
 from mobilize.export.checkpoint.source import open_checkpoint, read_config
 from mobilize.export.child import in_child
+from mobilize.export.drafters.choice import choose_guesser
 from mobilize.export.fidelity.verdict import usual_kld
 from mobilize.export.litert.matrix import INTEGER_FORMATS
-from mobilize.export.model.design import Design, Footprint
-from mobilize.export.model.drafter import LookupGuesser
+from mobilize.export.model.design import Design, Footprint, step_bytes
 from mobilize.export.model.forms import FORMS
-from mobilize.export.model.guesser import Guesser
 from mobilize.export.model.head import Head, UnroundedHead
 from mobilize.export.settings import DEFAULT_REWIND, TEMPLATE_SECONDS, ExportSettings, PlanSettings, Target
 from mobilize.export.template.chat_format import ChatFormat, read_chat_format
@@ -71,7 +70,7 @@ def choose_design(shape: Shape, recipe: Recipe, context: int, target: Target) ->
     (linear,) = shape.head.linears
     unrounded = form.rounds_inputs and recipe.calibrates and recipe.format_of(linear.weight) == "int8"
     head = UnroundedHead(linear) if unrounded else Head(linear)
-    return Design(shape, form, head, LookupGuesser() if target.draft else Guesser())
+    return Design(shape, form, head, choose_guesser(shape, step_bytes(shape, form, head, recipe.plan(shape)), target))
 
 
 def largest_context(shape: Shape, recipe: Recipe, target: Target) -> int:

@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +84,6 @@ def prepare(settings: ExportSettings, progress: Progress) -> ExportPlan:
         recipe = recipe.sized_for(shape)
         planning.require_fit(shape, recipe, context, settings, progress)
         design = planning.choose_design(shape, recipe, context, settings)
-        design = replace(design, guesser=design.guesser.for_chat(chat, progress))
         check_size(weight_bytes(shape, recipe.plan(shape)), settings, recipe)
         if recipe.calibrate:
             otherwise = "" if recipe.needs_calibration else ", or accept a less faithful bundle with --no-calibrate"
@@ -155,7 +154,7 @@ def _recipe_and_cap(
     name: str, config: dict[str, Any], shape: Shape | None, recipe: Recipe, settings: ExportSettings, progress: Progress
 ) -> tuple[Recipe, int]:
     """Decides the cap and, under --ctx auto, the recipe. Refuses a cap that doesn't suit the model."""
-    direct_only = settings.ram, settings.rewind, settings.draft, settings.kv not in (None, "f32")
+    direct_only = settings.ram, settings.rewind, settings.guesses, settings.kv not in (None, "f32")
     if shape is None and (any(direct_only) or settings.activations == "fp16"):
         raise BadInputError(
             f"--kv, --rewind, --draft, --ram and --activations fp16 need the direct writer, and {name} goes "

@@ -20,6 +20,7 @@ from mobilize.errors import BadInputError
 MIN_CONTEXT = 32  # the shortest prefill
 MAX_CONTEXT = 1 << 20
 DEFAULT_REWIND = 128
+DRAFTS = ("none", "lookup", "train")  # any other --draft names a published drafter
 TEMPLATE_SECONDS = 120  # for reading the tokenizer and rendering a few chats, which takes two or three
 CHUNKS, CHUNK_TOKENS = 4, 512  # of the text that fidelity is measured on
 
@@ -40,10 +41,18 @@ def _context_or(word: str) -> BeforeValidator:
     return BeforeValidator(lambda value: word if str(value).strip().lower() == word else _context(value))
 
 
+def _draft(value: Any) -> Any:
+    return word if isinstance(value, str) and (word := value.strip().lower()) in DRAFTS else value
+
+
 Context = Annotated[int, BeforeValidator(_context)]
 Size = Annotated[int, BeforeValidator(parse_size)]
 Tokens = Annotated[int, BeforeValidator(parse_tokens)]
 Kld = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+def _is_a_drafters_folder(path: Path) -> bool:
+    return path.name.lower() not in DRAFTS and path.is_dir()
 
 
 class _Based(Settings, frozen=True):
@@ -75,8 +84,11 @@ class Target(_Based, frozen=True):
         "TOKENS|all",
         "How far a chat can be rewound if layers keep only recent tokens. Default: 128, or all if it thinks.",
     )
-    draft: Annotated[Literal["lookup"] | None, AnyCase] = setting(
-        None, "lookup", "Add a drafter, which speeds up greedy replies that repeat the prompt. For the CPU."
+    draft: Annotated[str | Path | None, BeforeValidator(_draft)] = setting(
+        None,
+        "SOURCE",
+        "What guesses tokens ahead on the CPU: none, lookup, train, or a DSpark drafter's hub id or folder. "
+        "Default: lookup, where it pays.",
     )
     ram: Size | None = setting(None, "SIZE", "The phone's whole RAM, such as 8GB. The bundle must fit it.")
     ram_share: Annotated[float, BeforeValidator(_share), Field(gt=0, le=1)] = setting(
@@ -88,11 +100,16 @@ class Target(_Based, frozen=True):
     def _suits_the_backend(self) -> Self:
         if self.activations == "fp16" and self.backend == "cpu":
             raise ValueError("fp16 activations are for the GPU. Add --backend gpu, or leave out --activations")
-        if self.draft and self.backend == "gpu":
-            raise ValueError("--draft is for the CPU. The GPU backend can't skip work when there is no guess")
+        if self.guesses and self.backend == "gpu":
+            raise ValueError("--draft is for the CPU. The GPU backend can't skip the weights for a guessed token")
         if self.kv and self.backend == "gpu":
             raise ValueError("--kv is for the CPU. A GPU keeps its cache in the precision of --activations")
         return self
+
+    @property
+    def guesses(self) -> bool:
+        """Whether the user asked for guesses."""
+        return self.draft not in (None, "none")
 
     @property
     def rewind_tokens(self) -> int | None:
@@ -120,7 +137,9 @@ class PlanSettings(Target, frozen=True):
 
 class ExportSettings(Target, frozen=True):
     VERB = "export"
-    NAME_OR_PATH = MappingProxyType({"model": Path.is_dir, "base": Path.is_dir, "quant": Path.is_file})
+    NAME_OR_PATH = MappingProxyType(
+        {"model": Path.is_dir, "base": Path.is_dir, "quant": Path.is_file, "draft": _is_a_drafters_folder}
+    )
 
     version: Literal[1] = 1
     output: Path | None = setting(None, "PATH", "The bundle's file, or a folder for it.", "--output", "-o")

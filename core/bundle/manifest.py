@@ -61,9 +61,8 @@ class Manifest(BaseModel):
     activations: Literal["fp16", "fp32"]  # the precision that a GPU is asked to compute in
     kv: Precision = "f32"
     rewind: int | None = None  # the most tokens that a chat can be rewound by; None if there is no limit
-    draft: str | None = None  # the kind of drafter: "lookup"
-    guesses: int = 0  # the most tokens that the drafter guesses at a time
-    no_guess: int | None = None  # the token that the drafter gives in place of a guess
+    draft: str | None = None  # the source of guesses: "lookup", "trained" or "dspark"
+    step_tokens: int = 1  # the most that `decode` runs at a time. It is 1 in 0.2.0, whose drafter is no longer used.
     predicted_peak_bytes: int | None = None  # for a GPU, an estimate
     engine: Literal["direct", "litert-torch"]
     think: bool | None  # whether the model thinks unless a request says otherwise; None if it has no such switch

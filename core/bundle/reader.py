@@ -110,9 +110,9 @@ class Bundle:
         return self.manifest.rewind if self.manifest and self.manifest.engine == "direct" else 0
 
     @property
-    def guesses(self) -> int:
-        """The most tokens that its drafter guesses at a time. 0 if it has none that mobilize wrote."""
-        return self.manifest.guesses if self.manifest else 0
+    def guesses(self) -> bool:
+        """Whether `decode` runs guessed tokens, so that its speed depends on the text."""
+        return self.manifest is not None and self.manifest.step_tokens > 1
 
     @property
     def penalties(self) -> Penalties:

@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from mobilize.base.native import library_path
 from mobilize.bundle.integrity import is_verifiable, verified_sha256
-from mobilize.bundle.reader import Bundle, read_bundle
+from mobilize.bundle.reader import read_bundle
 from mobilize.chat.control_tokens import NO_WIDTH
 from mobilize.chat.conversation import ChatSetup, Conversation, Decoding, Piece, RefusedError
 from mobilize.chat.messages import for_runtime, read_history
@@ -29,6 +29,7 @@ from mobilize.progress import Progress
 from mobilize.runtime import Engine
 
 SAMPLE = "Voilà: é ñ 😊 你好 1234567, isn't  it?\n\tx = [1, 2]"
+CHECKS = ("tokenizer", "first prompt", "stop token", "history", "tools", "control tokens", "two turns")
 REPLY_TOKENS = 8  # enough to show that decoding runs, and quick on the largest model
 
 
@@ -63,7 +64,7 @@ def run_checks(
         read.require_loadable_name()
     checks = []
     with (
-        progress.task("checks", len(_names(read_bundle(bundle))) + 1) as advance,
+        progress.task("checks", len(CHECKS) + 1) as advance,
         # An export's bundle has a temporary name, so its weight cache would be of no later use.
         tempfile.TemporaryDirectory(dir=bundle.parent) if checkpoint else nullcontext() as cache,
     ):
@@ -94,13 +95,8 @@ def _run(
             stop = next(iter(engine.stop_texts.values()), "")
             reference = Reference.of_bundle(engine.bundle, engine.start_text, stop)
         suite = _Suite(engine, reference)
-        for name in _names(engine.bundle):
+        for name in CHECKS:
             yield _outcome(name, getattr(suite, name.replace(" ", "_")))
-
-
-def _names(bundle: Bundle) -> list[str]:
-    names = ["tokenizer", "first prompt", "stop token", "history", "tools", "control tokens", "two turns"]
-    return [*names, "drafter"] if bundle.guesses else names
 
 
 def _outcome(name: str, check: Callable[[], None]) -> PromptCheck:
@@ -219,14 +215,6 @@ class _Suite:
                         raise _FailedError(f"After prompts of {fed} tokens and a reply, it counts {count}.")
             if self.templated:
                 self._same_second_turn([*history, user("Hi"), assistant(ANSWER), user("And you?")], *prompts)
-
-    def drafter(self) -> None:
-        """Send one message with the drafter on, since the runtime loads its graph only when a reply first uses it."""
-        with closing(self.engine.converse(ChatSetup(self.engine.bundle.sampler(0), drafts=True))) as conversation:
-            message = user("1, 2, 1, 2, 1,")
-            if len(self.engine.tokenize(conversation.render(message))) + REPLY_TOKENS >= (self.engine.context or inf):
-                raise _SkippedError("the context is too short for this check")
-            list(conversation.send(message, Decoding(max_tokens=REPLY_TOKENS)))
 
     def _require_a_channel_for_thoughts(self, reply: Sequence[Piece]) -> None:
         """Fail if the model thinks and the bundle has no channel for that. A template doesn't always show it."""

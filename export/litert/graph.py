@@ -1,7 +1,8 @@
 """Building one LiteRT subgraph from operators.
 
 A size of -N, with N above 1, is dynamic: it is set while the graph runs, and is at most N. LiteRT plans the graph again
-only in a run where such a size has changed.
+only in a run where such a size has changed. Only the outermost graph may set one: a branch that did so would copy all
+its outputs.
 """
 
 from __future__ import annotations
@@ -33,8 +34,13 @@ class Tensor:
     index: int
     shape: Dims
     dtype: str
+    outer: Tensor | None = None  # in a branch, the tensor of the graph around it that this input stands for
 
     __array_ufunc__ = None  # an array on the left of an operator leaves the work to the tensor
+
+    @property
+    def outermost(self) -> Tensor:
+        return self.outer.outermost if self.outer else self
 
     def __add__(self, other: Tensor | ArrayLike) -> Tensor:
         return self.graph.binary("ADD", self, other, schema.AddOptionsT())
@@ -72,6 +78,10 @@ class Tensor:
     def __lt__(self, other: Tensor | ArrayLike) -> Tensor:
         return self.graph.binary("LESS", self, other, dtype="bool")
 
+    def equals(self, other: Tensor | ArrayLike) -> Tensor:
+        """1 where two whole numbers are equal, and otherwise 0."""
+        return 1 - self.graph.unary("ABS", self - other).clip(high=1)
+
     def reshape(self, *shape: int) -> Tensor:
         shape = tuple(math.prod(self.shape) // -math.prod(shape) if size == -1 else size for size in shape)
         if shape == self.shape:
@@ -95,11 +105,13 @@ class Tensor:
         if shape == self.shape:
             return self
         corner = self.graph.corner(len(shape), {axis: start for axis, (start, _) in spans.items()})
-        return self.graph.op("SLICE", [self, corner, self.graph.sizes(shape)], shape)
-
-    def first(self, count: Tensor) -> Tensor:
-        """The first `count` entries of a vector. The result's size is dynamic."""
-        return self.graph.op("SLICE", [self, self.graph.constant([0], "int32"), count], (-self.shape[0],))
+        if min(shape) > 0:
+            return self.graph.op("SLICE", [self, corner, self.graph.sizes(shape)], shape)
+        # With a dynamic size, LiteRT takes a SLICE to set that size anew. The starts must be constants here.
+        ends = self.graph.corner(len(shape), {axis: start + size for axis, (start, size) in spans.items()})
+        whole = sum(1 << axis for axis in range(len(shape)) if axis not in spans)
+        options = schema.StridedSliceOptionsT(beginMask=whole, endMask=whole)
+        return self.graph.op("STRIDED_SLICE", [self, corner, ends, self.graph.sizes((1,) * len(shape))], shape, options)
 
     def rotate_groups(self, rotation: Floats) -> Tensor:
         """Multiply each group of channels along the last axis by a square matrix."""
@@ -108,9 +120,9 @@ class Tensor:
     def cast(self, dtype: str) -> Tensor:
         return self if dtype == self.dtype else self.graph.op("CAST", [self], self.shape, dtype=dtype)
 
-    def view(self, dtype: str) -> Tensor:
-        """The same bits, as another type of the same size."""
-        return self.graph.op("BITCAST", [self], self.shape, dtype=dtype)
+    def untouched(self) -> Tensor:
+        """The same values as a new tensor. LiteRT copies an input that a graph returns, even onto itself."""
+        return self.graph.op("BITCAST", [self], self.shape)
 
     def widen(self) -> Tensor:
         """Convert to float32. XNNPACK takes over a conversion from int8 only if it is a DEQUANTIZE."""
@@ -129,17 +141,37 @@ def _broadcast(a: Dims, b: Dims) -> Dims:
 
 
 class Graph:
-    def __init__(self, model: ModelFile, name: str) -> None:
-        self.model, self.name = model, name
+    def __init__(self, model: ModelFile, name: str, outer: Graph | None = None) -> None:
+        """A branch has an `outer` graph, and can use that graph's tensors."""
+        self.model, self.name, self.outer = model, name, outer
         self.index = model.add_subgraph(name)
         self.inputs: dict[str, Tensor] = {}
         self.outputs: Sequence[Tensor] = ()
         self._known: dict[object, Tensor] = {}
 
-    def input(self, name: str, shape: Dims, dtype: str = "float32") -> Tensor:
+    @property
+    def outermost(self) -> Graph:
+        return self.outer.outermost if self.outer else self
+
+    def take(self, tensor: Tensor) -> Tensor:
+        """A tensor of this graph or of one around it, as a tensor of this graph."""
+        if tensor.graph is self:
+            return tensor
+        assert self.outer, f"{self.name} can't use a tensor of {tensor.graph.name}"
+        if (outer := self.outer.take(tensor)) not in self._known:
+            self._known[outer] = self.input(str(len(self.inputs)), outer.shape, outer.dtype, outer)
+        return self._known[outer]
+
+    def count_to(self, count: Tensor, most: int) -> Tensor:
+        """0, 1, 2 and so on, with the dynamic size `count`, which is a tensor of the outermost graph."""
+        g = self.outermost
+        numbers = g.constant(range(most), "int32")
+        return self.take(g.op("SLICE", [numbers, g.constant([0], "int32"), count], (-most,)) if most > 1 else numbers)
+
+    def input(self, name: str, shape: Dims, dtype: str = "float32", outer: Tensor | None = None) -> Tensor:
         index = self.model.add_tensor(self.index, shape, dtype, name=f"{self.name}_{name}")
         self.model.subgraphs[self.index].inputs.append(index)
-        self.inputs[name] = Tensor(self, index, shape, dtype)
+        self.inputs[name] = Tensor(self, index, shape, dtype, outer)
         return self.inputs[name]
 
     def subgraph(self, name: str, like: Sequence[Tensor]) -> tuple[Graph, list[Tensor]]:
@@ -188,7 +220,7 @@ class Graph:
 
     def _op(self, name: str, inputs: Inputs, outputs: Types, options: Any, version: int = 1) -> list[Tensor]:
         results = [Tensor(self, self.model.add_tensor(self.index, *output), *output) for output in outputs]
-        indices = [-1 if tensor is None else tensor.index for tensor in inputs]
+        indices = [-1 if tensor is None else self.take(tensor).index for tensor in inputs]
         self.model.add_operator(self.index, name, version, indices, [tensor.index for tensor in results], options)
         return results
 
@@ -260,14 +292,6 @@ class Graph:
         shape = _replace(x.shape, -1, count)
         return self._op("TOPK_V2", [x, self.constant(count, "int32")], [(shape, x.dtype), (shape, "int32")], None)
 
-    def scatter(self, values: Tensor, places: Tensor, shape: Dims) -> Tensor:
-        """Zeros, with [n] `values` at [n, rank] `places`."""
-        return self.op("SCATTER_ND", [places, values, self.sizes(shape)], shape, dtype=values.dtype)
-
-    def pad(self, x: Tensor, shape: Dims) -> Tensor:
-        """Put zeros at the end of each axis, up to `shape`."""
-        return self.update(self.op("FILL", [self.sizes(shape), self.constant(0)], shape, dtype=x.dtype), x, {})
-
     def lookup(self, ids: Tensor, matrix: Matrix) -> Tensor:
         """The rows of a matrix, as float32."""
         if matrix.format not in INTEGER_FORMATS:  # the GPU backend aborts on an EMBEDDING_LOOKUP of floats
@@ -284,10 +308,18 @@ class Graph:
         )
         return self.op("STABLEHLO_COMPOSITE", inputs, inputs[0].shape, options)
 
-    def branch(self, condition: Tensor, then: Graph, otherwise: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Run `then` or `otherwise` on `inputs`, and return its outputs."""
+    def branches(self, name: str) -> tuple[Graph, Graph]:
+        """Start the two graphs for `branch`."""
+        return Graph(self.model, f"{self.name}_{name}", self), Graph(self.model, f"{self.name}_not_{name}", self)
+
+    def branch(self, condition: Tensor, then: Graph, otherwise: Graph) -> list[Tensor]:
+        """Run `then` if `condition` is 1, or `otherwise` if it is 0, and return that graph's outputs."""
+        inputs = list(dict.fromkeys(x.outer for g in (then, otherwise) for x in g.inputs.values() if x.outer))
+        for g in (then, otherwise):
+            self.model.subgraphs[g.index].inputs = [g.take(tensor).index for tensor in inputs]
         options = schema.IfOptionsT(thenSubgraphIndex=then.index, elseSubgraphIndex=otherwise.index)
-        return self._op("IF", [condition, *inputs], [(tensor.shape, tensor.dtype) for tensor in then.outputs], options)
+        types = [(tensor.shape, tensor.dtype) for tensor in then.outputs]
+        return self._op("IF", [self.constant([0], condition.dtype) < condition, *inputs], types, options)
 
     def loop(self, condition: Graph, body: Graph, state: Sequence[Tensor]) -> list[Tensor]:
         """Replace `state` by body(state) while condition(state) holds. Returns the tensors that the body changes.

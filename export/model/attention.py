@@ -5,17 +5,19 @@ The query heads that share a key head are folded into the token axis, so that th
 
 from abc import ABC, abstractmethod
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from mobilize.bundle.manifest import Precision
 from mobilize.export.architecture.shape import Attention
 from mobilize.export.litert.graph import Graph, Tensor, Types
-from mobilize.export.model.cache import Cache, TiledCache
+from mobilize.export.model.cache import Cache, TiledCache, Tiles
 from mobilize.export.model.positions import TILE, NewTokens
 
-MANY_TILES = 4  # the most tiles that one turn of a loop reads. Each turn has a fixed cost, so fewer are faster.
-MAX_STEP_VALUES = 1 << 19  # the most scores or keys in one turn, so that they stay in the processor's cache
+# Limits on what attention reads at a time. Each turn has a fixed cost, but must fit the processor's caches.
+MAX_TURN_BYTES = 6_000_000  # of keys and values
+MAX_TURN_SCORES = 1 << 19
 _HIDDEN = -1e30  # added to the score of a position that a token doesn't see
 
 
@@ -33,6 +35,10 @@ class AttentionWriter(ABC):
     def store(self, cache: Cache, k: Tensor, v: Tensor) -> Cache:
         """Write [1, T, kv_heads, D] keys and values at their positions."""
 
+    def fetch(self, cache: Cache, distance: Tensor) -> Cache:
+        """Fill the step's one slot from the slot `distance` further on. Only a graph that guesses needs this."""
+        raise NotImplementedError
+
     def attend(self, q: Tensor, cache: Cache) -> Tensor:
         """Attend with scaled queries [1, T, heads, D]. Returns [1, T, heads * D]."""
         y = self._attend(q.transpose(0, 2, 1, 3).reshape(1, self.spec.kv_heads, -1, self.spec.head_dim), cache)
@@ -40,6 +46,10 @@ class AttentionWriter(ABC):
 
     @abstractmethod
     def _attend(self, q: Tensor, cache: Cache) -> Tensor: ...
+
+    def _folded(self, x: Tensor) -> Tensor:
+        """Repeat the token axis for each of the query heads that share a key head."""
+        return self.g.concat([x] * (self.spec.heads // self.spec.kv_heads), 2)
 
 
 class WholeAttention(AttentionWriter):
@@ -55,7 +65,7 @@ class WholeAttention(AttentionWriter):
 
     @cached_property
     def _folded_mask(self) -> Tensor:
-        return self.g.concat([self.new.mask] * (self.spec.heads // self.spec.kv_heads), 2)
+        return self._folded(self.new.mask)
 
     def _attend(self, q: Tensor, cache: Cache) -> Tensor:
         keys, values = cache
@@ -63,25 +73,39 @@ class WholeAttention(AttentionWriter):
         return self.g.matmul(self.g.softmax(scores), values, transposed=True)
 
 
-class TiledAttention(AttentionWriter):
-    """Loops over the tiles in use, so that the cost follows the chat's length and not the cap.
+class _Softmax(NamedTuple):
+    """Attention over some tiles, before the division by `total`."""
 
-    The softmax is a running one (Milakov and Gimelshein, arXiv 1805.02867). A first loop takes several tiles at a time,
-    and a second takes the rest. All layers share the loops' subgraphs. Masks are computed from the tokens' positions.
+    top: Tensor  # the highest score
+    total: Tensor
+    result: Tensor
+
+    @staticmethod
+    def empty(q: Tensor) -> "_Softmax":
+        total = q.graph.reduce("SUM", result := q * 0)
+        return _Softmax(total + 2 * _HIDDEN, total, result)
+
+
+class TiledAttention(AttentionWriter):
+    """Reads only the tiles in use, so that the cost follows the chat's length and not the cap.
+
+    The newest tiles are read in one piece of a dynamic size. If there can be too many for that, a loop first reads the
+    older ones in turns, with a running softmax (Milakov and Gimelshein, arXiv 1805.02867). All layers share the loop's
+    subgraphs. Masks are computed from the tokens' positions.
+
+    A guessed token must get the very logits of a plain step. So how the tiles are divided depends only on the tile
+    that a step starts in, and no sum depends on the slot that a token has in that tile.
     """
 
     def __init__(self, spec: Attention, new: NewTokens, kv: Precision) -> None:
         super().__init__(spec, new)
         self.layout = TiledCache(spec, new, kv)
-        self.first = (new.start - (spec.window - 1)).clip(0) // TILE if spec.window else self.g.constant([0], "int32")
-        self.positions = (new.start + new.offsets).cast("float32").reshape(1, 1, -1, 1)
-        per_tile = TILE * max(spec.heads * abs(new.count), spec.kv_heads * spec.head_dim)
-        many = min(MANY_TILES, MAX_STEP_VALUES // per_tile, (spec.window or new.slots) // TILE)
-        # For each loop: the tiles that one turn takes, and the tile's number at which the loop ends.
-        self.stages = {many: new.start // TILE - (many - 1)} if many > 1 else {}
-        self.stages[1] = (new.start + (0 if new.in_one_tile else new.count - 1)) // TILE + 1
-        self._empty: list[Tensor] = []  # the running maximum, sum and result before any tile
-        self._loops: dict[int, tuple[Graph, Graph]] = {}
+        self._empty: _Softmax | None = None
+        self._loop: tuple[Graph, Graph] | None = None
+        by_scores = MAX_TURN_SCORES // (TILE * spec.heads * (1 if new.in_one_tile else new.count))
+        self.turn = max(1, min(by_scores, MAX_TURN_BYTES // self.layout.tile_bytes))  # tiles
+        # The most tiles that can be in view before the one that the step starts in.
+        self.behind = -(-(spec.window - 1) // TILE) if spec.window else self.layout.tiles - 1
 
     def cache_types(self) -> Types:
         return self.layout.types()
@@ -89,46 +113,85 @@ class TiledAttention(AttentionWriter):
     def store(self, cache: Cache, k: Tensor, v: Tensor) -> Cache:
         return self.layout.write(cache, k, v)
 
+    def fetch(self, cache: Cache, distance: Tensor) -> Cache:
+        return self.layout.fetch(cache, distance)
+
     def _attend(self, q: Tensor, cache: Cache) -> Tensor:
         q = self.layout.hadamard_rotate(q)
-        if not self._empty:
-            total = self.g.reduce("SUM", result := q * 0)
-            self._empty = [total + 2 * _HIDDEN, total, result]
-        running = [self.first, *self._empty]
-        for tiles, end in self.stages.items():
-            state = [*running, end, self.positions, q, *cache]
-            if tiles not in self._loops:
-                self._loops[tiles] = self._condition(state, tiles), self._body(state, tiles)
-            running = self.g.loop(*self._loops[tiles], state)
-        *_, total, result = running
+        first, end, newest = self._tiles
+        older = None
+        if self.behind >= self.turn:
+            self._empty = self._empty or _Softmax.empty(q)
+            state = [first, *self._empty, end, self._positions, q, *cache]
+            self._loop = self._loop or (self._condition(state), self._body(state))
+            older = _Softmax(*self.g.loop(*self._loop, state)[1:])
+        _, total, result = self._add_tiles(older, q, self.layout.read(cache, newest), self._newest_mask)
         return self.layout.hadamard_rotate(result / total)
 
-    def _condition(self, state: list[Tensor], tiles: int) -> Graph:
-        g, (at, _, _, _, end, *_) = self.g.subgraph(f"more_{tiles}", state)
+    @cached_property
+    def _tiles(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The first tile in view, the tile at which the loop ends, and the tiles from that one on."""
+        new = self.new
+        start = new.start.outermost
+        current = start // TILE
+        first = (current - self.behind).clip(0)
+        end = current - (current - first) % self.turn
+        last = current if new.in_one_tile else (start + (new.count - 1)) // TILE
+        most = min(self.behind + 1, self.turn) + (not new.in_one_tile)
+        return self.g.take(first), self.g.take(end), self.g.count_to(last - end + 1, most) + end
+
+    @cached_property
+    def _positions(self) -> Tensor:
+        return self._folded((self.new.start + self.new.order.depths).cast("float32").reshape(1, 1, -1, 1))
+
+    @cached_property
+    def _newest_mask(self) -> Tensor:
+        order = self.new.order
+        places = _slots(self._tiles[2]) - self.new.start.cast("float32")
+        return self._folded(self._mask(order.ages(order.depths.cast("float32").reshape(1, 1, -1, 1), places)))
+
+    def _mask(self, ages: Tensor) -> Tensor:
+        outside = (ages * -1).maximum(ages - (self.spec.window - 1)) if self.spec.window else ages * -1
+        return outside.clip(0, 1) * _HIDDEN
+
+    def _condition(self, state: list[Tensor]) -> Graph:
+        g, (at, _, _, _, end, *_) = self.g.subgraph("more", state)
         return g.returns(at < end)
 
-    def _body(self, state: list[Tensor], tiles: int) -> Graph:
-        g, (at, top, total, result, *fixed) = self.g.subgraph(f"attend_{tiles}", state)
+    def _body(self, state: list[Tensor]) -> Graph:
+        g, (at, top, total, result, *fixed) = self.g.subgraph("attend", state)
         _, positions, q, *cache = fixed
-        next_at = at + tiles
-        at_as_float = at.cast("float32")
-        read = self.layout.read(cache, at + np.arange(tiles) if tiles > 1 else at)
-        scores = _scaled(g.matmul(q, read.keys), read.key_scales)
-        if tiles == 1 or self.spec.window:  # the first loop ends before the new tokens, so only a window masks it
-            mask = self._mask(positions - at_as_float * TILE, tiles)
-            scores = (scores.reshape(tiles, -1, self.new.count, TILE) + mask).reshape(*scores.shape)
-        new_top = top.maximum(g.reduce("REDUCE_MAX", g.reduce("REDUCE_MAX", scores), 0))
-        weights = g.unary("EXP", scores - new_top)
-        fade = g.unary("EXP", top - new_top)
-        total = total * fade + g.reduce("SUM", g.reduce("SUM", weights), 0)
-        result = result * fade + g.reduce("SUM", g.matmul(_scaled(weights, read.value_scales), read.values), 0)
-        return g.returns(next_at, new_top, total, result, *fixed)
+        next_at = at + self.turn
+        tiles = at + np.arange(self.turn)
+        slots = (
+            _slots(tiles) if self.spec.window else None
+        )  # the loop ends before the new tokens, so only a window masks
+        read = self.layout.read(cache, tiles)
+        mask = slots and self._mask(positions - slots)
+        return g.returns(next_at, *self._add_tiles(_Softmax(top, total, result), q, read, mask, any_slot=False), *fixed)
 
-    def _mask(self, places: Tensor, tiles: int) -> Tensor:
-        """[tiles, 1, T, TILE]. `places` are the tokens' positions, counted from the start of the first tile."""
-        ahead = np.arange(tiles * TILE).reshape(tiles, 1, 1, TILE) - places
-        outside = ahead.maximum((1 - self.spec.window) - ahead) if self.spec.window else ahead
-        return outside.clip(0, 1) * _HIDDEN
+    def _add_tiles(
+        self, older: _Softmax | None, q: Tensor, read: Tiles, mask: Tensor | None, any_slot: bool = True
+    ) -> _Softmax:
+        g = q.graph
+        scores = _scaled(g.matmul(q, read.keys), read.key_scales)
+        scores = scores + mask if mask else scores
+        top = g.reduce("REDUCE_MAX", g.reduce("REDUCE_MAX", scores), 0)
+        top = top.maximum(older.top) if older else top
+        weights = g.unary("EXP", scores - top)
+        # A product adds in the order of the slots, so hidden ones between them change nothing. SUM adds in lanes.
+        sums = g.matmul(weights, g.constant(np.ones((1, 1, TILE, 1)))) if any_slot else g.reduce("SUM", weights)
+        total = g.reduce("SUM", sums, 0)
+        result = g.reduce("SUM", g.matmul(_scaled(weights, read.value_scales), read.values), 0)
+        if older:
+            fade = g.unary("EXP", older.top - top)
+            return _Softmax(top, older.total * fade + total, older.result * fade + result)
+        return _Softmax(top, total, result)
+
+
+def _slots(tiles: Tensor) -> Tensor:
+    """The positions that these tiles hold, as floats of shape [tiles, 1, 1, TILE]."""
+    return tiles.cast("float32").reshape(-1, 1, 1, 1) * TILE + np.arange(TILE)
 
 
 def _scaled(x: Tensor, scales: Tensor | None) -> Tensor:

@@ -8,6 +8,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from mobilize.bundle.manifest import Precision
 from mobilize.export.architecture.shape import Attention
 from mobilize.export.litert.graph import Tensor, Types
@@ -19,6 +21,7 @@ DTYPES = {"f32": "float32", "f16": "float16", "int8": "int8"}
 # A vector's scale is stored as an int8 too: its logarithm, in steps of this size. Scales thus span 2^-16 to 2^16.
 _LOG_STEP = math.log(2) / 8
 _MAX_GROUP = 128
+_SLOT_AXES = (3, 2, 3)  # of the keys, the values and the scales
 
 Cache = Sequence[Tensor]  # of one layer: its keys, its values, and their scales if it has any
 
@@ -51,11 +54,16 @@ class TiledCache:
         else:
             self.written = [first := first.clip(high=self.tiles - 2), first + 1]
         self.offset = slot - first * TILE
+        self._sources: dict[Tensor, Tensor] = {}
 
     def types(self) -> Types:
         heads, width = self.spec.kv_heads, self.spec.head_dim
         tiles = [(heads, width, TILE), (heads, TILE, width), *[(2 * heads, 1, TILE)] * self.scaled]
         return [((self.tiles, *tile), self.dtype) for tile in tiles]
+
+    @property
+    def tile_bytes(self) -> int:
+        return sum(math.prod(dims[1:]) * np.dtype(dtype).itemsize for dims, dtype in self.types())
 
     def hadamard_rotate(self, x: Tensor) -> Tensor:
         """Rotate so that a few large channels don't set an int8 scale. Dot products stay, and twice undoes it."""
@@ -67,9 +75,15 @@ class TiledCache:
         if self.scaled:
             both, *scales = _round(self.hadamard_rotate(k.graph.concat([k, v], 2)))
             k, v = self._halves(both, 2)
-        parts = [(k.transpose(0, 2, 3, 1), 3), (v.transpose(0, 2, 1, 3), 2)]
-        parts += [(steps.transpose(0, 2, 3, 1), 3) for steps in scales]
-        return [self._put(state, new.cast(self.dtype), axis) for state, (new, axis) in zip(cache, parts, strict=True)]
+        parts = [k.transpose(0, 2, 3, 1), v.transpose(0, 2, 1, 3), *(steps.transpose(0, 2, 3, 1) for steps in scales)]
+        return list(map(self._put, cache, (part.cast(self.dtype) for part in parts), _SLOT_AXES))
+
+    def fetch(self, cache: Cache, distance: Tensor) -> Cache:
+        """Fill the step's one slot from the slot `distance` further on in its tile."""
+        if distance not in self._sources:
+            self._sources[distance] = self.offset + distance
+        spans = ({0: (self.written[0], 1), axis: (self._sources[distance], 1)} for axis in _SLOT_AXES)
+        return list(map(self._put, cache, map(Tensor.window, cache, spans), _SLOT_AXES))
 
     def _put(self, state: Tensor, new: Tensor, axis: int) -> Tensor:
         g = state.graph
@@ -77,9 +91,10 @@ class TiledCache:
             return g.update(state, new, {0: self.written[0], axis: self.offset})
         both = g.concat([state.narrow(0, tile, 1) for tile in self.written], axis)
         both = g.update(both, new, {axis: self.offset})
-        for index, tile in enumerate(self.written):
-            state = g.update(state, both.narrow(axis, index * TILE, TILE), {0: tile})
-        return state
+        first, second = (both.narrow(axis, start, TILE) for start in (0, TILE))
+        if self.new.wraps:
+            return g.update(g.update(state, first, {0: self.written[0]}), second, {0: self.written[1]})
+        return g.update(state, g.concat([first, second], 0), {0: self.written[0]})  # two would copy the whole cache
 
     def read(self, cache: Cache, tiles: Tensor) -> Tiles:
         """Read the tiles with these numbers, which count from the start of the chat even in a ring.

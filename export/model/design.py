@@ -1,4 +1,4 @@
-"""The parts that a bundle's graphs are made of, and what they cost on a phone, by arithmetic alone.
+"""The parts that a bundle's graph is made of, and what they cost on a phone, by arithmetic alone.
 
 `benchmarks/prediction.py` compares these figures with measured ones.
 """
@@ -11,7 +11,7 @@ from mobilize.export.architecture.shape import Shape
 from mobilize.export.litert.flatbuffer import ModelFile
 from mobilize.export.litert.matrix import INTEGER_FORMATS, ROW_FORMATS, Format, stored_bytes
 from mobilize.export.model.forms import Form
-from mobilize.export.model.guesser import Guesser
+from mobilize.export.model.guessing.guesser import Guesser
 from mobilize.export.model.head import Head
 from mobilize.export.model.signatures import Model
 from mobilize.export.weights.budget import weight_bytes
@@ -40,15 +40,15 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Design:
-    """All that decides a bundle's graphs except the weights, so `plan` has one too."""
+    """All that decides a bundle's graph except the weights, so `plan` has one too."""
 
     shape: Shape
     form: Form
     head: Head
     guesser: Guesser
 
-    def graphs(self, weights: Weights) -> dict[str, ModelFile]:
-        return self.guesser.graphs(Model(self.shape, weights, self.form, self.head))
+    def graph(self, weights: Weights) -> ModelFile:
+        return self.guesser.graph(Model(self.shape, weights, self.form, self.head))
 
     def bundle_bytes(self, formats: Mapping[str, Format], text_bytes: int | None = None) -> int:
         """Predict the file's size. `text_bytes` is that of the tokenizer and the templates, or None to estimate it."""
@@ -71,8 +71,16 @@ class Design:
     def footprint(self, formats: Mapping[str, Format]) -> Footprint:
         shape, form = self.shape, self.form
         stored = {name: stored_bytes(m.rows, m.columns, formats[name]) for name, m in shape.matrices.items()}
-        head = self.head.read_bytes(formats, form)
-        read = head + sum(form.read_bytes(linear, formats[linear.weight]) for linear in shape.block_matrices)
+        read = step_bytes(shape, form, self.head, formats)
+        guessing = self.guesser.weight_bytes
         bundle = self.bundle_bytes(formats)
         peak = RUNTIME_BYTES + TOKENIZER_RAM_BYTES * shape.vocabulary + form.working_bytes(shape, stored, read)
-        return Footprint(bundle, form.state_bytes(shape, form.context), peak, bundle + read, read, head)
+        peak += guessing + self.guesser.state_bytes(shape, form)
+        state = form.state_bytes(shape, form.context)
+        return Footprint(bundle, state, peak, bundle + read + guessing, read, self.head.read_bytes(formats, form))
+
+
+def step_bytes(shape: Shape, form: Form, head: Head, formats: Mapping[str, Format]) -> int:
+    """The bytes of weights that one step of decoding reads."""
+    layers = sum(form.read_bytes(linear, formats[linear.weight]) for linear in shape.block_matrices)
+    return layers + head.read_bytes(formats, form)

@@ -9,7 +9,7 @@ from functools import cached_property, reduce
 
 import numpy as np
 
-from mobilize.export.litert.graph import Tensor
+from mobilize.export.litert.graph import Graph, Tensor
 
 MASKED = -30_000  # far below any score, and within float16's range
 LONGEST_STEP = 128  # tokens, with a prefill's padding
@@ -18,33 +18,51 @@ _DIGIT = 1024  # float16 holds every integer below this, so a position is stored
 
 
 @dataclass(frozen=True)
+class Line:
+    """The order of a step's tokens: each follows the one before it. The token of index i has the slot start + i."""
+
+    depths: Tensor  # [count]: how many positions each token is past the first
+
+    def ages(self, rows: Tensor, places: Tensor) -> Tensor:
+        """How many positions before each token each slot lies, or a negative number if the token doesn't see it.
+
+        `rows` has the depths as floats, [1, 1, count, 1]. `places` has slots counted from `start`, [n, 1, 1, TILE].
+        """
+        return rows - places
+
+    def place_before(self, lag: int) -> Tensor:
+        """[count]: the slot, counted from `start`, of the token `lag` positions before each."""
+        return self.depths - lag
+
+
+@dataclass(frozen=True)
 class NewTokens:
     """The tokens of one step, as a layer sees them that keeps every position in the slot of the same number."""
 
     ids: Tensor  # [count]
-    given_positions: Tensor  # the runtime's input_pos, [tokens]
+    positions: Tensor  # [count]
     given_mask: Tensor  # the runtime's, [1, 1, tokens, slots]
     start: Tensor  # [1]: the first token's position
-    offsets: Tensor  # [count]: 0, 1, 2 and so on
+    order: Line
     in_one_tile: bool  # whether the tokens are known not to cross the edge of a tile
 
     @staticmethod
-    def declare(ids: Tensor, slots: int) -> "NewTokens":
-        """Add the inputs for the tokens' positions and mask to the graph of `ids`."""
-        (count,) = ids.shape
-        positions = ids.graph.input("input_pos", (count,), "int32")
+    def declare(g: Graph, count: int, slots: int) -> "NewTokens":
+        """Add the inputs that the runtime gives a signature."""
+        ids = g.input("tokens", (1, count), "int32").reshape(-1)
+        positions = g.input("input_pos", (count,), "int32")
         start = positions.narrow(0, 0, 1)  # only the first can be trusted: the runtime gives padding the position 0
-        offsets = ids.graph.constant(range(count), "int32")
-        return NewTokens(ids, positions, ids.graph.input("mask", (1, 1, count, slots)), start, offsets, count == 1)
+        order = Line(g.constant(range(count), "int32"))
+        return NewTokens(ids, positions, g.input("mask", (1, 1, count, slots)), start, order, count == 1)
 
-    @property
-    def positions(self) -> Tensor:
-        """[count]. They are computed where a step runs only some of the tokens that it is given."""
-        return self.given_positions if self.given_positions.shape == self.offsets.shape else self.start + self.offsets
+    def replaced(self, ids: Tensor, order: Line, in_one_tile: bool) -> "NewTokens":
+        """Other tokens that begin at the same position, for the branch that `ids` are in."""
+        start = ids.graph.take(self.start)
+        return NewTokens(ids, start + order.depths, self.given_mask, start, order, in_one_tile)
 
     @property
     def count(self) -> int:
-        return self.offsets.shape[0]
+        return self.ids.shape[0]
 
     @property
     def slots(self) -> int:
@@ -65,7 +83,7 @@ class NewTokens:
 
     def write(self, state: Tensor, values: Tensor, axis: int) -> Tensor:
         """Put the tokens' values in their slots, which lie along `axis`."""
-        return state.graph.update(state, values, {axis: self.slot(self.start)})
+        return self.start.graph.update(state, values, {axis: self.slot(self.start)})
 
 
 @dataclass(frozen=True)
@@ -84,7 +102,7 @@ class Ring(NewTokens):
 
     @cached_property
     def mask(self) -> Tensor:
-        positions = (self.start + self.offsets).reshape(1, 1, -1, 1)
+        positions = (self.start + self.order.depths).reshape(1, 1, -1, 1)
         ages = (positions + (self.size - np.arange(self.size).reshape(1, 1, 1, -1))) % self.size
         hidden = (ages - positions.clip(high=self.window - 1)).clip(0, 1).cast("float32")
         # This adds zero. The GPU backend can't fill an input that nothing reads, as happens if every layer is a ring.
@@ -113,7 +131,7 @@ class Ring(NewTokens):
 
     @cached_property
     def _earlier(self) -> dict[int, tuple[Tensor, Tensor]]:
-        positions = {lag: self.start - lag + self.offsets for lag in range(1, self.window)}
+        positions = {lag: self.start + self.order.place_before(lag) for lag in range(1, self.window)}
         return {
             lag: (self.slot(at.clip(0)), (at + 1).clip(0, 1).cast("float32").reshape(1, 1, -1, 1))
             for lag, at in positions.items()

@@ -1,4 +1,4 @@
-"""The decoder, written into one LiteRT graph. The guesser (`guesser.py`) decides which such graphs a bundle has."""
+"""The decoder, written into one LiteRT graph. The guesser (`guessing/`) decides which such graphs a bundle has."""
 
 from dataclasses import dataclass
 from functools import reduce
@@ -13,7 +13,7 @@ from mobilize.export.model.cache import Cache
 from mobilize.export.model.forms import Form
 from mobilize.export.model.head import Head
 from mobilize.export.model.positions import NewTokens
-from mobilize.export.model.state import State
+from mobilize.export.model.state import Carried, State
 from mobilize.export.weights.stream import Weights
 
 
@@ -28,11 +28,13 @@ class Model:
 class Signature:
     """The decoder's operations on one step's tokens, added to the graph that those tokens are in."""
 
-    def __init__(self, model: Model, new: NewTokens) -> None:
+    def __init__(self, model: Model, new: NewTokens, carried: Carried) -> None:
         self.shape, self.weights, self.form, self.head = model.shape, model.weights, model.form, model.head
         self.new = new
-        self.g = new.ids.graph
-        self.state = State(model.shape, model.form, new)
+        self.g = carried.g
+        self.state = State(model.shape, model.form, new, carried)
+        self.state.check_rings()
+        self.outputs: list[Tensor] = []  # of each block that has run
         self._cos_sin: dict[Rope, tuple[Tensor, Tensor]] = {}
 
     def run(self, end: int | None = None) -> Tensor:
@@ -40,6 +42,7 @@ class Signature:
         x = self._embed(self.shape.embedding)
         for block in self.shape.blocks[:end]:
             x = decoder.run_block(self, x, block)
+            self.outputs.append(x)
         return x
 
     def update_state(self) -> None:
@@ -50,10 +53,6 @@ class Signature:
     def logits(self, x: Tensor) -> Tensor:
         logits = self.head.logits(self._in_basis(x, self.shape.head), self.weights)
         return logits if self.state.lost is None else self.form.stop_if(self.state.lost, logits)
-
-    def publish(self, **outputs: Tensor) -> None:
-        """End the graph. It returns the new state and `outputs`."""
-        self.g.publish(self.state.tensors | outputs)
 
     def _embed(self, table: Linear) -> Tensor:
         rows = self.g.lookup(self.new.ids, self.weights.matrix(table))

@@ -1,17 +1,62 @@
 """The tensors that one step passes to the next. The runtime carries those whose names start with `kv_cache_`."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
 from mobilize.export.architecture.shape import Attention, Block, Shape, ShortConv
-from mobilize.export.litert.graph import Tensor
+from mobilize.export.litert.graph import Dims, Graph, Tensor
 from mobilize.export.model.cache import DTYPES, Cache
 from mobilize.export.model.forms import Form
 from mobilize.export.model.positions import NewTokens, Ring, rewound_too_far
 
 
-class State:
-    """Declares each layer's state as inputs of the graph, and keeps the latest value of each in `tensors`."""
+@dataclass(frozen=True)
+class Carried:
+    """The latest value of each such tensor, as one graph or one of its branches sees it."""
 
-    def __init__(self, shape: Shape, form: Form, new: NewTokens) -> None:
-        self.tensors: dict[str, Tensor] = {}
+    g: Graph
+    written: dict[str, Tensor] = field(default_factory=dict)
+    outer: "Carried | None" = None
+
+    def read(self, name: str, dims: Dims, dtype: str = "float32") -> Tensor:
+        """The first read of a tensor makes it an input of the signature."""
+        if name not in self.g.outermost.inputs:
+            self.g.outermost.input(name, dims, dtype)
+        return self[name]
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.written.get(name) or self.g.take(self.outer[name] if self.outer else self.g.inputs[name])
+
+    def __setitem__(self, name: str, value: Tensor) -> None:
+        self.written[name] = value
+
+    @property
+    def types(self) -> dict[str, tuple[Dims, str]]:
+        inputs = self.g.outermost.inputs
+        return {name: (x.shape, x.dtype) for name, x in inputs.items() if name.startswith("kv_cache_")}
+
+    def branch(self, name: str, condition: Tensor, *writers: Callable[["Carried"], object]) -> None:
+        """Run the first writer's operators if `condition` is 1, and otherwise those of the second, if there is one."""
+        sides = [Carried(g, outer=self) for g in self.g.branches(name)]
+        for write, side in zip(writers, sides, strict=False):
+            write(side)
+        changed = [name for name in self.types if any(name in side.written for side in sides)]
+        graphs = (side.g.returns(*side._outputs(changed).values()) for side in sides)
+        self.written.update(zip(changed, self.g.branch(condition, *graphs), strict=True))
+
+    def publish(self, **outputs: Tensor) -> None:
+        """End the signature. It returns the new state and `outputs`."""
+        self.g.publish(self._outputs(list(self.types)) | outputs)
+
+    def _outputs(self, names: list[str]) -> dict[str, Tensor]:
+        return {name: self.written.get(name) or self[name].untouched() for name in names}
+
+
+class State:
+    """The layers' part of what is carried, for one step's tokens."""
+
+    def __init__(self, shape: Shape, form: Form, new: NewTokens, carried: Carried) -> None:
+        self.carried = carried
         self.lost: Tensor | None = None  # 1 where the state is known to be wrong for this step, and otherwise 0
         self.rings = {
             mixer.window: Ring(**vars(new), window=mixer.window, size=size, context=form.context)
@@ -24,35 +69,44 @@ class State:
         }
         self._caches: dict[Block, list[str]] = {}
         self._filters: dict[ShortConv, str] = {}
-        g = new.ids.graph
         for block in shape.blocks:
             if isinstance(mixer := block.mixer, Attention):
                 types = self.attention[mixer].cache_types()
                 self._caches[block] = names = [f"kv_cache_{kind}_{block.layer}" for kind in "kvc"[: len(types)]]
-                self.tensors |= {name: g.input(name, *type) for name, type in zip(names, types, strict=True)}
+                for name, type in zip(names, types, strict=True):
+                    carried.read(name, *type)
             elif isinstance(mixer, ShortConv):
                 self._filters[mixer] = name = f"kv_cache_c_{block.layer}"
-                dims = (1, 1, self.rings[mixer.window].size, mixer.channels)
-                self.tensors[name] = g.input(name, dims, DTYPES[form.filter_precision])
-        if wrapping := [ring for ring in self.rings.values() if ring.wraps]:
-            names = [f"kv_cache_{kind}_{shape.layers}" for kind in "kv"]  # as if there were one more layer
-            self.lost, record = rewound_too_far(wrapping, [g.input(name, (1, 1, 1, 1)) for name in names])
-            self.tensors.update(zip(names, record, strict=True))
+                carried.read(name, (1, 1, self.rings[mixer.window].size, mixer.channels), DTYPES[form.filter_precision])
+        self._record = [f"kv_cache_{kind}_{shape.layers}" for kind in "kv"]  # as if there were one more layer
 
-    def lose_if(self, condition: Tensor) -> None:
-        """Make the step fail, in place of giving logits, if `condition` is 1."""
-        self.lost = condition if self.lost is None else condition.maximum(self.lost)
+    def check_rings(self) -> None:
+        """Set `lost`, and record how far this step writes."""
+        if wrapping := [ring for ring in self.rings.values() if ring.wraps]:
+            digits = [self.carried.read(name, (1, 1, 1, 1)) for name in self._record]
+            self.lost, digits = rewound_too_far(wrapping, digits)
+            self.carried.written.update(zip(self._record, digits, strict=True))
 
     def store(self, k: Tensor, v: Tensor, block: Block) -> Cache:
         assert isinstance(block.mixer, Attention)
         names = self._caches[block]
-        cache = self.attention[block.mixer].store([self.tensors[name] for name in names], k, v)
-        self.tensors.update(zip(names, cache, strict=True))
+        cache = self.attention[block.mixer].store([self.carried[name] for name in names], k, v)
+        self.carried.written.update(zip(names, cache, strict=True))
         return cache
 
     def filter_inputs(self, x: Tensor, conv: ShortConv) -> list[Tensor]:
         """Store a convolution's new inputs. Returns them, then the inputs one position earlier, and so on."""
         name = self._filters[conv]
         ring = self.rings[conv.window]
-        self.tensors[name] = stored = ring.write(self.tensors[name], x.cast(self.tensors[name].dtype), 2)
+        self.carried[name] = stored = ring.write(self.carried[name], x.cast(self.carried[name].dtype), 2)
         return [x, *(ring.earlier(stored, lag) for lag in range(1, conv.window))]
+
+    def fetch(self, distance: Tensor) -> None:
+        """Fill the step's one slot, in every layer, from the slot `distance` further on in the same tile."""
+        for block, names in self._caches.items():
+            assert isinstance(block.mixer, Attention)
+            cache = self.attention[block.mixer].fetch([self.carried[name] for name in names], distance)
+            self.carried.written.update(zip(names, cache, strict=True))
+        for conv, name in self._filters.items():
+            ring, inputs = self.rings[conv.window], self.carried[name]
+            self.carried[name] = ring.write(inputs, inputs.narrow(2, ring.slot(ring.start) + distance, 1), 2)

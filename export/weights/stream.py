@@ -33,5 +33,11 @@ class Weights:
 
         return Matrix(name, linear.rows, linear.columns, self.formats[name], slices)
 
+    def __or__(self, other: "Weights") -> "Weights":
+        """Add a drafter's weights, whose names differ from the model's."""
+        return Weights(
+            *({**ours, **theirs} for ours, theirs in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
+
     def vector(self, name: str) -> Floats:
         return self.tensors[name].read()

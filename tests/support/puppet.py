@@ -9,51 +9,40 @@ import numpy as np
 from litert_lm_builder.runtime.proto import llm_metadata_pb2
 
 from mobilize.bundle.manifest import Manifest, Source
-from mobilize.bundle.reader import DECODER, DRAFTER, EMBEDDER
+from mobilize.bundle.reader import DECODER
 from mobilize.export.bundle.pack import pack
 from mobilize.export.litert.flatbuffer import ModelFile
 from mobilize.export.litert.graph import Graph
-from mobilize.export.model import drafter
 
 SLOTS = 4096
 
 
-def puppet_bundle(path, chat, *scripts, draft=False):
-    """`chat` is a ChatFormat, as export derives it. With `draft`, the bundle has the real lookup drafter."""
+def puppet_bundle(path, chat, *scripts):
+    """`chat` is a ChatFormat, as export derives it."""
     stop = llm_metadata_pb2.LlmMetadata.FromString(chat.metadata).stop_tokens[0].token_ids.ids[0]
     scripts = [script[: SLOTS + 1] for script in scripts]
     table = np.array([np.pad(script, (0, SLOTS + 1 - len(script)), constant_values=stop) for script in scripts])
     vocabulary = int(max(chat.tokens, table.max() + 1))
-    graphs = {DECODER: _decoder(table, stop, vocabulary, draft)}
     fields = {"recipe": {"name": "none"}, "backend": "cpu", "activations": "fp32", "engine": "direct", "tools": {}}
-    if draft:
-        no_guess = drafter.choose_no_guess(chat)
-        graphs[EMBEDDER] = drafter.embedder()
-        graphs[DRAFTER] = drafter.drafter(1, vocabulary, SLOTS, SLOTS, chat.stops, no_guess)
-        fields |= {"draft": "lookup", "guesses": drafter.GUESSES, "no_guess": no_guess}
     folder = path.with_suffix(".parts")  # packing leaves a tokenizer.json there
     folder.mkdir(exist_ok=True)
-    parts = {kind: folder / kind for kind in graphs}
-    for kind, graph in graphs.items():
-        with parts[kind].open("wb") as file:
-            graph.write(file, lambda amount: None)
+    parts = {DECODER: folder / DECODER}
+    with parts[DECODER].open("wb") as file:
+        _decoder(table, stop, vocabulary).write(file, lambda amount: None)
     source = Source(model="puppet", revision=None, architecture="Puppet", weights={})
     pack(folder / path.name, parts, chat, Manifest(source=source, context=SLOTS, **chat.for_manifest, **fields))
     return (folder / path.name).replace(path)
 
 
-def _decoder(table, stop, vocabulary, draft):
+def _decoder(table, stop, vocabulary):
     model = ModelFile()
-    for name, count in {"prefill_64": 64, "decode": 1, **({"verify": drafter.GUESSES + 1} if draft else {})}.items():
+    for name, count in {"prefill_64": 64, "decode": 1}.items():
         g = Graph(model, name)
-        if draft:
-            fed = drafter.ids_of(g.input("embeddings", (1, count, drafter.GUESSES)))
-        else:
-            fed = g.input("tokens", (1, count), "int32")
+        fed = g.input("tokens", (1, count), "int32")
         positions = g.input("input_pos", (count,), "int32")
         mask, start = g.input("mask", (1, 1, count, SLOTS)), positions.narrow(0, 0, 1)
         outputs, slot_axes = {}, {"kv_cache_k_0": 2, "kv_cache_v_0": 3}
-        for cache, axis in (slot_axes | ({drafter.history_name(1): 3} if draft else {})).items():
+        for cache, axis in slot_axes.items():
             before, after = (1,) * axis, (1,) * (3 - axis)
             held = g.input(cache, (*before, SLOTS, *after))
             outputs[cache] = g.update(held, fed.cast("float32").reshape(*before, -1, *after), {axis: start})
@@ -64,6 +53,5 @@ def _decoder(table, stop, vocabulary, draft):
             known = g.reduce("REDUCE_MAX", right * following, axis=1)
             choice = (known - stop) * g.reduce("REDUCE_MAX", right, axis=1) + stop
             outputs["logits"] = g.unary("ABS", choice.reshape(1, count, 1) - np.arange(vocabulary)) * -100
-            outputs |= {"activations": drafter.activations(positions)} if draft else {}
         g.publish(outputs)
     return model

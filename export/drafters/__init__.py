@@ -1,0 +1,1 @@
+"""The sources of guesses that --draft names, and where their weights come from."""

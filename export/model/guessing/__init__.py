@@ -1,0 +1,1 @@
+"""Guessing the next tokens inside `decode`, so that one reading of the weights yields several."""
