@@ -17,8 +17,10 @@ from mobilize.export.checkpoint.tensors import Tensors
 from mobilize.export.child import in_child
 from mobilize.export.fidelity.checkpoint_logits import CheckpointPass
 from mobilize.export.fidelity.compare import score_passage
+from mobilize.export.fidelity.guesses import require_same_logits
 from mobilize.export.fidelity.scores import Fidelity, summarize
 from mobilize.export.litert.interpreter import GraphRunner
+from mobilize.export.model.guessing.ahead import MEMO
 from mobilize.export.parallel import THREADS
 from mobilize.progress import Progress
 
@@ -84,7 +86,12 @@ def _measure(graphs: Mapping[str, Path], source: MadeFrom, sample: Sample) -> It
         if not np.isfinite(logits.sum()):
             raise BadInputError(f"{source.folder} gives logits that are NaN or infinite. Export an earlier save.")
         scores.append(score_passage(runner, passage, logits))
-    yield Measured(summarize(np.concatenate(scores)), largest)
+    fidelity = summarize(np.concatenate(scores))
+    if MEMO in runner.state_names:
+        require_same_logits(
+            runner, [token for passage in sample.passages for token in passage], fidelity.kld_mean.value
+        )
+    yield Measured(fidelity, largest)
 
 
 def _logits(run: CheckpointPass, states: Sequence[Floats]) -> Iterator[Floats]:

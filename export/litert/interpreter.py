@@ -102,6 +102,18 @@ class GraphRunner:
         self._run("decode", [token], self._results)
         return np.asarray(self._results["logits"].read(self._vocabulary, np.float32))
 
+    @property
+    def state_names(self) -> list[str]:
+        return list(self._cache)
+
+    def read_state(self, name: str) -> Floats:
+        """A copy of one float32 tensor of the state."""
+        shape = self._inputs["decode"][name]["shape"]
+        return np.array(self._cache[name].read(math.prod(shape), np.float32)).reshape(shape)
+
+    def write_state(self, name: str, values: Floats) -> None:
+        self._cache[name].write(values)
+
     def _run(self, signature: str, tokens: Sequence[int], outputs: dict[str, Any]) -> None:
         details = self._inputs[signature]
         end = self.position + len(tokens)

@@ -25,7 +25,7 @@ from mobilize.export.model.signatures import Model, Signature
 from mobilize.export.model.state import Carried, State
 
 HISTORY, MEMO, LOGITS = (f"kv_cache_c_{name}" for name in ("history", "memo", "logits"))
-_MEMO_DIMS = (1, 1, NODES + 3, NODES)
+MEMO_DIMS = (1, 1, NODES + 3, NODES)
 QUIET_TOKENS = 8  # a text that begins with so many gets no guesses, if from the third on they only alternate
 
 # The cost of a step over that of one token, as measured on Zen 5: for any guesses at all, and for each one.
@@ -44,17 +44,30 @@ class _Memo(NamedTuple):
 
     @staticmethod
     def read(carried: Carried) -> "_Memo":
-        rows = carried.read(MEMO, _MEMO_DIMS).reshape(-1, NODES)
+        rows = carried.read(MEMO, MEMO_DIMS).reshape(-1, NODES)
         return _Memo(rows.narrow(0, 0, NODES), *(rows.narrow(0, NODES + row, 1) for row in range(3)))
-
-    def write(self, carried: Carried) -> None:
-        carried[MEMO] = carried.g.concat(self, 0).reshape(*_MEMO_DIMS)
 
     @staticmethod
     def of(tree: Tree, position: Tensor) -> "_Memo":
-        root, second = np.eye(2, NODES)[:, None]
+        first, second = np.eye(2, NODES)[:, None]
         ages = (tree.ages + 1) * (tree.size - np.arange(NODES)[:, None]).clip(0, 1)
-        return _Memo(ages, tree.tokens, ages.graph.constant(root), tree.size * second + (position + 1) * root)
+        return _Memo(ages, tree.tokens, ages.graph.constant(first), tree.size * second + (position + 1) * first)
+
+    @property
+    def stacked(self) -> Tensor:
+        return self.at.graph.concat(self, 0).reshape(*MEMO_DIMS)
+
+    @property
+    def depths(self) -> Tensor:
+        return self.ages[..., :1].reshape(-1) - 1
+
+    @property
+    def next_position(self) -> Tensor:
+        return self.numbers[..., :1]
+
+    @property
+    def size(self) -> Tensor:
+        return self.numbers[..., 1:2].reshape(1)
 
 
 @dataclass(frozen=True)
@@ -66,43 +79,36 @@ class AheadGuesser(Guesser):
         g = carried.g
         token, position = new.ids.cast("float32"), new.start.cast("float32")
         _write_history(new, carried)
-        memo = _Memo.read(carried)
-        drawn_from = memo.at * memo.numbers[..., :1].equals(position)
-        children = g.reduce("SUM", memo.ages.equals(2) * drawn_from).reshape(1, -1)
-        node = children * memo.tokens.equals(token)
+        last = _Memo.read(carried)
+        drawn_from = last.at * last.next_position.equals(position)
+        children = g.reduce("SUM", last.ages.equals(2) * drawn_from).reshape(1, -1)
+        node = children * last.tokens.equals(token)  # [1, NODES]: 1 for the node that was guessed right, if any was
         hit = g.reduce("SUM", node).reshape(1)
         index = g.reduce("SUM", node * np.arange(NODES)).reshape(1)
+        depth = g.reduce("SUM", node * last.depths.reshape(1, -1)).reshape(1)
+        room = _room(new, carried)
 
-        def follow(side: Carried) -> None:
-            memo._replace(at=node, numbers=memo.numbers + np.eye(1, NODES)).write(side)
+        # Without new guesses, the memo either follows the hit, or holds a step of the one token.
+        followed = last._replace(at=node, numbers=last.numbers + np.eye(1, NODES)).stacked
+        carried[MEMO] = followed * hit + _Memo.of(Tree.alone(token), position).stacked * (1 - hit)
 
         def guess(side: Carried) -> None:
-            tree = self._tree(model, new, side, drawn_from)
-            _Memo.of(tree, position).write(side)
+            inside = new.replaced(side.g.take(new.ids), new.order, in_one_tile=True)
+            moment = Moment(model, inside, side, side[HISTORY].reshape(-1), side.g.take(drawn_from))
+            proposed = [source.propose(moment) for source in self.sources]
+            tree = grow(token, proposed, self._costs(model.shape, side.g.take(position)), room)
+            side[MEMO] = _Memo.of(tree, position).stacked
 
-        carried.branch("hit", hit, follow, guess)
+        carried.branch("guess", (1 - hit) * (room - 1).clip(high=1), guess)
         carried[MEMO] = g.update(g.inputs[MEMO], carried[MEMO], {})  # only now, since the runtime writes it in place
-        latest = _Memo.read(carried)
-        depth = g.reduce("REDUCE_MAX", g.reduce("REDUCE_MAX", memo.ages * node.reshape(-1, 1)), 0).reshape(1) - 1
-        displaced = (index - depth) * hit
+        memo = _Memo.read(carried)
 
         def keep(side: Carried) -> None:
-            side.branch("displaced", displaced.clip(high=1), lambda inner: self._fetch(model, new, inner, displaced))
+            distance = index - depth
+            side.branch("displaced", distance.clip(high=1), lambda inner: self._fetch(model, new, inner, distance))
 
-        carried.branch("kept", hit, keep, lambda side: self._run(model, new, side, latest))
+        carried.branch("hit", hit, keep, lambda side: self._run(model, new, side, memo))
         carried.publish(logits=carried[LOGITS].narrow(2, index.cast("int32"), 1).reshape(1, 1, -1))
-
-    def _tree(self, model: Model, new: NewTokens, carried: Carried, drawn_from: Tensor) -> Tree:
-        g = carried.g
-        new = new.replaced(g.take(new.ids), new.order, in_one_tile=True)
-        history = carried[HISTORY].reshape(-1)
-        moment = Moment(model, new, carried, history, g.take(drawn_from))
-        position = new.start.cast("float32")
-        changes = g.unary("ABS", history[..., 4:QUIET_TOKENS] - history[..., 2 : QUIET_TOKENS - 2])
-        is_quiet = g.reduce("SUM", changes).equals(0)
-        room = (TILE - 1 - (new.start % TILE).cast("float32")) * (1 - is_quiet) + 1
-        proposed = [source.propose(moment) for source in self.sources]
-        return grow(new.ids.cast("float32"), proposed, self._costs(model.shape, position), room)
 
     def _costs(self, shape: Shape, position: Tensor) -> Tensor:
         """The time of a step with 1, 2 and more tokens. Attention's share of it grows with the chat."""
@@ -114,10 +120,9 @@ class AheadGuesser(Guesser):
 
     def _run(self, model: Model, new: NewTokens, carried: Carried, memo: _Memo) -> None:
         g = carried.g
-        nodes = g.count_to(memo.numbers[..., 1:2].reshape(1).cast("int32"), NODES)
-        ages = g.gather(g.take(memo.ages) - 1, nodes)
-        order = TreeOrder(g.gather(g.take(memo.ages)[..., :1].reshape(-1).cast("int32") - 1, nodes), ages)
-        ids = g.gather(g.take(memo.tokens).reshape(-1).cast("int32"), nodes)
+        nodes = g.count_to(memo.size.cast("int32"), NODES)
+        order = TreeOrder(g.gather(memo.depths.cast("int32"), nodes), g.gather(memo.ages - 1, nodes))
+        ids = g.gather(memo.tokens.reshape(-1).cast("int32"), nodes)
         step = Signature(model, new.replaced(ids, order, in_one_tile=True), carried)
         logits = step.logits(step.run())
         kept = carried.read(LOGITS, (1, 1, NODES, model.shape.vocabulary))
@@ -136,7 +141,7 @@ class AheadGuesser(Guesser):
         super().write_prefill(step)
         carried = step.state.carried
         _write_history(step.new, carried)
-        carried[MEMO] = step.g.update(carried[MEMO], step.g.constant(np.zeros(_MEMO_DIMS)), {})
+        carried[MEMO] = step.g.update(carried[MEMO], step.g.constant(np.zeros(MEMO_DIMS)), {})
         for source in self.sources:
             source.observe_prefill(step)
 
@@ -149,12 +154,19 @@ class AheadGuesser(Guesser):
 
     def state_bytes(self, shape: Shape, form: Form) -> int:
         """A step's logits are held twice: as it computes them, and for later calls."""
-        own = 4 * (2 * NODES * shape.vocabulary + form.slots + math.prod(_MEMO_DIMS))
+        own = 4 * (2 * NODES * shape.vocabulary + form.slots + math.prod(MEMO_DIMS))
         return own + sum(source.state_bytes(form) for source in self.sources)
 
     @property
     def for_manifest(self) -> dict[str, Any]:
         return {"draft": self.sources[-1].kind, "step_tokens": NODES}
+
+
+def _room(new: NewTokens, carried: Carried) -> Tensor:
+    """The most tokens that a step may run: those that fit its tile, or one in a text that is to get no guesses."""
+    first = carried[HISTORY][..., 2:QUIET_TOKENS].reshape(-1)
+    is_lively = carried.g.reduce("SUM", carried.g.unary("ABS", first[..., 2:] - first[..., :-2])).clip(high=1)
+    return (TILE - 1 - (new.start % TILE).cast("float32")) * is_lively + 1
 
 
 def _write_history(new: NewTokens, carried: Carried) -> None:

@@ -49,6 +49,11 @@ class Tree(NamedTuple):
     ages: Tensor  # [NODES, NODES]: how many positions the column's node is before the row's; -1 unless it leads to it
     size: Tensor  # [1, 1]: how many of the nodes the step runs
 
+    @staticmethod
+    def alone(token: Tensor) -> "Tree":
+        g = token.graph
+        return Tree(token * np.eye(1, NODES), g.constant(np.eye(NODES) - 1), g.constant([[1]]))
+
 
 def grow(token: Tensor, proposed: Sequence[Candidates], costs: Tensor, room: Tensor) -> Tree:
     """Choose the tree that yields the most tokens for its cost, with at most `room` nodes.

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mobilize.export.architecture.shape import Attention, Block, Shape, ShortConv
-from mobilize.export.weights.calibration.model import Original, rms_norm
+from mobilize.export.weights.calibration.model import Multiply, Original, rms_norm
 from mobilize.export.weights.calibration.script import Script
 from mobilize.progress import Advance
 
@@ -73,31 +73,44 @@ class Writer:
         self.model = model
         self.gain = model.gain(model.shape.norm)
         self.table = _Int8Matrix.of(model.slices(model.shape.embedding))
-        self.head = self.table if model.shape.tied else _Int8Matrix.of(model.slices(model.shape.lm_head))
+        self.head = self.matrix(model.slices(model.shape.head.linears[0]))
         self.blocks = [
-            model.block(spec, *(_Int8Matrix.of([stacked.weight], stacked.bias) for stacked in model.stacked(spec)))
+            model.block(spec, *(self.matrix([stacked.weight], stacked.bias) for stacked in model.stacked(spec)))
             for spec in model.shape.blocks
         ]
+
+    def matrix(self, slices: Iterable[Tensor], bias: Tensor | None = None) -> Multiply:
+        return _Int8Matrix.of(slices, bias)
 
     def _step(self, tokens: list[int], draft: Draft, chances: Tensor) -> list[int]:
         ids = torch.tensor(tokens, device=self.model.device)[:, None]
         x = self.table.codes[ids] * self.table.scales[ids][..., None] * self.model.shape.embedding_multiplier
+        outputs = []
         for index, block in enumerate(self.blocks):
             x = replace(block, state=draft.states.get(str(index)), position=len(draft.drawn))(x)
-        logits = self.head(rms_norm(x, self.gain, self.model.shape.norm))[:, 0]
+            outputs.append(x)
+        return self.draw(outputs, self.head(rms_norm(x, self.gain, self.model.shape.norm))[:, 0], chances)
+
+    def draw(self, outputs: list[Tensor], logits: Tensor, chances: Tensor) -> list[int]:
+        """Sample a token for each row, given a uniform number for each. `outputs` are those of the blocks."""
         below = (logits / TEMPERATURE).softmax(-1).cpu().cumsum(-1)
         return torch.searchsorted(below, chances[:, None] * below[:, -1:])[:, 0].tolist()
 
-    def write(self, script: Script, rows: range, length: int, draft: Draft, seed: int, advance: Advance) -> Tensor:
+    def write(
+        self, script: Script, rows: range, length: int, draft: Draft, seed: int, advance: Advance
+    ) -> tuple[Tensor, Tensor]:
         """Write [rows, length] tokens. A row starts with an opening, and gets a follow-up whenever the model stops.
 
-        `draft` is up to date whenever `advance` is called. The steps that it already holds aren't computed again.
+        Returns the tokens, and for each whether the model drew it. `draft` is up to date whenever `advance` is called.
+        The steps that it already holds aren't computed again.
         """
         chances = torch.rand(rows.stop, length, generator=torch.Generator().manual_seed(seed))[rows.start :]
         follow_ups = islice(cycle(script.follow_ups), rows.start // 2, None)
         waiting = [deque(script.openings[row % len(script.openings)]) for row in rows]
         texts = [[queue.popleft()] for queue in waiting]
+        own = [[False] * len(rows)]
         for position in range(1, length):
+            own.append([not queue for queue in waiting])
             if position > len(draft.drawn):
                 draft.drawn.append(self._step([text[-1] for text in texts], draft, chances[:, position]))
                 advance(len(rows))
@@ -105,10 +118,14 @@ class Writer:
                 if not queue:
                     queue.extend(next(follow_ups) if token in script.stops else [token])
                 text.append(queue.popleft())
-        return torch.tensor(texts)
+        return torch.tensor(texts), torch.tensor(own).T
+
+
+def row_values(shape: Shape, length: int) -> int:
+    """The numbers in the state of one row."""
+    return sum(math.prod(size) for block in shape.blocks if (size := _state_size(block, 1, length)))
 
 
 def batches(shape: Shape, rows: int, length: int) -> list[range]:
-    row_bytes = 4 * sum(math.prod(_state_size(block, 1, length)) for block in shape.blocks)
-    step = max(1, min(MAX_ROWS, MAX_CACHE_BYTES // row_bytes))
+    step = max(1, min(MAX_ROWS, MAX_CACHE_BYTES // (4 * row_values(shape, length))))
     return [range(start, min(start + step, rows)) for start in range(0, rows, step)]

@@ -61,7 +61,7 @@ class Worker:
             self._save_if_due(store, part, snapshot)
             advance(amount)
 
-        return writer.write(script, rows, length, draft, self.seed, stepped).numpy()
+        return writer.write(script, rows, length, draft, self.seed, stepped)[0].numpy()
 
     def _save_if_due(self, store: Store, part: str, arrays: Callable[[], Arrays]) -> None:
         if time.monotonic() - self._saved >= SAVE_SECONDS:

@@ -20,7 +20,7 @@ from tests.support.originals import transformers_model
 def written(folder, script, length, seed):
     model = original(folder)
     draft = sampling.Draft.blank(model, 2, length)
-    return sampling.Writer(model).write(script, range(2), length, draft, seed, lambda amount: None)
+    return sampling.Writer(model).write(script, range(2), length, draft, seed, lambda amount: None)[0]
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -1,0 +1,72 @@
+"""Checking that a graph's guesses change no logits, and counting how many tokens a step they yield."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from mobilize.errors import CheckFailedError
+from mobilize.export.arrays import Floats
+from mobilize.export.fidelity.scores import score_token
+from mobilize.export.litert.interpreter import GraphRunner
+from mobilize.export.model.guessing.ahead import HISTORY, MEMO, QUIET_TOKENS
+from mobilize.export.model.guessing.tree import NODES
+
+# The logits are the same to the last bit where a processor's kernels add in one order for any number of rows. Elsewhere
+# a last bit can tip the rounding of an activation. That costs less than the bundle's own KLD, within these bounds.
+LEAST_ALLOWED_KLD, MOST_ALLOWED_KLD = 1e-7, 0.02
+
+
+@dataclass
+class Steps:
+    """A runner that notes what each call of `decode` did."""
+
+    runner: GraphRunner
+    sizes: list[int] = field(default_factory=list)  # for each call, the tokens that it ran. A hit runs none.
+    displaced: int = 0  # how many hits were on a node outside the slot of its position
+
+    def decode(self, token: int) -> Floats:
+        logits = self.runner.decode(token)
+        *ages, _, at, numbers = self.runner.read_state(MEMO).reshape(-1, NODES)
+        node = int(at.argmax())
+        self.sizes.append(0 if node else int(numbers[1]))
+        self.displaced += node != ages[node][0] - 1
+        return logits
+
+    def begin(self, prompt: Sequence[int], quiet: bool = False) -> None:
+        """Prefill a new text. With `quiet`, the graph then takes it for one that is to get no guesses."""
+        self.runner.position = 0
+        self.runner.prefill(prompt)
+        if quiet:
+            history = self.runner.read_state(HISTORY)
+            history[..., :QUIET_TOKENS] = 0
+            self.runner.write_state(HISTORY, history)
+
+    def write(self, prompt: Sequence[int], stops: Collection[int], count: int) -> list[int]:
+        """A greedy reply of at most `count` tokens."""
+        self.begin(prompt[:-1])
+        tokens = [prompt[-1]]
+        while len(tokens) <= count and (token := int(self.decode(tokens[-1]).argmax())) not in stops:
+            tokens.append(token)
+        return tokens[1:]
+
+
+def require_same_logits(runner: GraphRunner, words: Sequence[int], own_kld: float) -> None:
+    """Feed a text with guesses and without. It is made of `words` so that one phrase goes on in two ways."""
+    distinct = list(dict.fromkeys(words))
+    start, phrase, first, second = (distinct[a:b] for a, b in ((0, 4), (4, 8), (8, 10), (10, 12)))
+    prompt, reply = [*start, *phrase, *first, *phrase, *second], [*phrase, *first, *phrase, *second]
+    guessed, plain = Steps(runner), Steps(runner)
+    guessed.begin(prompt)
+    actual = np.array([guessed.decode(token) for token in reply])
+    plain.begin(prompt, quiet=True)
+    expected = np.array([plain.decode(token) for token in reply])
+    if 0 not in guessed.sizes or set(plain.sizes) != {1}:
+        raise _fault("The graph makes no right guess in a text that repeats itself, or guesses where it mustn't")
+    kld = np.mean([score_token(*pair, 0).kld for pair in zip(expected, actual, strict=True)])
+    if not np.isfinite(actual).all() or kld > np.clip(2 * own_kld, LEAST_ALLOWED_KLD, MOST_ALLOWED_KLD):
+        raise _fault(f"The logits of guessed tokens differ from those of plain steps, with a KLD of {kld:.2g}")
+
+
+def _fault(what: str) -> CheckFailedError:
+    return CheckFailedError(f"{what}, so no bundle was written. That is a fault in mobilize. --draft none avoids it.")
