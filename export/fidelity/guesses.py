@@ -33,6 +33,11 @@ class Steps:
         self.displaced += node != ages[node][0] - 1
         return logits
 
+    def last_path(self) -> list[int]:
+        """The guessed tokens that lead to the last node of the step that has just run. None after a hit."""
+        *ages, tokens, _, _ = self.runner.read_state(MEMO).reshape(-1, NODES)
+        return [int(token) for token in tokens[ages[self.sizes[-1] - 1] > 0][1:]] if self.sizes[-1] else []
+
     def begin(self, prompt: Sequence[int], quiet: bool = False) -> None:
         """Prefill a new text. With `quiet`, the graph then takes it for one that is to get no guesses."""
         self.runner.position = 0
@@ -52,17 +57,25 @@ class Steps:
 
 
 def require_same_logits(runner: GraphRunner, words: Sequence[int], own_kld: float) -> None:
-    """Feed a text with guesses and without. It is made of `words` so that one phrase goes on in two ways."""
+    """Follow a few steps to the last guess of each, and then feed the same text with no guesses.
+
+    The text is made of `words`, so that one phrase has gone on in two ways, and the tree branches.
+    """
     distinct = list(dict.fromkeys(words))
     start, phrase, first, second = (distinct[a:b] for a, b in ((0, 4), (4, 8), (8, 10), (10, 12)))
-    prompt, reply = [*start, *phrase, *first, *phrase, *second], [*phrase, *first, *phrase, *second]
+    prompt = [*start, *phrase, *first, *phrase, *second, *phrase[:-1]]
     guessed, plain = Steps(runner), Steps(runner)
     guessed.begin(prompt)
-    actual = np.array([guessed.decode(token) for token in reply])
+    reply, actual = [], []
+    for given in (phrase[-1], *phrase):
+        actual.append(guessed.decode(given))
+        path = guessed.last_path()
+        actual += map(guessed.decode, path)
+        reply += [given, *path]
     plain.begin(prompt, quiet=True)
-    expected = np.array([plain.decode(token) for token in reply])
+    expected = [plain.decode(token) for token in reply]
     if 0 not in guessed.sizes or set(plain.sizes) != {1}:
-        raise _fault("The graph makes no right guess in a text that repeats itself, or guesses where it mustn't")
+        raise _fault("The graph makes no guess in a text that repeats itself, or guesses where it mustn't")
     kld = np.mean([score_token(*pair, 0).kld for pair in zip(expected, actual, strict=True)])
     if not np.isfinite(actual).all() or kld > np.clip(2 * own_kld, LEAST_ALLOWED_KLD, MOST_ALLOWED_KLD):
         raise _fault(f"The logits of guessed tokens differ from those of plain steps, with a KLD of {kld:.2g}")

@@ -34,7 +34,7 @@ class _HalfMatrix:
 
 
 class Recorder(Writer):
-    """Writes rows as calibration does, and keeps what the model computed. `taps` are the blocks whose output is kept."""
+    """Writes rows as calibration does. It keeps the outputs of the blocks `taps`."""
 
     def __init__(self, model: Original, taps: Sequence[int]) -> None:
         self.taps = taps
