@@ -22,9 +22,7 @@ def app(
     ] = False,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message of every chat.")] = None,
     tools: Annotated[str | None, typer.Option(metavar="NAME", help="calculator, the default, or none.")] = None,
-    greedy: Annotated[
-        bool, typer.Option("--greedy", help="Always take the likeliest token. Only greedy replies use a drafter.")
-    ] = False,
+    greedy: Annotated[bool, typer.Option("--greedy", help="Always take the likeliest token.")] = False,
     repetition_penalty: RepetitionPenaltyOption = None,
     name: Annotated[str, typer.Option(help="The name under the app's icon.")] = "Mobilize Chat",
     package: Annotated[str, typer.Option(help="The application id.")] = "mobilize.chat",

@@ -128,18 +128,13 @@ class Engine(ChatEngine):
             self._held = stack.pop_all()
 
     def _load(self, path: Path, cache: str, threads: int | None) -> Handle:
-        with (
-            # Loaded later, the drafter would add a file to a weight cache that is sealed by then.
-            configured("speculative_decoding_config", mode=self.bundle.guesses > 0) as drafting,
-            configured(
-                "engine_settings",
-                *(bytes(path), self.backend, None, None),
-                cache_dir=os.fsencode(cache),
-                max_num_tokens=self.context,  # the GPU backend's default is at most 4096
-                num_threads=threads if threads and self.backend == "cpu" else None,
-                speculative_decoding_config=drafting,
-            ) as settings,
-        ):
+        with configured(
+            "engine_settings",
+            *(bytes(path), self.backend, None, None),
+            cache_dir=os.fsencode(cache),
+            max_num_tokens=self.context,  # the GPU backend's default is at most 4096
+            num_threads=threads if threads and self.backend == "cpu" else None,
+        ) as settings:
             handle: Handle = native.get(Handle, "engine_create", settings)
             return handle
 
@@ -181,9 +176,7 @@ class Engine(ChatEngine):
         with (
             _calling("start a chat", self.bundle),
             configured("sampler_params", _TOP_P, **sampling, seed=ctypes.c_int(seed)) as params,
-            # Left unset, the switch is on whenever the drafter is loaded.
-            configured("speculative_decoding_config", mode=setup.drafts) as drafting,
-            configured("session_config", sampler_params=params, speculative_decoding_config=drafting) as session,
+            configured("session_config", sampler_params=params) as session,
             configured("thinking_config", enable_thinking=setup.think) as thinking,
             configured(
                 "conversation_config",

@@ -21,7 +21,6 @@ from mobilize.base.native import RUNTIME_VERSION
 from mobilize.base.phone_ram import APP_RAM_SHARE
 from mobilize.base.units import format_bytes
 from mobilize.bundle.integrity import verified_sha256
-from mobilize.bundle.manifest import Penalties
 from mobilize.bundle.reader import BACKENDS, Bundle, read_bundle
 from mobilize.caches.weights_size import cache_bytes
 from mobilize.chat.chat import penalties_for
@@ -70,7 +69,7 @@ def build_app(
 
     With `aab`, it writes an Android App Bundle for Google Play instead, with the bundle in its packs.
     `system` is the system message of every chat, and `tools` is "calculator", the default, or "none".
-    With `greedy`, replies ignore the bundle's sampling settings, and so can use its drafter.
+    With `greedy`, replies ignore the bundle's sampling settings.
     `repetition_penalty` takes the place of the bundle's own; 1 is none.
     `abis` is arm64-v8a by default, and with `install` it includes the phone's own. The keystore's
     `password` is MOBILIZE_KEYSTORE_PASSWORD by default. Without a keystore, the user's debug key signs.
@@ -81,7 +80,7 @@ def build_app(
     abis = tuple(dict.fromkeys(abis or ["arm64-v8a"]))
     app = App(name, package, abis, read.path, embed, aab, version_code, bot)
     _require_usable(app, read)
-    penalties = penalties_for(read, repetition_penalty)
+    penalties_for(read, repetition_penalty)  # refuses one that is out of range
     if device is not None and not install:
         raise BadInputError("--device says where to install the app. Add --install.")
     if aab and install:
@@ -96,10 +95,6 @@ def build_app(
     key = None if keystore is None else signing.own_key(Path(keystore), key_alias, password)
     if tools and bot.tools != "none" and not read.metadata.supports_function_calling:
         progress.note(f"The runtime can't read the tool calls of {read.path}, so the app will offer no tool.")
-    if read.guesses and read.sampler().top_k > 1 and not greedy:
-        progress.note(f"{read.path} samples its replies, so the app won't use its drafter. Add --greedy to use it.")
-    if read.guesses and penalties != Penalties():
-        progress.note("With a penalty, the app won't use the drafter. --repetition-penalty 1 is none.")
     if read.has_unguarded_state:
         progress.note(
             f"{read.path} has layers with a running state, which LiteRT-LM never clears, so the app's replies may "

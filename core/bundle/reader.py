@@ -27,7 +27,7 @@ MAX_HEADER_BYTES = 1 << 20
 MAX_METADATA_BYTES = 16 << 20  # for each of the metadata and the manifest
 MAX_TOKENIZER_BYTES = 200_000_000
 DECODER = "tf_lite_prefill_decode"
-EMBEDDER, DRAFTER = "tf_lite_embedder", "tf_lite_mtp_drafter"
+EMBEDDER = "tf_lite_embedder"
 BACKENDS = ("cpu", "gpu")
 _VALUE_TYPES = {number: name for name, number in vars(schema.VData).items() if isinstance(number, int)}
 

@@ -94,12 +94,10 @@ class ChatEngine(Model):
         seed: int | None = None,
         drop_oldest: bool = False,
         template: bool = True,
-        draft: bool = True,
     ) -> Chat:
         """Start a chat. Messages and tools are in OpenAI's form. The defaults are the bundle's, and a random seed.
 
         With `drop_oldest`, old turns make room at the cap. Without `template`, the model continues the messages' text.
-        A bundle's drafter speeds up greedy replies with no constraint, budget or penalty. `draft=False` stops that.
         """
         if self.closed:
             raise BadInputError(f"This engine has been closed. Load {self.bundle.path} again.")
@@ -113,8 +111,7 @@ class ChatEngine(Model):
             raise BadInputError("Tools are listed by the template. Leave them out, or use the template.")
         sampler = self.bundle.sampler(temperature, top_p, top_k)
         seed = SEED_FOR_1 if seed == 1 else seed
-        drafts = draft and sampler.top_k == 1 and self.bundle.guesses > 0
-        setup = ChatSetup(sampler, seed if sampler.top_k > 1 else None, read_tools(tools), think, drafts=drafts)
+        setup = ChatSetup(sampler, seed if sampler.top_k > 1 else None, read_tools(tools), think)
         history = read_history(history)
         if self.one_chat_at_a_time and self.chats:
             self.chats[0].close()
@@ -224,7 +221,6 @@ class Chat(AbstractContextManager["Chat"]):
             self._setup.seed,
             template=VERBATIM_TEMPLATE,
             constrained=constraint is not None,
-            drafts=self._setup.drafts and not (constraint or budget or penalties != Penalties() or max_tokens == 1),
             streams_calls=bool(fence_of(engine.bundle.metadata.llm_model_type)),
         )
         for decoding in self._constrained(plain, constraint, prompt) if constraint else [plain]:

@@ -38,7 +38,6 @@ class ChatSetup:
     think: bool | None = None
     template: str = ""  # replaces the bundle's template. If it is set, the runtime leaves thoughts in the cache.
     constrained: bool = False  # its replies may have a constraint
-    drafts: bool = False
     streams_calls: bool = False  # the text between a call's markers also comes on CALL_CHANNEL, as it is written
 
 

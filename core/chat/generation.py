@@ -4,8 +4,7 @@ LiteRT-LM streams text without token ids, and doesn't say why a reply ended. To 
 the chunks again, and compares two counts: the *generated* tokens, by which the runtime's cache grew, and the *visible*
 tokens, which the text accounts for. A stop token is generated but not visible.
 
-The *limit* is `max_tokens` or the room left in the context, whichever is less. A *drafted* reply comes several tokens
-at a time, so the runtime can overshoot the limit. The excess is cut off here.
+The *limit* is `max_tokens` or the room left in the context, whichever is less.
 """
 
 import math
@@ -26,13 +25,9 @@ from mobilize.chat.reply import (
     chunk_tokens,
     joined,
     with_markers,
-    within,
     without_leading_space,
 )
 from mobilize.chat.workarounds.unfencing import Unfencing
-
-MARKER_TOKENS = 16  # more than the start or the end of a thought takes
-SURELY_COUNTED = 32  # tokens. A longer drafted reply may be undercounted, if the model spelt a word in pieces.
 
 
 class Generation:
@@ -41,11 +36,10 @@ class Generation:
     ) -> None:
         self._cache, self.model, self.cap = cache, cache.model, cap
         self.setup, self.prompt, self.decoding = setup, prompt, decoding
-        self._overshoot = 0  # by how many tokens the runtime may pass a limit
         self.given: list[Chunk] = []  # the chunks that `Chat` has handed to its caller
         self.token_count = 0  # the tokens in the cache after the reply; 0 unless the reply ran to its end
         self.seen = prompt.text
-        self._written: list[Chunk] = []  # what the model has written, within the limit
+        self._written: list[Chunk] = []  # what the model has written
         self._seat: Seat | None = None
         self._goes_on = False  # whether the seat's tokens are known exactly, so that the next prompt can continue it
         self._ending: Ending = "complete"
@@ -61,9 +55,8 @@ class Generation:
         self._seat = self._cache.seat(self.setup, self.prompt, own, cancel.is_set)
         self._ended_at = self.model.clock()
         self._reused = self._seat.reused
-        self._overshoot = self.model.bundle.guesses + 1 if self._seat.setup.drafts else 0
         stop_texts = StopTexts(stops)
-        chunks = self._limited(self._chunks(self._seat, cancel))
+        chunks = self._chunks(self._seat, cancel)
         for chunk in self._parsed(chunks, tools) if parsed else self._as_text(chunks):
             passed = stop_texts.passed(chunk)
             if stop_texts.found:
@@ -80,7 +73,7 @@ class Generation:
             tokens = seat.rest_tokens
             unfencing = Unfencing(fence_of(self.model.bundle.metadata.llm_model_type))
             self._prompt_tokens = len(seat.tokens) + len(tokens)
-            seat.reach = self._prompt_tokens + (self.decoding.max_tokens or math.inf) + self._overshoot
+            seat.reach = self._prompt_tokens + (self.decoding.max_tokens or math.inf)
             for piece in seat.conversation.send({"role": "user", "content": seat.rest}, self.decoding):
                 self._ended_at = piece.at
                 if cancel.is_set():
@@ -89,50 +82,26 @@ class Generation:
                     if self._first is None:
                         self._first = piece
                         self._cache.extend(seat, tokens)  # only now is it certain that the prompt was prefilled
+                    self._written.append(chunk)
                     yield chunk
             else:
                 self.token_count = seat.conversation.token_count()
-                seat.reach = self.token_count + self._overshoot
+                seat.reach = self.token_count
                 if self._first is None:
                     self._cache.extend(seat, tokens)
+                self._ending = self._why_it_ended()
                 return
         self._ending = "cancelled"
         self.close()  # now, or a device would finish the reply before it served any other call
 
-    def _limited(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-        """Passes the chunks on, cuts off any that overshoot the limit, and records why the reply ended."""
-        waiting = list[Chunk]()
-        most = 0.0
-        kind = "thought" if self.prompt.opens_thought else "text"
-        for chunk in chunks:
-            waiting.append(chunk)
-            # Tokens can't be counted while the model writes, but each has a byte or more, so `most` is an upper bound.
-            # Once that passes the limit, the last chunks of a drafted reply wait until they can be counted.
-            most += len(chunk.text.encode())
-            most += MARKER_TOKENS * (chunk.kind != kind)
-            kind = chunk.kind
-            while len(waiting) > self._overshoot * (most > self._limit):
-                self._written.append(waiting.pop(0))
-                yield self._written[-1]
-        if self._ending == "cancelled":
-            return
-        generated = self.token_count - self._prompt_tokens
-        limit = self._limit
-        every = [*self._written, *waiting]
-        if generated >= self._room and self._room == limit:
-            self._ending = "context full"
-        elif generated >= limit and not self._stopped_within(limit, generated, every):
-            self._ending = "max_tokens"
-        if self._ending != "complete" and generated > limit:
-            # Tokens that the text doesn't account for may lie anywhere, so they count against the limit too.
-            spare = int(limit) - self._uncounted(generated, every)
-            waiting = within(self.model, every, spare, self.prompt.opens_thought, self._drafts)[len(self._written) :]
-        self._written += waiting
-        yield from waiting
+    def _why_it_ended(self) -> Ending:
+        if self._generated >= self._room and self._room == self._limit:
+            return "context full"
+        return "max_tokens" if self._generated >= self._limit and not self._stopped_at_limit() else "complete"
 
     @property
-    def _drafts(self) -> bool:
-        return self._overshoot > 0
+    def _generated(self) -> int:
+        return self.token_count - self._prompt_tokens
 
     @property
     def _room(self) -> float:
@@ -142,31 +111,19 @@ class Generation:
     def _limit(self) -> float:
         return min(self.decoding.max_tokens or math.inf, self._room)
 
-    def _tokens(self, chunks: Sequence[Chunk]) -> list[list[int]]:
-        return chunk_tokens(self.model, with_markers(self.model, chunks, self.prompt.opens_thought), self._drafts)
-
-    def _stopped_within(self, limit: float, generated: int, chunks: Sequence[Chunk]) -> bool:
-        """Whether a reply that reached its limit also ended in a stop token within the limit, and so is complete."""
-        if chunks and chunks[-1].kind == "thought":
+    def _stopped_at_limit(self) -> bool:
+        """Whether the last token of a reply that reached its limit is a stop token, so that the reply is complete."""
+        written = self._written
+        if written and written[-1].kind == "thought":
             return False
-        if chunks and chunks[-1].text.endswith("\ufffd"):  # a part of a character, whose tokens can't be counted
+        if written and written[-1].text.endswith("\ufffd"):  # a part of a character, whose tokens can't be counted
             return False
-        tokens = self._tokens(chunks)
-        if chunks and self._drafts:
-            return generated == limit and _drafted_to_a_stop(generated, tokens)
-        visible = sum(map(len, tokens))
-        return visible + 1 == limit or visible < limit < generated
-
-    def _uncounted(self, generated: int, chunks: Sequence[Chunk]) -> int:
-        """Counts the tokens that a drafted reply generated beyond its visible ones and any stop token."""
-        if not (chunks and self._drafts):
-            return 0
-        tokens = self._tokens(chunks)
-        return max(0, generated - sum(map(len, tokens)) - _drafted_to_a_stop(generated, tokens))
+        tokens = chunk_tokens(self.model, with_markers(self.model, written, self.prompt.opens_thought))
+        return sum(map(len, tokens)) + 1 == self._limit
 
     def doubt_the_stop(self) -> None:
         """Marks a reply at its limit as cut short. Call it if the text is unfinished, which shows a miscount."""
-        if self._ending == "complete" and self.token_count - self._prompt_tokens >= self._limit:
+        if self._ending == "complete" and self._generated >= self._limit:
             self._ending = "max_tokens"
 
     def _parsed(self, chunks: Iterator[Chunk], tools: Sequence[Message]) -> Iterator[Chunk]:
@@ -191,12 +148,12 @@ class Generation:
     def usage(self, dropped: int) -> Usage:
         """Returns the finished reply's counts and times. If its tokens are certain, also records them in the seat."""
         written = with_markers(self.model, self._written, self.prompt.opens_thought)
-        tokens = chunk_tokens(self.model, written, self._drafts)
+        tokens = chunk_tokens(self.model, written)
         thought = [each for chunk, each in zip(written, tokens, strict=True) if chunk.kind == "thought"]
         visible = sum(map(len, tokens))
         at_stop = self._ending == "complete"
         text = joined(written, "text")
-        generated = visible if self._ending in ("stop", "cancelled") else self.token_count - self._prompt_tokens
+        generated = visible if self._ending in ("stop", "cancelled") else self._generated
         plain = all(chunk.kind == "text" for chunk in written) and {"\0", "\ufffd"}.isdisjoint(text)
         if self._seat and self.token_count and plain and generated == visible + at_stop:
             self._cache.extend(self._seat, [token for each in tokens for token in each])
@@ -204,7 +161,7 @@ class Generation:
             self._goes_on = self._ending != "context full"
             self.seen = self._seat.text = self.prompt.text + text
         reply_tokens = int(min(max(generated, at_stop), self._limit))
-        # The runtime streams a token only once it has written the next, and a drafted chunk holds several.
+        # The runtime streams a token only once it has written the next.
         first_chunk = with_markers(self.model, self._written[:1], self.prompt.opens_thought)
         early_tokens = sum(map(len, tokens[: len(first_chunk)])) + 1
         return Usage(
@@ -230,13 +187,3 @@ class Generation:
         seat, self._seat = self._seat, None
         if seat:
             self._cache.release(seat)
-
-
-def _drafted_to_a_stop(generated: int, tokens: Sequence[list[int]]) -> bool:
-    """Whether a drafted reply ended in a stop token. `tokens` has the visible tokens of each chunk.
-
-    Exactly one generated token must be invisible, but that can also be a miscount. A short reply is taken to be counted
-    right. A long one needs several tokens in its last chunk, since without a stop the runtime sends the last token
-    alone.
-    """
-    return sum(map(len, tokens)) + 1 == generated and (len(tokens[-1]) > 1 or generated <= SURELY_COUNTED)

@@ -15,9 +15,6 @@ prompt, and shares its cache with one clone at a time, the *writer*. To rewind:
 Two simpler ways fail. A clone that is fed the whole prompt copies the whole cache at the first token that differs. And
 the runtime can drop the cache of an anchor at position 0. The runtime compares the tokens itself, so a wrong record
 here costs time and memory, but never changes what the model sees.
-
-With the drafter on, the runtime decodes at least two tokens, so step 3 is impossible. A conversation that drafts is
-therefore never rewound, and a prompt that shares a long start with the last one goes without the drafter.
 """
 
 import threading
@@ -33,7 +30,6 @@ from mobilize.chat.reply import chunks_of
 MIN_REUSED_TOKENS = 8  # rewinding costs a step of decoding
 # The runtime can't be stopped in a prefill, so a long one is fed in parts. This is a multiple of the graphs' sizes.
 PART_TOKENS = 1024
-LONG_START = 256  # tokens. Reusing so many saves about what drafting does on a typical reply.
 _STEPS_BACK = (*range(8), *(round(8 * 1.5**power) for power in range(20)))  # distances at which to try a split
 
 
@@ -49,6 +45,11 @@ class Seat:
     text: str = ""  # after a reply: the prompt and the reply
     at_stop: bool = False  # a stop token follows `text` and `tokens`
     has_constraint: bool = False  # the runtime keeps a conversation's constraint for its later replies
+
+    def serves(self, setup: ChatSetup) -> bool:
+        """Whether it can write a reply with this setup. One that allows constraints can write a reply with none."""
+        allowing = replace(setup, constrained=True)
+        return self.setup in (setup, allowing) and (setup.constrained or not self.has_constraint)
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,6 @@ class PrefixCache:
         self.model, self.rewind = model, rewind
         self._anchor: Seat | None = None
         self._held: list[int] = []  # the tokens known to be in the anchor's cache
-        self._last: list[int] = []  # the last prompt
         self._reach: float = 0  # the furthest `reach` of the anchor's closed writers
         self._writer: Seat | None = None  # the open clone that shares the anchor's cache
         self._parked: Seat | None = None  # the seat of the chat that was closed last
@@ -81,34 +81,21 @@ class PrefixCache:
             # Clones share one random generator, and a forced token draws from it, so a seeded chat never rewinds.
             rewinds = self.rewind != 0 and setup.seed is None and "\0" not in prompt.text
             try:
-                constrained = setup.constrained
-                last, self._last = self._last, prompt.tokens
-                reuses = rewinds and shared_length(last, prompt.tokens) >= LONG_START
-                wanted = self._for_reuse(setup) if reuses else setup
-                suits = own and own.setup in (setup, wanted) and (constrained or not own.has_constraint)
-                if own and not (suits and self._goes_on(own, prompt)):
+                if own and not (own.serves(setup) and self._goes_on(own, prompt)):
                     seat = None
                     self.release(own)
-                setup = seat.setup if seat else wanted
-                rewinds &= not setup.drafts
                 # The choices, best first: continue the chat's own seat, rewind, or start afresh.
                 seat = seat or (self._rewound(setup, prompt) if rewinds else None) or self._fresh(setup, prompt)
                 while seat and rewinds and not cancelled() and (split := self._next_part(seat, prompt)):
                     seat = self._advanced(seat, prompt, split)
                 seat = seat or self._fresh(setup, prompt)
-                seat.has_constraint = constrained
+                seat.has_constraint = setup.constrained
             except BaseException:
                 if seat:
                     self.release(seat)
                 self.forget()
                 raise
             return seat
-
-    def _for_reuse(self, setup: ChatSetup) -> ChatSetup:
-        """Returns the setup without the drafter. It allows constraints if the anchor does, so that the anchor fits."""
-        plain = replace(setup, drafts=False)
-        allowing = replace(plain, constrained=True)
-        return allowing if self._anchor and self._anchor.setup == allowing else plain
 
     def _fresh(self, setup: ChatSetup, prompt: Prompt) -> Seat:
         """Returns an empty seat, which has the whole prompt still to be fed."""
@@ -186,7 +173,7 @@ class PrefixCache:
         """Returns a clone of the anchor, rewound for this prompt. Makes a new anchor if need be. None on failure."""
         anchor = self._anchor
         shared = shared_length(self._held, prompt.tokens[:-1])
-        fits = anchor and anchor.setup == setup and shared >= len(anchor.tokens) + MIN_REUSED_TOKENS
+        fits = anchor and anchor.serves(setup) and shared >= len(anchor.tokens) + MIN_REUSED_TOKENS
         if anchor and fits and (split := self._split(anchor, prompt, _back_from(shared))) and self._can_rewind(split):
             return self._advanced(self._clone(anchor, split.end), prompt, split)
         self.forget()

@@ -1,8 +1,8 @@
-"""A reply as it streams: its chunks, the limits that cut it short, and its tokens."""
+"""A reply as it streams: its chunks, the stop texts that cut it short, and its tokens."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby, pairwise
+from itertools import groupby
 from typing import Any, Literal
 
 from mobilize.chat.conversation import Model
@@ -109,33 +109,9 @@ def with_markers(model: Model, chunks: Sequence[Chunk], in_thought: bool) -> lis
     return written
 
 
-def chunk_tokens(model: Model, chunks: Sequence[Chunk], drafted: bool = False) -> list[list[int]]:
-    """Recovers each chunk's tokens by tokenizing its text, since the runtime gives no ids.
-
-    A plain chunk is nearly always one token. A drafted chunk may be several, and is tokenized with the next chunk,
-    which can change how it splits: two line breaks can be one token at the end of a text, and two before a word.
-    """
+def chunk_tokens(model: Model, chunks: Sequence[Chunk]) -> list[list[int]]:
+    """Recovers each chunk's tokens by tokenizing its text, since the runtime gives no ids."""
     texts = [chunk.text.replace("\0", "\1") for chunk in chunks]
-    pairs = list(pairwise(texts)) if drafted else []
-    distinct = list(dict.fromkeys([*texts, *map("".join, pairs)]))
+    distinct = list(dict.fromkeys(texts))
     tokens = dict(zip(distinct, model.tokenize_pieces(distinct), strict=True))
-    found = [tokens[text] for text in texts]
-    for index, (text, following) in enumerate(pairs):
-        both, end = tokens[text + following], tokens[following]
-        if end and both[-len(end) :] == end:
-            found[index] = both[: -len(end)]
-    return found
-
-
-def within(model: Model, chunks: Sequence[Chunk], limit: int, in_thought: bool, drafted: bool) -> list[Chunk]:
-    """The start of a reply that takes at most `limit` tokens."""
-    kept = list[Chunk]()
-    written = with_markers(model, chunks, in_thought)
-    own = {id(chunk) for chunk in chunks}
-    for chunk, tokens in zip(written, chunk_tokens(model, written, drafted), strict=True):
-        if limit <= 0:
-            break
-        if id(chunk) in own:
-            kept.append(chunk if len(tokens) <= limit else Chunk(chunk.kind, model.detokenize(tokens[:limit])))
-        limit -= len(tokens)
-    return kept
+    return [tokens[text] for text in texts]

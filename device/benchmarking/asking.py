@@ -7,7 +7,7 @@ from mobilize.chat.chat import ContextFullError
 from mobilize.chat.conversation import RefusedError
 from mobilize.chat.messages import Message
 from mobilize.chat.reply import Chunk, joined
-from mobilize.device.results.result import Answer, DraftedPrompt
+from mobilize.device.results.result import Answer
 from mobilize.device.runner.engine import DeviceEngine
 from mobilize.errors import BadInputError, CheckFailedError, PlatformError
 from mobilize.tasks.scoring import Manner, ask_afresh
@@ -27,7 +27,6 @@ class Request(NamedTuple):
 class Reply(NamedTuple):
     answer: Answer
     at_max_tokens: bool = False
-    drafted: DraftedPrompt | None = None
 
 
 def ask(engine: DeviceEngine, request: Request) -> Reply:

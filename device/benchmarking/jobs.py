@@ -10,15 +10,14 @@ from typing import NamedTuple
 
 from mobilize.bundle.reader import Bundle
 from mobilize.chat.conversation import RefusedError
-from mobilize.device.benchmarking import accuracy, answer_check, asking, drafting
+from mobilize.device.benchmarking import accuracy, answer_check
 from mobilize.device.benchmarking.answer_check import REPLY_TOKENS, own_request
-from mobilize.device.benchmarking.asking import Reply, Request
-from mobilize.device.benchmarking.case import PASSAGE, Action, Case, Job
+from mobilize.device.benchmarking.asking import Request
+from mobilize.device.benchmarking.case import Action, Case, Job
 from mobilize.device.benchmarking.reader import JobReader
 from mobilize.device.benchmarking.settings import BenchSettings
 from mobilize.device.benchmarking.timekeeper import Timekeeper
-from mobilize.device.results.result import Drafting, Thinking
-from mobilize.device.runner.engine import DeviceEngine
+from mobilize.device.results.result import Thinking
 from mobilize.errors import PlatformError
 from mobilize.progress import Progress
 from mobilize.tasks.scoring import THOUGHT_START
@@ -51,7 +50,6 @@ class Kind(NamedTuple):
     label: str  # of the job's progress bar and of its questions on the timeline
     plan: Callable[[Case, Planner], Planned]  # also puts into the case whatever `read` will need
     read: Callable[[JobReader], None] = lambda reader: None  # adds the job's own figures, after each reply
-    ask: Callable[[DeviceEngine, Request], Reply] = asking.ask  # in a shell; the app sends the request's steps
 
 
 def add_jobs(case: Case, planner: Planner) -> Case:
@@ -105,26 +103,6 @@ def _plan_runs(case: Case, planner: Planner) -> Planned:
     return [actions]
 
 
-def _plan_drafts(case: Case, planner: Planner) -> Planned:
-    """The app can't run this job, since counting a drafted reply's tokens takes mobilize's own chat."""
-    bundle = planner.bundle
-    prompts = drafting.prompts(planner.settings.draft_prompts)
-    if case.in_app or not (prompts and bundle.guesses):
-        return []
-    warm_up = Action(name="warm-up", request=own_request(bundle, PASSAGE, WARM_UP_TOKENS))
-    return [[warm_up, *(_question(own_request(bundle, text, drafting.REPLY_TOKENS), timed=True) for text in prompts)]]
-
-
-def _read_drafts(reader: JobReader) -> None:
-    if reader.has_all_replies:
-        reader.result.drafting = found = Drafting(prompts=[each.drafted for each in reader.replies if each.drafted])
-        if left_out := len(reader.replies) - sum(speed.prompts for speed in found.speeds):
-            reader.result.warnings.append(
-                f"The drafter's speeds leave out {left_out} of {len(reader.replies)} prompts, whose replies repeated "
-                "themselves, were too short to time, or didn't fit."
-            )
-
-
 def _plan_thinking(case: Case, planner: Planner) -> Planned:
     if not planner.settings.think:
         return []
@@ -176,7 +154,6 @@ JOBS = {
     "cold load": Kind("cold load", lambda case, planner: [[]]),
     "check of answers": Kind("check", _plan_check, _read_check),
     "timed runs": Kind("speed", _plan_runs),
-    "prompts for the drafter": Kind("drafter", _plan_drafts, _read_drafts, drafting.measure),
     "questions with thinking": Kind("think", _plan_thinking, _read_thinking),
     "warm load": Kind("warm load", _plan_warm_loads),
     "tasks": Kind("tasks", _plan_tasks, _read_tasks),

@@ -177,9 +177,6 @@ def _unused_settings(settings: BenchSettings, bundles: Sequence[Bundle | None], 
         "--tasks is not for GGUFs": settings.tasks and only_gguf,
         "--draft-prompts needs a bundle from export --draft": not (settings.quick or has_drafter)
         and "draft_prompts" in settings.model_fields_set,
-        "--draft-prompts needs a shell process, as the app doesn't time a drafter": in_app
-        and has_drafter
-        and settings.draft_prompts,
         "--threads is for the CPU": settings.threads and set(settings.backends) == {"gpu"},
         "--llama-bench is for GGUFs": settings.llama_bench and not gguf,
         "--sustain is not for GGUFs": settings.sustain and only_gguf,

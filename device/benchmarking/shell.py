@@ -100,7 +100,7 @@ class Shell:
         if action.request and action.name == "warm-up":
             ask(engine, action.request)
         elif action.request:
-            reply = JOBS[reader.job.name].ask(engine, action.request)
+            reply = ask(engine, action.request)
         elif action.name == "load":
             engine.load(job, self.cache, self.settings.decode if reader.job.runs else 0)
         elif action.name == "quit":

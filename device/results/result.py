@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
@@ -215,47 +215,6 @@ class Accuracy(Record):
         return 100 * self.correct / len(self.replies)
 
 
-class TimedReply(Record):
-    text: str
-    tokens: int  # those after the reply's first chunk, where the timing starts
-    seconds: Positive
-
-
-class DraftedPrompt(Record):
-    kind: PromptKind
-    prompt: str
-    plain: TimedReply
-    drafted: TimedReply
-    copied: float  # the share of the reply's phrases that are in the prompt
-    loops: bool  # a reply that repeats itself is easy to guess, so its speed counts for nothing
-
-
-class DraftSpeed(Record):
-    kind: PromptKind
-    prompts: int
-    plain_tps: float
-    drafted_tps: float
-
-    @classmethod
-    def of(cls, kind: PromptKind, prompts: Sequence[DraftedPrompt]) -> Self:
-        def tps(replies: list[TimedReply]) -> float:
-            return sum(reply.tokens for reply in replies) / sum(reply.seconds for reply in replies)
-
-        plain, drafted = tps([each.plain for each in prompts]), tps([each.drafted for each in prompts])
-        return cls(kind=kind, prompts=len(prompts), plain_tps=plain, drafted_tps=drafted)
-
-
-class Drafting(Record):
-    prompts: list[DraftedPrompt] = []
-
-    @computed_field  # type: ignore[prop-decorator]
-    @property
-    def speeds(self) -> list[DraftSpeed]:
-        sound = [each for each in self.prompts if not each.loops]
-        kinds = dict.fromkeys(each.kind for each in sound)
-        return [DraftSpeed.of(kind, [each for each in sound if each.kind == kind]) for kind in kinds]
-
-
 class Probe(Record):
     name: str
     expected: str
@@ -318,7 +277,7 @@ class Result(Record):
     check: AnswerCheck | None = None
     thinking: Thinking | None = None
     accuracy: Accuracy | None = None  # only once every task has been asked
-    drafting: Drafting | None = None
+    drafting: dict[str, Any] | None = None  # what version 0.2.0 measured of the runtime's drafter, kept as it was
     sustained: Sustained | None = None
     runs: list[Run] = []
     timeline: Timeline = Timeline()

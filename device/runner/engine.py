@@ -72,8 +72,7 @@ class DeviceEngine(ChatEngine):
         self.prefix_cache.forget()
         self._posted.clear()
         job.step("library", job.library)
-        limits = self.threads or 0, self.context or 0, decode_tokens, int(self.bundle.guesses > 0)
-        job.step("load", self.path, cache, self.backend, *limits)
+        job.step("load", self.path, cache, self.backend, self.threads or 0, self.context or 0, decode_tokens)
 
     def events(self, verb: str, *arguments: object) -> Iterator[Event]:
         """Run a step and yield its events. Each gets the key `at`, which is its time by `clock`."""
@@ -123,7 +122,7 @@ class DeviceEngine(ChatEngine):
         seed = secrets.randbits(31) if setup.seed is None else setup.seed
         fractions = (max(1, _millionths(value)) for value in (sampler.top_p, sampler.temperature))
         lists = (json.dumps(items) if items else "" for items in (history, setup.tools))
-        form = _switch(setup.think), setup.template, int(setup.constrained), int(setup.drafts), int(setup.streams_calls)
+        form = _switch(setup.think), setup.template, int(setup.constrained), int(setup.streams_calls)
         return _DeviceConversation(self, "converse", sampler.top_k, *fractions, seed % 2**32, *lists, *form)
 
 

@@ -28,14 +28,10 @@ enum { API_MAJOR = 1, API_MINOR = 1 };
     F(int, loaded_file_sampler_temperature, Handle, float *)                                                           \
     F(int, loaded_file_modality_supported_backends, Handle, int modality, int *backends, size_t room, size_t *)        \
     F(void, loaded_file_delete, Handle)                                                                                \
-    F(int, speculative_decoding_config_create, Handle *)                                                               \
-    F(int, speculative_decoding_config_set_mode, Handle, int)                                                          \
-    F(void, speculative_decoding_config_delete, Handle)                                                                \
     F(int, engine_settings_create, const char *model, const char *backend, const char *, const char *, Handle *)       \
     F(int, engine_settings_set_cache_dir, Handle, const char *)                                                        \
     F(int, engine_settings_set_max_num_tokens, Handle, int)                                                            \
     F(int, engine_settings_set_num_threads, Handle, int)                                                               \
-    F(int, engine_settings_set_speculative_decoding_config, Handle, Handle)                                            \
     F(int, engine_settings_enable_benchmark, Handle)                                                                   \
     F(int, engine_settings_set_num_decode_tokens, Handle, int)                                                         \
     F(int, engine_settings_set_gpu_wait_for_weight_uploads, Handle, bool)                                              \
@@ -58,7 +54,6 @@ enum { API_MAJOR = 1, API_MINOR = 1 };
     F(int, session_config_create, Handle *)                                                                            \
     F(int, session_config_set_apply_prompt_template, Handle, bool)                                                     \
     F(int, session_config_set_sampler_params, Handle, Handle)                                                          \
-    F(int, session_config_set_speculative_decoding_config, Handle, Handle)                                             \
     F(void, session_config_delete, Handle)                                                                             \
     F(int, engine_create_session, Handle engine, Handle config, Handle *)                                              \
     F(int, input_data_create, int type, const void *, size_t, Handle *)                                                \
@@ -129,15 +124,6 @@ static bool is_known_runtime(void) {
     return !litert_lm_get_api_version(&major, &minor, &patch) && major == API_MAJOR && minor == API_MINOR;
 }
 
-/* Switches the drafter on or off through `set`, which takes an engine's settings or a session's config. */
-static int set_drafting(int (*set)(Handle, Handle), Handle target, bool on) {
-    Handle config = NULL;
-    int failed = litert_lm_speculative_decoding_config_create(&config) ||
-                 litert_lm_speculative_decoding_config_set_mode(config, on) || set(target, config);
-    litert_lm_speculative_decoding_config_delete(config);
-    return failed;
-}
-
 /* Sets thinking through `set`, which takes a conversation's config or a reply's options. `think` is 1, 0, or -1 for
    the bundle's default. A budget of 0 is no limit. */
 static int set_thinking(int (*set)(Handle, Handle), Handle target, int think, int budget) {
@@ -151,11 +137,10 @@ static int set_thinking(int (*set)(Handle, Handle), Handle target, int think, in
     return failed;
 }
 
-/* Makes a conversation's config. `history` and `tools` are JSON arrays, or empty. The drafter's switch is always set,
-   because it defaults to on once any conversation has loaded the drafter. The caller deletes `*config`, even after a
-   failure. */
+/* Makes a conversation's config. `history` and `tools` are JSON arrays, or empty. The caller deletes `*config`, even
+   after a failure. */
 static int configure_conversation(const char *history, const char *tools, int top_k, float top_p, float temperature,
-                                  int seed, bool drafts, Handle *config) {
+                                  int seed, Handle *config) {
     Handle sampler = NULL, session = NULL;
     int failed = litert_lm_sampler_params_create(SAMPLER_TOP_P, &sampler) ||
                  litert_lm_sampler_params_set_top_k(sampler, top_k) ||
@@ -163,7 +148,6 @@ static int configure_conversation(const char *history, const char *tools, int to
                  litert_lm_sampler_params_set_temperature(sampler, temperature) ||
                  litert_lm_sampler_params_set_seed(sampler, seed) || litert_lm_session_config_create(&session) ||
                  litert_lm_session_config_set_sampler_params(session, sampler) ||
-                 set_drafting(litert_lm_session_config_set_speculative_decoding_config, session, drafts) ||
                  litert_lm_conversation_config_create(config) ||
                  litert_lm_conversation_config_set_session_config(*config, session) ||
                  (*history && litert_lm_conversation_config_set_messages(*config, history)) ||

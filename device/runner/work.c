@@ -76,7 +76,7 @@ static bool library(char **field) {
     return true;
 }
 
-/* load MODEL CACHE BACKEND THREADS CONTEXT DECODE_TOKENS DRAFTER. A zero leaves that number to the runtime.
+/* load MODEL CACHE BACKEND THREADS CONTEXT DECODE_TOKENS. A zero leaves that number to the runtime.
    If DECODE_TOKENS is positive, every reply is that long, whatever stop tokens the model gives. If it is -1, replies
    end as usual, and the runtime counts their tokens. */
 static bool load(char **field) {
@@ -85,8 +85,6 @@ static bool load(char **field) {
     int failed =
         litert_lm_engine_settings_create(field[0], field[2], NULL, NULL, &settings) ||
         litert_lm_engine_settings_set_cache_dir(settings, field[1]) ||
-        /* The drafter is loaded now. Later, it would add a file to a weight cache that has been sealed. */
-        set_drafting(litert_lm_engine_settings_set_speculative_decoding_config, settings, number(field[6])) ||
         (threads && litert_lm_engine_settings_set_num_threads(settings, threads)) ||
         (context && litert_lm_engine_settings_set_max_num_tokens(settings, context)) ||
         /* Wait for the weights to reach the GPU, or their upload would count as part of the first prefill. */
@@ -141,10 +139,8 @@ static void report_counts(Event counts, Handle info) {
 /* generate PROMPT_TOKENS PASSAGE: one timed prefill and decode, in a new session and with no chat template. */
 static bool generate(char **field) {
     Handle input = NULL, config = NULL, session = NULL, info = NULL;
-    /* The drafter is off, because it would race through a text that repeats itself. */
     if (make_prompt(field[1], (size_t)parse_number(field[0]), &input) || litert_lm_session_config_create(&config) ||
         litert_lm_session_config_set_apply_prompt_template(config, false) ||
-        set_drafting(litert_lm_session_config_set_speculative_decoding_config, config, false) ||
         litert_lm_engine_create_session(engine, config, &session)) {
         return runtime_failed();
     }
@@ -171,7 +167,7 @@ static bool close_slot(char **field) {
     return true;
 }
 
-/* converse SLOT TOP_K TOP_P TEMPERATURE SEED HISTORY_JSON TOOLS_JSON THINK TEMPLATE CONSTRAINED DRAFTS STREAMS_CALLS.
+/* converse SLOT TOP_K TOP_P TEMPERATURE SEED HISTORY_JSON TOOLS_JSON THINK TEMPLATE CONSTRAINED STREAMS_CALLS.
    Fractions come in millionths, and THINK is 1, 0, or -1 for the bundle's default. A TEMPLATE replaces the bundle's,
    and keeps the runtime from taking thoughts back out of the cache. */
 static bool converse(char **field) {
@@ -180,12 +176,12 @@ static bool converse(char **field) {
     int top_k = number(field[1]), seed = number(field[4]);
     Handle config = NULL;
     int failed =
-        configure_conversation(field[5], field[6], top_k, top_p, temperature, seed, number(field[10]), &config) ||
+        configure_conversation(field[5], field[6], top_k, top_p, temperature, seed, &config) ||
         set_thinking(litert_lm_conversation_config_set_thinking_config, config, number(field[7]), 0) ||
         (*field[8] && (litert_lm_conversation_config_set_prompt_template(config, field[8]) ||
                        litert_lm_conversation_config_set_filter_channel_content_from_kv_cache(config, false))) ||
         (number(field[9]) && litert_lm_conversation_config_set_constraint_provider(config, LLGUIDANCE)) ||
-        litert_lm_conversation_config_set_stream_tool_calls(config, number(field[11]), CALL_CHANNEL) ||
+        litert_lm_conversation_config_set_stream_tool_calls(config, number(field[10]), CALL_CHANNEL) ||
         litert_lm_conversation_create(engine, config, slot(field[0]));
     litert_lm_conversation_config_delete(config);
     return succeeded(failed);
@@ -315,7 +311,7 @@ static const struct {
     bool (*run)(char **field);
     int arguments;
 } VERBS[] = {
-    {"library", library, 1},       {"load", load, 7},        {"generate", generate, 2}, {"converse", converse, 12},
+    {"library", library, 1},       {"load", load, 6},        {"generate", generate, 2}, {"converse", converse, 11},
     {"clone", clone, 2},           {"close", close_slot, 1}, {"render", render, 2},     {"tokenize", tokenize, 1},
     {"detokenize", detokenize, 1}, {"send", send, 13},       {"ping", ping, 0},         {"quit", quit, 0},
 };

@@ -13,7 +13,6 @@ from mobilize.export.template.chat_format import read_chat_format
 from mobilize.runtime import Engine
 from tests.export.model.test_logits import MODELS
 from tests.release.surface import GREET, GREETING, RELEASES
-from tests.support import tokenizers
 from tests.support.checkpoints import tiny_checkpoint, tiny_minicpm5, write_json
 from tests.support.puppet import SLOTS, puppet_bundle
 from tests.support.replies import collect
@@ -44,7 +43,7 @@ CHATS = {
         turn("And?", "No more."),
     ],
     "mistake": [turn("Half?", "0.5", rounds=[("", [("1/0", "Error: division by zero")]), ("", [("1/2", "0.5")])])],
-    "silence": [turn("Echo a, b, c and d", "a, b, c and d"), turn("Hush", ""), turn("Hush", ""), turn("Now?", "Yes.")],
+    "silence": [turn("Hush", ""), turn("Hush", ""), turn("Now?", "Yes.")],
     "long thought": [turn("Hm?", "Ready.", "Soon."), turn("Ponder!", "Never reached.", "7" * SLOTS)],
     "endless": [turn("Loop!", "Never reached.", rounds=[("", [("1+1", "2")])] * 6)],
 }
@@ -74,9 +73,9 @@ def _scripts(tokenizer, turns, tools, system=None):
         yield script(each["think"], each["thought"], each["answer"], [])
 
 
-def _puppet(folder, path, scripts, draft=False):
+def _puppet(folder, path, scripts):
     (chat,) = read_chat_format(folder, None, False, SLOTS)
-    shutil.move(puppet_bundle(folder / "puppet.litertlm", chat, *scripts, draft=draft), path)
+    shutil.move(puppet_bundle(folder / "puppet.litertlm", chat, *scripts), path)
 
 
 def _answering_puppet(folder, path, template, options):
@@ -143,7 +142,10 @@ def write_bundles(folder, declaration):
     scripts = [script for turns in CHATS.values() for script in _scripts(tokenizer, turns, [tool])]
     scripts += _scripts(tokenizer, BOT_CHAT, None, SYSTEM)
     _puppet(folder / "minicpm5", folder / "puppet.litertlm", scripts)
-    _puppet(folder / "minicpm5", folder / "drafting puppet.litertlm", scripts, draft=True)
+    # It samples at random, so it keeps to its scripts only in a greedy app.
+    generation = folder / "minicpm5/generation_config.json"
+    write_json(generation, json.loads(generation.read_bytes()) | {"temperature": 10_000, "top_k": 256, "top_p": 1})
+    _puppet(folder / "minicpm5", folder / "hot puppet.litertlm", scripts)
     dropping = AutoTokenizer.from_pretrained(tiny_minicpm5(folder / "dropping", "1B/chat_template.jinja"))
     _puppet(folder / "dropping", folder / "dropping.litertlm", _scripts(dropping, CHATS["long thought"], [tool]))
     _moving_puppet(folder / "moving", folder / "moving.litertlm", tool)
@@ -159,18 +161,16 @@ def write_bundles(folder, declaration):
     retuned = tiny_checkpoint(folder / "retuned/talker", seed=1, max_position_embeddings=32768)
     shutil.copy(talker / "generation_config.json", retuned)
     export(retuned, output=folder / "retuned.litertlm", ctx=256, verify=False)
-    # A drafter needs a byte that is neither used nor suppressed, such as 0xFF.
-    suppressed = sorted({*range(260)} - {tokenizers.chatml().token_to_id("ÿ")})
-    write_json(talker / "generation_config.json", {"suppress_tokens": suppressed})
-    export(talker, output=folder / "drafting.litertlm", ctx=256, draft="lookup", verify=False)
-    write_json(talker / "generation_config.json", {"suppress_tokens": suppressed, "repetition_penalty": 5})
-    with Engine(export(talker, output=folder / "penalized.litertlm", ctx=256, draft="lookup", verify=False).path) as e:
+    export(talker, output=folder / "guessing.litertlm", ctx=256, draft="lookup", verify=False)
+    write_json(talker / "generation_config.json", {"suppress_tokens": list(range(260)), "repetition_penalty": 5})
+    with Engine(export(talker, output=folder / "penalized.litertlm", ctx=256, verify=False).path) as e:
         penalized = {
             name: collect(e.chat(temperature=0).send("Hi", max_tokens=20, repetition_penalty=penalty))[1]
             for name, penalty in (("0", None), ("1", 1))
         }
     assert penalized["0"] != penalized["1"]
     shutil.copy(RELEASES[1] / "bundles/cpu-int8.litertlm", folder / "released.litertlm")
+    shutil.copy(RELEASES[1] / "bundles/cpu-drafted.litertlm", folder / "released with a drafter.litertlm")
     _foreign(folder / "gpu.litertlm", folder / "foreign.litertlm")
 
     peak = read_bundle(folder / "short.litertlm").manifest.predicted_peak_bytes

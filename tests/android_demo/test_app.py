@@ -75,9 +75,10 @@ def test_android_8(app, test):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("test", junit_tests("RealDraftTest"))
-def test_a_real_model_with_a_drafter(app, test):
-    export(SMOL, output=app.bundles / "drafting smol.litertlm", draft="lookup", verify=False)
+@pytest.mark.parametrize("test", junit_tests("RealGuessingTest"))
+def test_a_real_model_that_guesses(app, test):
+    for draft in ("none", "lookup"):
+        export(SMOL, output=app.bundles / f"smol {draft}.litertlm", draft=draft, verify=False)
     app.check(test)
 
 
@@ -94,7 +95,7 @@ def from_play(desktop, debian, bundle, name, **options):
 
 @pytest.fixture(scope="module")
 def bot_from_play(app, debian):
-    bundle = app.bundles / "drafting puppet.litertlm"
+    bundle = app.bundles / "hot puppet.litertlm"
     with mock.patch.object(aab, "MAX_PART_BYTES", bundle.stat().st_size // 3 + 1):
         *installed, parts = from_play(app, debian, bundle, "play", system=SYSTEM, tools="none", greedy=True)
     assert len(parts) == 3

@@ -7,7 +7,7 @@ from mobilize.android_demo import build_app
 from mobilize.android_demo.builder.bot import Bot, require_system_is_seen
 from mobilize.bundle.reader import Bundle, read_bundle
 from mobilize.export import export
-from tests.support.checkpoints import tiny_checkpoint, write_json
+from tests.support.checkpoints import tiny_checkpoint
 from tests.support.notes import Notes
 
 TURN = "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
@@ -41,15 +41,6 @@ def test_a_message_has_to_leave_room_for_a_chat(tiny_bundle):
     assert "leaves little" in notes[0]
     with pytest.raises(BadInputError, match=r"starts at 1\d\d\d tokens, and .* holds 1024"):
         require_system_is_seen("7" * 1100, bundle, notes)
-
-
-@pytest.mark.parametrize(("samples", "greedy", "noted"), [(True, False, 1), (True, True, 0), (False, False, 0)])
-def test_a_drafter_that_would_go_unused_is_pointed_out(tmp_path, samples, greedy, noted):
-    write_json(tiny_checkpoint(tmp_path / "model") / "generation_config.json", {"do_sample": samples})
-    bundle, notes = export(tmp_path / "model", output=tmp_path, ctx=256, draft="lookup", verify=False).path, Notes()
-    with pytest.raises(BadInputError, match="can't be installed on this computer"):  # which saves a build
-        build_app(bundle, tmp_path / "out", greedy=greedy, install=True, device="local", progress=notes)
-    assert sum("Add --greedy" in note for note in notes) == noted
 
 
 @pytest.mark.parametrize("unguarded", [True, False])

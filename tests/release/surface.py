@@ -1,6 +1,7 @@
 """Lists what users' programs can depend on, one fact a line, as the installed mobilize gives it.
 
-The last release's `surface/` has the same listings from that release. A line may be added here, and none may disappear.
+The last release's `surface/` has the same listings from that release. A line may be added here, and none may disappear
+unless REMOVED has it.
 """
 
 import csv
@@ -55,13 +56,15 @@ DOCUMENTED = (
     "mobilize.runtime.Engine.close",
 )
 KEYED_BY_DATA = ("weights", "tools", "written")  # their keys are names of files and packages
+# The endings of the lines that were broken on purpose since the last release. The changelog says what to do about each.
+REMOVED = ("chat(draft=)", "manifest/guesses", "manifest/no_guess", "manifest.guesses", "manifest.no_guess")
 
 
 def missing(name, lines):
     """The lines of one of the last release's listings that are no longer true."""
     listing = (RELEASE / f"surface/{name}.txt").read_text("utf-8").splitlines()
     assert listing
-    return sorted(set(listing) - set(lines))
+    return sorted({line for line in listing if not line.endswith(REMOVED)} - set(lines))
 
 
 def command_line():

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 from junitparser import JUnitXml
@@ -72,6 +73,24 @@ def test_a_bundle_writes_the_characters_that_it_suppresses_and_its_calls_are_rea
         assert engine.bundle.metadata.suppress_tokens.ids
         assert collect(engine.chat(temperature=0).send(GREET, max_tokens=32))[1] == GREETING
         assert collect(engine.chat(temperature=0, tools=TOOLS).send(ORDER))[2] == [("find", {"id": NUMBER})]
+
+
+@pytest.mark.parametrize("start", [Engine, partial(load, device="local")], ids=["host", "runner"])
+def test_a_bundle_with_the_runtimes_drafter_runs_as_a_plain_one(start, tmp_path, monkeypatch):
+    """That drafter would give several tokens in a chunk, pass a limit, refuse to rewind, and add a weight cache."""
+    monkeypatch.setenv("MOBILIZE_CACHE", str(tmp_path))
+
+    def replies(name):
+        with start(V0_2 / f"bundles/{name}.litertlm") as engine:
+            for question, limit in [(ORDER, 64), *((ORDER, limit) for limit in range(1, 64, 7)), (QUESTION, 1)]:
+                with engine.chat(temperature=0, tools=TOOLS) as chat:
+                    chunks = list(chat.send(question, max_tokens=limit))
+                    yield chunks, chat.usage.ending, chat.usage.reply_tokens, chat.usage.reused_tokens, chat.token_count
+
+    drafted = list(replies("cpu-drafted"))
+    assert len(list(tmp_path.rglob("*.xnnpack_cache"))) == 1
+    assert drafted == list(replies("cpu-int8"))
+    assert all(reused for *_, reused, _ in drafted[1:])
 
 
 def test_every_bundle_answers_on_a_phone(rig, release):

@@ -162,10 +162,6 @@ def facts(result: Result) -> list[tuple[str, str]]:
         hot = sum(bool(run.throttled) for run in held.runs)
         heat = "" if held.runs[0].throttled is None else f"; {hot} of {len(held.runs)} runs throttled"
         rows.append(("Sustained", f"{speeds} of {held.seconds:.0f} s{heat}"))
-    for speed in result.drafting.speeds if result.drafting else ():
-        speeds = f"{number(speed.drafted_tps)} tok/s, and {number(speed.plain_tps)} without it"
-        gain = f"{speed.drafted_tps / speed.plain_tps:.2f}x on {speed.prompts} prompt{'s' * (speed.prompts > 1)}"
-        rows.append((f"Drafter, {speed.kind}", f"{speeds} ({gain})"))
     if thinking := result.thinking:
         within = f"finished within {thinking.budget_s:g} s"
         rows.append(("Thinking", f"{thinking.finished} of {len(thinking.answers)} answers {within}"))

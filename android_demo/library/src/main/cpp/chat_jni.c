@@ -75,14 +75,13 @@ NATIVE(jdoubleArray, describe, jbyteArray path) {
     return to_doubles(env, facts, sizeof facts / sizeof *facts);
 }
 
-NATIVE(jlong, createEngine, jbyteArray path, jbyteArray backend, jbyteArray cache, jint context, jboolean drafter) {
+NATIVE(jlong, createEngine, jbyteArray path, jbyteArray backend, jbyteArray cache, jint context) {
     const char *model = borrow(env, path), *device = borrow(env, backend), *folder = borrow(env, cache);
     Handle settings = NULL, engine = NULL;
     int failed = litert_lm_engine_settings_create(model, device, NULL, NULL, &settings) ||
                  litert_lm_engine_settings_set_cache_dir(settings, folder) ||
                  litert_lm_engine_settings_set_max_num_tokens(settings, context) || /* or the GPU takes 4096 */
                  litert_lm_engine_settings_enable_benchmark(settings) ||            /* which counts a reply's tokens */
-                 set_drafting(litert_lm_engine_settings_set_speculative_decoding_config, settings, drafter) ||
                  litert_lm_engine_create(settings, &engine);
     litert_lm_engine_settings_delete(settings);
     give_back(env, path, model);
@@ -108,10 +107,10 @@ NATIVE(jbyteArray, firstPrompt, jlong engine, jbyteArray message, jboolean think
 }
 
 NATIVE(jlong, createConversation, jlong engine, jbyteArray history, jbyteArray tools, jint top_k, jfloat top_p,
-       jfloat temperature, jint seed, jboolean drafts) {
+       jfloat temperature, jint seed) {
     const char *messages = borrow(env, history), *offered = borrow(env, tools);
     Handle config = NULL, conversation = NULL;
-    int failed = configure_conversation(messages, offered, top_k, top_p, temperature, seed, drafts, &config) ||
+    int failed = configure_conversation(messages, offered, top_k, top_p, temperature, seed, &config) ||
                  litert_lm_conversation_create((Handle)engine, config, &conversation);
     litert_lm_conversation_config_delete(config);
     give_back(env, history, messages);

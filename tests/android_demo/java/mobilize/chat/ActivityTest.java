@@ -93,24 +93,6 @@ public class ActivityTest {
     }
 
     @Test
-    public void aBundleWithADrafterSaysTheSameInFewerSteps() throws Exception {
-        String plain;
-        try (Screen screen = launch("short").ready()) {
-            screen.send("Hi", false);
-            plain = text(screen.last(R.id.answer));
-            assertEquals(screen.controller.state().turns.get(0).stats.decodedTokens, screen.pieces());
-            screen.tap(screen.view(R.id.notice_new_chat));
-            screen.until(state -> state.turns.isEmpty());
-        }
-        Files.delete(pushed());
-        try (Screen screen = launch("drafting").ready()) {
-            screen.send("Hi", false);
-            assertTrue(plain.length() > 200 && text(screen.last(R.id.answer)).startsWith(plain));
-            assertTrue(screen.pieces() < 0.8 * screen.controller.state().turns.get(0).stats.decodedTokens);
-        }
-    }
-
-    @Test
     @Config(qualifiers = "+night")
     public void aThoughtFoldsAboveTheCallAndTheAnswerInTheDark() throws Exception {
         try (Screen screen = launch("puppet").ready()) {

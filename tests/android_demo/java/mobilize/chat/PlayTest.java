@@ -63,11 +63,10 @@ public class PlayTest {
 
             screen.ready().send("Who are you?", false);
             assertEquals("The baker.", text(screen.last(R.id.answer)));
-            assertTrue(screen.pieces() < controller.state().turns.get(0).stats.decodedTokens - 1);
             assertFalse(screen.<Toolbar>view(R.id.toolbar).getMenu().findItem(R.id.pick).isVisible());
         }
         File copy = new File(app.getNoBackupFilesDir(), "model.litertlm");
-        assertEquals(-1, Files.mismatch(copy.toPath(), Known.bundle("drafting puppet").toPath()));
+        assertEquals(-1, Files.mismatch(copy.toPath(), Known.bundle("hot puppet").toPath()));
         try (Screen screen = new Screen().ready()) { // The system message leads the saved chat too.
             screen.send("Open today?", true);
             assertEquals("Until six.", text(screen.last(R.id.answer)));

@@ -14,14 +14,11 @@ import android.widget.TextView;
 import android.widget.Toolbar;
 import java.io.FileOutputStream;
 import java.time.Duration;
-import java.util.Set;
-import java.util.concurrent.ConcurrentHashMap;
 import java.util.function.Predicate;
 import mobilize.chat.engine.ChatController;
 import mobilize.chat.engine.Known;
 import mobilize.chat.engine.State;
 import mobilize.chat.engine.State.Phase;
-import mobilize.chat.engine.Turn;
 import org.robolectric.Robolectric;
 import org.robolectric.RuntimeEnvironment;
 import org.robolectric.android.controller.ActivityController;
@@ -32,7 +29,6 @@ final class Screen implements AutoCloseable {
     final ChatController controller = ((ChatApplication) RuntimeEnvironment.getApplication()).controller();
 
     private final Runnable follower;
-    private final Set<String> partialAnswers = ConcurrentHashMap.newKeySet();
     /** The last state that the Activity has been told of. */
     private volatile State announced;
 
@@ -44,11 +40,6 @@ final class Screen implements AutoCloseable {
     Screen(Runnable afterChange) {
         follower = () -> {
             announced = controller.state();
-            for (Turn turn : announced.turns) {
-                if (turn.status == Turn.Status.RUNNING && !turn.steps.isEmpty()) {
-                    partialAnswers.add(turn.steps.get(0).text);
-                }
-            }
             afterChange.run();
         };
         controller.addListener(follower);
@@ -127,11 +118,6 @@ final class Screen implements AutoCloseable {
     void send(String message, boolean think) throws InterruptedException {
         begin(message, think);
         ready();
-    }
-
-    /** How many pieces the answers so far arrived in. A drafter gives several tokens in one. */
-    int pieces() {
-        return partialAnswers.size();
     }
 
     Bitmap shoot(String name) throws Exception {

@@ -27,11 +27,7 @@ public final class ChatTest {
     private Chat chat;
 
     private void load(String name) throws Exception {
-        load(name, false);
-    }
-
-    private void load(String name, boolean greedy) throws Exception {
-        load(name, greedy, 0);
+        load(name, false, 0);
     }
 
     private void load(String name, boolean greedy, float penalty) throws Exception {
@@ -237,19 +233,6 @@ public final class ChatTest {
     }
 
     @Test
-    public void onlyGreedyRepliesAreDrafted() throws Exception {
-        JSONObject echo = Known.chat("silence").getJSONObject(0);
-        load("drafting puppet", false); // which samples, as MiniCPM5 does
-        Turn sampled = play(echo);
-        assertEquals(sampled.stats.decodedTokens - 1, progress.size()); // A chunk for each token but the stop token.
-        load("drafting puppet", true);
-        Turn drafted = play(echo);
-        assertTrue(progress.size() <= sampled.stats.decodedTokens / 2);
-        assertEquals(sampled.stats.decodedTokens, drafted.stats.decodedTokens);
-        assertEquals(sampled.stats.contextTokens, drafted.stats.contextTokens);
-    }
-
-    @Test
     public void aThoughtThatFillsTheContextIsNoFinishedReply() throws Exception {
         for (String name : List.of("puppet", "dropping")) {
             load(name);
@@ -263,7 +246,6 @@ public final class ChatTest {
         JSONObject replies = Known.facts().getJSONObject("penalized");
         for (String penalty : List.of("0", "1")) {
             load("penalized", true, Float.parseFloat(penalty));
-            assertEquals(penalty.equals("1"), chat.engine.drafts);
             String expected = replies.getString(penalty);
             assertEquals(expected, send("Hi", false, soFar -> false).answer().substring(0, expected.length()));
         }
@@ -273,44 +255,33 @@ public final class ChatTest {
     public void aBundleOfAnEarlierReleaseWritesTheCharactersThatItSuppresses() throws Exception {
         JSONObject known = Known.facts().getJSONObject("released");
         Bot bot = new Bot("", List.of(), true, 0);
-        Model model = new Model(Known.bundle("released"), "released");
-        chat = new Chat(new Engine(model, Backend.CPU, bot, folder.newFolder()), bot);
-        assertEquals(known.getString("answer"), send(known.getString("message"), false, soFar -> false).answer());
-    }
-
-    @Test
-    public void withTheDrafterTheModelIsFedTheSameTokens() throws Exception {
-        load("drafting puppet", true);
-        for (String name : List.of("emoji", "switch", "tool", "two calls", "mistake")) {
-            play(name, false);
+        for (String name : List.of("released", "released with a drafter")) {
+            if (chat != null) {
+                chat.close();
+                turns.clear();
+            }
+            chat = new Chat(new Engine(new Model(Known.bundle(name), name), Backend.CPU, bot, folder.newFolder()), bot);
+            assertEquals(known.getString("answer"), send(known.getString("message"), false, soFar -> false).answer());
         }
     }
 
     @Test
-    public void anEmptyDraftedReplyKeepsItsStopToken() throws Exception {
-        load("drafting puppet", true);
+    public void anEmptyReplyKeepsItsStopToken() throws Exception {
+        load("puppet");
         play("silence", false);
     }
 
     @Test
-    public void aDraftedReplyCanBeStopped() throws Exception {
-        load("drafting puppet", true);
-        JSONArray script = Known.chat("switch");
-        assertEquals(Status.STOPPED, send("One?", true, soFar -> soFar.answer().equals("First.")).status);
-        play(script.getJSONObject(1));
-    }
-
-    @Test
-    public void aDraftedReplyRunsToTheCapAsAPlainOneDoes() throws Exception {
+    public void aBundleThatGuessesRunsToTheCapAsAPlainOneDoes() throws Exception {
         for (String message : List.of("Hi", "7".repeat(238))) { // The second leaves room for one token.
             load("short");
             Turn plain = send(message, false, soFar -> false);
-            load("drafting");
-            Turn drafted = send(message, false, soFar -> false);
-            assertEquals(drafted.error, Status.FULL, drafted.status);
-            assertTrue(drafted.answer(), drafted.answer().startsWith(plain.answer()));
-            assertEquals(plain.stats.decodedTokens, drafted.stats.decodedTokens, 1);
-            assertEquals(256, drafted.stats.contextTokens);
+            load("guessing");
+            Turn guessed = send(message, false, soFar -> false);
+            assertEquals(guessed.error, Status.FULL, guessed.status);
+            assertEquals(plain.answer(), guessed.answer());
+            assertEquals(plain.stats.decodedTokens, guessed.stats.decodedTokens);
+            assertEquals(256, guessed.stats.contextTokens);
         }
     }
 

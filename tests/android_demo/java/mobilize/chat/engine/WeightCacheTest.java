@@ -42,10 +42,9 @@ public final class WeightCacheTest {
         return run(bundle, 0, "Hi").turns.get(0).answer();
     }
 
-    /** The decoder's. A drafter has another. */
     private Path cache() throws Exception {
         try (Stream<Path> all = Files.walk(file("weights"))) {
-            List<Path> found = all.filter(path -> path.toString().matches(".*\\d\\.xnnpack_cache")).toList();
+            List<Path> found = all.filter(path -> path.toString().endsWith(".xnnpack_cache")).toList();
             assertEquals(found.toString(), 1, found.size());
             return found.get(0);
         }
@@ -69,14 +68,6 @@ public final class WeightCacheTest {
         assertEquals(LONG_AGO, Files.getLastModifiedTime(cache()));
         run(Known.bundle("short"), 5, null);
         assertNotEquals(LONG_AGO, Files.getLastModifiedTime(cache()));
-    }
-
-    @Test
-    public void theDraftersFileIsSealedWithTheRest() throws Exception {
-        answer(Known.bundle("drafting"));
-        Files.setLastModifiedTime(cache(), LONG_AGO);
-        answer(Known.bundle("drafting"));
-        assertEquals(LONG_AGO, Files.getLastModifiedTime(cache()));
     }
 
     @Test

@@ -56,10 +56,7 @@ final class Chat implements AutoCloseable {
         wasThinking = thinking;
         Answering answering = new Answering(earlier, message, thinking, stop, listener);
         Turn turn = answering.run();
-        // A workaround: the drafter decodes on even if a reply's first token is a stop token. The runtime then takes
-        // the stop token back too, which would leave the empty turn unclosed in the cache.
-        boolean lostStop = engine.drafts && answering.reply.isEmpty();
-        if (turn.status != Turn.Status.DONE || answering.rewoundTooFar() || lostStop) {
+        if (turn.status != Turn.Status.DONE || answering.rewoundTooFar()) {
             forget();
         }
         return turn;
@@ -129,11 +126,10 @@ final class Chat implements AutoCloseable {
         /**
          * Whether the runtime may have rewound further than the bundle allows, for which a GPU gives no error. After a
          * reply, it rewinds to drop the thought, even an empty one that can't be seen here. The distance is an upper
-         * bound: each byte sent counts as a token, and the drafter's wrong guesses take room too.
+         * bound: each byte sent counts as a token.
          */
         boolean rewoundTooFar() {
-            return (engine.model.thinks || hasThought)
-                    && sentTokens + decodedTokens + engine.model.guesses > engine.model.rewind;
+            return (engine.model.thinks || hasThought) && sentTokens + decodedTokens > engine.model.rewind;
         }
 
         private Turn.Status toolLoop() throws ChatException {
@@ -205,8 +201,7 @@ final class Chat implements AutoCloseable {
                 hasThought |= reply.thought.length() > 0;
                 decodedTokens += (int) (after[0] - before[0]);
                 decodeSeconds += after[1] - before[1];
-                // A drafted reply can end one token past the cap.
-                contextTokens = Math.min(Math.max(conversation.tokenCount(), 0), engine.model.context);
+                contextTokens = Math.max(conversation.tokenCount(), 0);
             }
         }
 

@@ -31,8 +31,7 @@ final class Conversation implements AutoCloseable {
                 engine.topK,
                 model.topP,
                 model.temperature,
-                ThreadLocalRandom.current().nextInt(Integer.MAX_VALUE),
-                engine.drafts);
+                ThreadLocalRandom.current().nextInt(Integer.MAX_VALUE));
         if (handle == 0) {
             throw LiteRtLm.failure();
         }

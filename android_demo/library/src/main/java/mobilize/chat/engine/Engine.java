@@ -14,8 +14,6 @@ final class Engine implements AutoCloseable {
     /** The sampler's top-k. With 1, replies are greedy. */
     final int topK;
     final float repetitionPenalty;
-    /** Whether replies use the bundle's drafter, which is known to be exact only for plain greedy ones. */
-    final boolean drafts;
     /** Whether the thinking switch also changes the start of the prompt, as SmolLM3's does. */
     final boolean switchChangesStart;
 
@@ -25,14 +23,11 @@ final class Engine implements AutoCloseable {
         this.backend = backend;
         topK = bot.greedy ? 1 : model.topK;
         repetitionPenalty = bot.repetitionPenalty > 0 ? bot.repetitionPenalty : model.repetitionPenalty;
-        boolean penalizes = repetitionPenalty != 1 || model.presencePenalty != 0 || model.frequencyPenalty != 0;
-        drafts = topK == 1 && !penalizes && model.guesses > 0;
         handle = LiteRtLm.createEngine(
                 LiteRtLm.bytes(model.file.getPath()),
                 LiteRtLm.bytes(backend == Backend.GPU ? "gpu" : "cpu"),
                 LiteRtLm.bytes(cacheFolder.getPath()),
-                model.context,
-                drafts); // Loaded at the first reply, the drafter would add a file to a cache that has been sealed.
+                model.context);
         if (handle == 0) {
             throw LiteRtLm.failure();
         }

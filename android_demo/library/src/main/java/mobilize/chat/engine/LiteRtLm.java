@@ -33,8 +33,7 @@ final class LiteRtLm {
     /** Returns the context, thinking, tools, top-k, top-p, temperature, and three backends in order of preference. */
     static native double[] describe(byte[] path);
 
-    /** With {@code drafter}, the bundle's drafter is loaded too. Each conversation says whether it uses it. */
-    static native long createEngine(byte[] path, byte[] backend, byte[] cacheFolder, int context, boolean drafter);
+    static native long createEngine(byte[] path, byte[] backend, byte[] cacheFolder, int context);
 
     static native void deleteEngine(long engine);
 
@@ -43,8 +42,7 @@ final class LiteRtLm {
 
     /** The history and the tools are JSON arrays, or empty. */
     static native long createConversation(
-            long engine, byte[] history, byte[] tools, int topK, float topP, float temperature, int seed,
-            boolean drafts);
+            long engine, byte[] history, byte[] tools, int topK, float topP, float temperature, int seed);
 
     static native void deleteConversation(long conversation);
 

@@ -26,8 +26,6 @@ public final class Model {
 
     /** The most tokens that a conversation can go back by. Layers with a sliding window keep no more. */
     final int rewind;
-    /** The most tokens that its drafter guesses at a time. 0 if it has none that mobilize wrote. */
-    final int guesses;
     final BundleHeader header;
     final int topK;
     final float topP;
@@ -53,7 +51,6 @@ public final class Model {
                 : source.optString("model").replaceFirst(".*/", "");
         peakBytes = manifest.optLong("predicted_peak_bytes", file.length());
         rewind = manifest.optInt("rewind", Integer.MAX_VALUE);
-        guesses = manifest.optInt("guesses");
         context = facts[0] > 0 ? (int) facts[0] : DEFAULT_CONTEXT;
         thinks = facts[1] != 0;
         callsTools = facts[2] != 0;

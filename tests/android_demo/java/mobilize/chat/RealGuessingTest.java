@@ -2,7 +2,6 @@ package mobilize.chat;
 
 import static mobilize.chat.Screen.text;
 import static org.junit.Assert.assertEquals;
-import static org.junit.Assert.assertTrue;
 
 import android.app.Application;
 import java.io.File;
@@ -18,14 +17,14 @@ import org.robolectric.RobolectricTestRunner;
 import org.robolectric.RuntimeEnvironment;
 import org.robolectric.annotation.Config;
 
-/** SmolLM2-135M with and without a drafter. */
+/** SmolLM2-135M with and without guesses. */
 @RunWith(RobolectricTestRunner.class)
 @Config(sdk = 35)
-public class RealDraftTest {
+public class RealGuessingTest {
     private static final String PASSAGE = "The harbour lights came on one by one, and the ferry slid past the pier.";
 
     /** The answers, with their counts of tokens. */
-    private static List<String> chat(String bundle, double leastTokensInAPiece) throws Exception {
+    private static List<String> chat(String bundle) throws Exception {
         Application app = RuntimeEnvironment.getApplication();
         Path pushed = Path.of(app.getString(R.string.pushed_folder), app.getString(R.string.bundle_name));
         Files.deleteIfExists(pushed);
@@ -35,8 +34,6 @@ public class RealDraftTest {
         try (Screen screen = new Screen().ready()) {
             screen.send("Repeat this text exactly: " + PASSAGE, false);
             assertEquals(PASSAGE, text(screen.last(R.id.answer)));
-            int tokens = screen.controller.state().turns.get(0).stats.decodedTokens;
-            assertTrue(screen.pieces() + " pieces", screen.pieces() * leastTokensInAPiece <= tokens);
             screen.send("In one short sentence, what is the capital of France?", false);
             for (Turn turn : screen.controller.state().turns) {
                 seen.add(turn.answer() + " " + turn.stats.decodedTokens + " " + turn.stats.contextTokens);
@@ -46,8 +43,8 @@ public class RealDraftTest {
     }
 
     @Test
-    public void theDrafterChangesNeitherTheTextNorItsCount() throws Exception {
+    public void guessesChangeNeitherTheTextNorItsCount() throws Exception {
         ActivityTest.setRam(8L << 30);
-        assertEquals(chat("smol", 1), chat("drafting smol", 2));
+        assertEquals(chat("smol none"), chat("smol lookup"));
     }
 }
