@@ -30,6 +30,8 @@ from mobilize.chat.reply import chunks_of
 MIN_REUSED_TOKENS = 8  # rewinding costs a step of decoding
 # The runtime can't be stopped in a prefill, so a long one is fed in parts. This is a multiple of the graphs' sizes.
 PART_TOKENS = 1024
+# Cloning a conversation that allows constraints takes about as long as prefilling this many tokens on a small model.
+CONSTRAINED_CLONE_TOKENS = 256
 _STEPS_BACK = (*range(8), *(round(8 * 1.5**power) for power in range(20)))  # distances at which to try a split
 
 
@@ -173,7 +175,8 @@ class PrefixCache:
         """Returns a clone of the anchor, rewound for this prompt. Makes a new anchor if need be. None on failure."""
         anchor = self._anchor
         shared = shared_length(self._held, prompt.tokens[:-1])
-        fits = anchor and anchor.serves(setup) and shared >= len(anchor.tokens) + MIN_REUSED_TOKENS
+        least = MIN_REUSED_TOKENS if anchor and anchor.setup == setup else CONSTRAINED_CLONE_TOKENS
+        fits = anchor and anchor.serves(setup) and shared >= len(anchor.tokens) + least
         if anchor and fits and (split := self._split(anchor, prompt, _back_from(shared))) and self._can_rewind(split):
             return self._advanced(self._clone(anchor, split.end), prompt, split)
         self.forget()

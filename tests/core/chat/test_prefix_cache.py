@@ -77,6 +77,12 @@ def test_replies_with_and_without_a_constraint_share_a_start_and_not_the_constra
                 assert chat.usage.reused_tokens > 1200
 
 
+def test_a_short_start_is_not_worth_the_slow_clone_of_a_constrained_chat(talker):
+    with Engine(talker(300)) as engine:
+        list(engine.chat().send("7" * 50, regex="[a-z]+", max_tokens=4))
+        assert [ask(engine, "7" * 50, max_tokens=4)[1] > 50 for _ in range(2)] == [True, False]
+
+
 def test_chats_that_are_open_together_keep_their_own_prompts(actor):
     with Engine(actor) as engine, engine.chat([RULES]) as first, engine.chat([RULES]) as second:
         assert collect(first.send("One?"))[1] == FIRST
