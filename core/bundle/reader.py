@@ -29,6 +29,7 @@ MAX_TOKENIZER_BYTES = 200_000_000
 DECODER = "tf_lite_prefill_decode"
 EMBEDDER = "tf_lite_embedder"
 BACKENDS = ("cpu", "gpu")
+QUIET_TOKENS = 8  # a text that begins with so many gets no guesses, if from the third on they only alternate
 _VALUE_TYPES = {number: name for name, number in vars(schema.VData).items() if isinstance(number, int)}
 
 

@@ -11,15 +11,18 @@ from pydantic import Field, SkipValidation
 from mobilize.bundle.reader import Bundle
 from mobilize.device.benchmarking.answer_check import Question
 from mobilize.device.benchmarking.asking import Request
-from mobilize.device.results.result import Answer, DeviceInfo, ModelInfo, Record, Result, Setup
+from mobilize.device.results.result import Answer, DeviceInfo, ModelInfo, PromptKind, Record, Result, Setup
 
 # The worker repeats or cuts this to each prompt's length. A model continues plain prose with ordinary tokens.
+# The start keeps a bundle from guessing, which would race through a text that repeats itself. See QUIET_TOKENS.
 PASSAGE = (
+    " a a a a a a a a a "
     "The river left the hills in early spring and ran through the town where the old mill still turned. People came "
     "down to the bridge in the evening to watch the boats, and the children counted the lamps as they were lit one "
     "after another along the bank. Nobody could say who had built the first house there, but every family had a story "
     "about it and told that story to anyone who would stay for supper\n"
 )
+COUNT_TOKENS = -1  # in place of a number of tokens to decode: has the worker count each reply's tokens
 
 
 class Action(Record):
@@ -73,6 +76,7 @@ class Case(Record):
     questions: list[Question] = Field(default=[])  # of the check of answers
     answers: list[Answer] = Field(default=[])  # this computer's, to those questions
     unchecked: str | None = None  # why this computer has no answers
+    prompt_kinds: list[PromptKind] = Field(default=[])  # of the real prompts
     expected: dict[int, list[str]] = Field(default={})  # each task's right answers, by its line
     shown: dict[int, str] = Field(default={})  # the text of each task's messages, which its verdict depends on
     think_budget_s: float = Field(default=0, exclude=True)  # the app's plan stores it once, for all cases
@@ -80,6 +84,10 @@ class Case(Record):
     @property
     def in_app(self) -> bool:
         return self.setup.process == "app"
+
+    def decode_tokens(self, job: Job) -> int:
+        """What the worker's `load` is told of the length of replies in this job."""
+        return self.setup.decode_tokens if job.runs else COUNT_TOKENS
 
     def blank_result(self, device: DeviceInfo, error: str | None = None, started: datetime | None = None) -> Result:
         """A result with no measurements yet."""

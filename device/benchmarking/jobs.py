@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from mobilize.bundle.reader import Bundle
 from mobilize.chat.conversation import RefusedError
-from mobilize.device.benchmarking import accuracy, answer_check
+from mobilize.device.benchmarking import accuracy, answer_check, real_prompts
 from mobilize.device.benchmarking.answer_check import REPLY_TOKENS, own_request
 from mobilize.device.benchmarking.asking import Request
 from mobilize.device.benchmarking.case import Action, Case, Job
@@ -103,6 +103,25 @@ def _plan_runs(case: Case, planner: Planner) -> Planned:
     return [actions]
 
 
+def _plan_real_prompts(case: Case, planner: Planner) -> Planned:
+    request = partial(real_prompts.request, planner.bundle)
+    prompts = real_prompts.prompts(planner.settings.real_prompts(planner.bundle.guesses))
+    if not prompts:
+        return []
+    case.prompt_kinds = list(prompts.values())
+    warm_up = Action(name="warm-up", request=request(real_prompts.WARM_UP, WARM_UP_TOKENS), may_fail=True)
+    return [[warm_up, *(_question(request(text), text, timed=True) for text in prompts)]]
+
+
+def _read_real_prompts(reader: JobReader) -> None:
+    result, step, clock = reader.result, reader.reply_step, reader.clock
+    kind = reader.case.prompt_kinds[len(reader.replies) - 1]
+    throttled = clock.was_throttled(clock.seconds(step[0]), clock.seconds(step[-1]))
+    result.real_prompts.append(real_prompts.read(kind, reader.answers[-1], step, throttled))
+    if reader.has_all_replies:
+        result.warnings += real_prompts.warnings(result.real_prompts)
+
+
 def _plan_thinking(case: Case, planner: Planner) -> Planned:
     if not planner.settings.think:
         return []
@@ -154,6 +173,7 @@ JOBS = {
     "cold load": Kind("cold load", lambda case, planner: [[]]),
     "check of answers": Kind("check", _plan_check, _read_check),
     "timed runs": Kind("speed", _plan_runs),
+    "real prompts": Kind("real prompts", _plan_real_prompts, _read_real_prompts),
     "questions with thinking": Kind("think", _plan_thinking, _read_thinking),
     "warm load": Kind("warm load", _plan_warm_loads),
     "tasks": Kind("tasks", _plan_tasks, _read_tasks),

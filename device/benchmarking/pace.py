@@ -10,6 +10,7 @@ from mobilize.bundle.reader import Bundle
 from mobilize.device.benchmarking.case import Action
 from mobilize.device.benchmarking.jobs import THINKING_PROMPTS
 from mobilize.device.benchmarking.reader import JobReader
+from mobilize.device.benchmarking.real_prompts import REPLY_TOKENS, TYPICAL_PROMPT_TOKENS
 from mobilize.device.benchmarking.settings import BenchSettings
 from mobilize.device.runner.job import Event, RunnerJob
 from mobilize.progress import Advance, Progress
@@ -89,6 +90,11 @@ class Pace:
     def expected(self, prompt: int) -> Timing:
         return forecast(prompt, self._timed or [self._guess], self._attention)
 
+    def reply_seconds(self, prompt: int, tokens: int) -> float:
+        """The time for a prompt and a reply of these lengths, with no guesses."""
+        run = self.expected(prompt)
+        return run.prefill_s + run.decode_s * tokens / self._decode_tokens
+
     @property
     def can_announce(self) -> bool:
         """Whether to give an estimate now. One timed run makes it far better, so a short one is waited for."""
@@ -158,7 +164,8 @@ def announcement(pace: Pace, reader: JobReader, settings: BenchSettings) -> str:
     _, load = reader.actions[0]
     later_jobs = case.jobs[case.jobs.index(reader.job) + 1 :]
     loads_s = len(later_jobs) * (load[-1]["us"] - load[0]["us"]) / 1e6
-    message = f"About {about(pace.seconds_left + loads_s + settings.sustain)} to go"
+    replies_s = sum(pace.reply_seconds(TYPICAL_PROMPT_TOKENS[kind], REPLY_TOKENS) for kind in case.prompt_kinds)
+    message = f"About {about(pace.seconds_left + loads_s + settings.sustain + replies_s)} to go"
     if settings.think:
         message += f", and up to {about(settings.think_budget * len(THINKING_PROMPTS))} of thinking"
     if case.expected:

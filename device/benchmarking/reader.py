@@ -43,6 +43,7 @@ class JobReader:
         self.is_cold = job is case.jobs[0]  # the first load finds no weight cache
         self.actions: list[tuple[Action, list[Event]]] = []  # those that the latest process has begun, with events
         self.replies: list[Reply] = []
+        self.reply_step: Step = []  # the one that gave the latest reply
         self.began_s = clock.now_s + 1e-6  # just after the last event of the job before
         self.peak_rss = 0
         self.gpu_resident_bytes: int | None = None  # set by whoever runs the job, since no event has it
@@ -88,6 +89,7 @@ class JobReader:
             reply.answer.prompt = action.question
             reply.answer.seconds = (end["us"] - steps[-1][0]["us"]) / 1e6
             self.replies.append(reply)
+            self.reply_step = steps[-1]
             self._on_reply(self)
 
     def read_unfinished(self) -> None:

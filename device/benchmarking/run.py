@@ -12,7 +12,7 @@ from typing import Unpack
 from mobilize.base.phone_ram import APP_RAM_SHARE
 from mobilize.bundle.integrity import verified_sha256
 from mobilize.bundle.locate import locate
-from mobilize.bundle.reader import Bundle, read_bundle
+from mobilize.bundle.reader import QUIET_TOKENS, Bundle, read_bundle
 from mobilize.caches.weights_size import cache_bytes
 from mobilize.device.benchmarking import accuracy
 from mobilize.device.benchmarking.case import Case
@@ -169,14 +169,12 @@ def plan_cases(
 def _unused_settings(settings: BenchSettings, bundles: Sequence[Bundle | None], in_app: bool) -> list[str]:
     gguf = None in bundles
     only_gguf = not any(bundles)
-    has_drafter = any(bundle and bundle.guesses for bundle in bundles)
     unused = {
         "--think-budget needs --think": "think_budget" in settings.model_fields_set and not settings.think,
         "A setting for the tasks needs --tasks": not settings.tasks
         and any(key.startswith("tasks_") for key in settings.model_fields_set),
         "--tasks is not for GGUFs": settings.tasks and only_gguf,
-        "--draft-prompts needs a bundle from export --draft": not (settings.quick or has_drafter)
-        and "draft_prompts" in settings.model_fields_set,
+        "--draft-prompts is not for GGUFs": settings.draft_prompts and only_gguf,
         "--threads is for the CPU": settings.threads and set(settings.backends) == {"gpu"},
         "--llama-bench is for GGUFs": settings.llama_bench and not gguf,
         "--sustain is not for GGUFs": settings.sustain and only_gguf,
@@ -202,6 +200,11 @@ def _setups(
     """A model's setup for each backend and thread count, with the reason to skip it if there is one."""
     context = bundle.capped(settings.ctx) if bundle else settings.ctx or first_context
     prompts = settings.prompt_lengths(context, str(path))
+    if bundle and bundle.guesses and prompts[0] < QUIET_TOKENS:
+        raise BadInputError(
+            f"{path} can't be kept from guessing after a prompt of {prompts[0]} tokens, so its decode speed would be "
+            f"too high. Measure prompts of {QUIET_TOKENS} tokens or more."
+        )
     declared = bundle.backends if bundle and "backend_constraint" in bundle.decoder.items else ("cpu",)
     setups = []
     for backend in dict.fromkeys(settings.backends or declared):

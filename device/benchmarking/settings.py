@@ -14,6 +14,7 @@ from mobilize.errors import BadInputError
 
 DEFAULT_PROMPT = 256
 QUICK_COOLDOWN = "10s"
+REAL_PROMPTS = 3
 MAX_TOKENS = 1 << 21
 SLACK_TOKENS = 4  # a prompt is built as text, and can tokenize to a token or two more than was asked for
 
@@ -89,8 +90,8 @@ class BenchSettings(Settings, frozen=True):
     tasks_temperature: Annotated[float, Field(ge=0, le=100)] | None = setting(
         None, "T", "For the tasks; 0 is greedy. Default: the bundle's."
     )
-    draft_prompts: Annotated[int, Field(ge=0, le=10)] = setting(
-        3, "N", "For a bundle with a drafter, the prompts of each kind to time it on."
+    draft_prompts: Annotated[int, Field(ge=0, le=10)] | None = setting(
+        None, "N", f"Also time N real prompts of chat, and N of copying. Default: {REAL_PROMPTS} if the bundle guesses."
     )
     check: bool = setting(True, None, "Compare answers with this computer's CPU.", "--check/--no-check")
     cooldown: Seconds = setting("5m", "TIME", "The longest wait for a hot phone.")
@@ -103,7 +104,13 @@ class BenchSettings(Settings, frozen=True):
     @classmethod
     def _quick_waits_less(cls, values: Any) -> Any:
         quick = isinstance(values, dict) and values.get("quick") is True
-        return {"cooldown": QUICK_COOLDOWN, "draft_prompts": 1, **values} if quick else values
+        return {"cooldown": QUICK_COOLDOWN, **values} if quick else values
+
+    def real_prompts(self, by_default: bool) -> int:
+        """How many real prompts of each kind to time. `by_default` says whether any are, if no number was given."""
+        if self.draft_prompts is not None:
+            return self.draft_prompts
+        return (1 if self.quick else REAL_PROMPTS) if by_default else 0
 
     def prompt_lengths(self, context: int | None, name: str) -> list[int]:
         """The prompts in tokens. The default is a short one and a nearly full context, where memory peaks."""

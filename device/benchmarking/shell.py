@@ -102,7 +102,7 @@ class Shell:
         elif action.request:
             reply = ask(engine, action.request)
         elif action.name == "load":
-            engine.load(job, self.cache, self.settings.decode if reader.job.runs else 0)
+            engine.load(job, self.cache, reader.case.decode_tokens(reader.job))
         elif action.name == "quit":
             job.step("quit")
             job.wait()

@@ -61,6 +61,8 @@ def figures(result: Result, budget: Budget) -> Iterator[Figure]:
         yield figure(f"decode at {prompt}", "tok/s", decode, limit_at(budget.min_decode_tps, prompt))
         yield figure(f"prefill of {prompt}", "tok/s", prefill, limit_at(budget.min_prefill_tps, prompt))
         yield figure(f"first token after {prompt}", "s", first_token, limit_at(budget.max_first_token_s, prompt))
+    yield figure("chat decode", "tok/s", result.real_tps("chat"), budget.min_chat_tps)
+    yield figure("copy decode", "tok/s", result.real_tps("copy"), budget.min_copy_tps)
     warm = result.load.warm_s
     yield figure("warm load", "s", warm.median if warm else None, budget.max_load_s)
     yield figure("cold load", "s", result.load.cold_s, budget.max_cold_load_s)
@@ -79,6 +81,12 @@ def _apply(result: Result, budget: Budget, results: list[Result], baselines: Bas
             before = {each.name: {"baseline": each.value} for each in figures(old, Budget()) if each.name in ONLY_SHOWN}
             judged = {each.figure: {"baseline": each.old, "change": each.verdict} for each in comparison.changes}
             own = [each.model_copy(update=judged.get(each.name) or before.get(each.name)) for each in own]
+            names = {each.name for each in own}
+            own += [  # a speed on only those real prompts that both runs timed
+                Figure(name=each.figure, unit="tok/s", value=each.new, baseline=each.old, change=each.verdict)
+                for each in comparison.changes
+                if each.figure not in names
+            ]
     result.figures = [each for each in own if each.budget is not None or None not in (each.value, each.baseline)]
     result.failures[:0] = [sentence for each in result.figures for sentence in review.failures(each)]
 

@@ -193,10 +193,11 @@ def _is_whole(last_line: bytes) -> bool:
 def _require_same(plan: Plan, suite: Suite, path: Path, folder: Path, progress: Progress) -> None:
     """Refuse a suite whose bundles or settings aren't those of the plan. Its budgets may have changed."""
     cases = plan_suite(suite, path.parent, progress, in_app=True)
+    now = unrecorded(suite)
     changed = {
         "bundles": {case.model.sha256 for case in cases} != {case.model.sha256 for case in plan.cases},
         "settings": [case.setup for case in cases] != [case.setup for case in plan.cases]
-        or unrecorded(suite) != plan.settings,
+        or now | plan.settings != now,  # a plan of version 0.2.0 has fewer settings
     }
     if what := next((what for what, differs in changed.items() if differs), None):
         raise BadInputError(f"{folder} was measured with other {what} than those of {path}. Run the suite again.")

@@ -99,8 +99,8 @@ def _serials(wanted: Sequence[str]) -> list[str]:
 
 def _measured_with(suite: Suite) -> dict[str, object]:
     """The settings that affect a run and that its results don't record. Budgets may change between runs."""
-    keys = {"devices", "repeats", "sustain", "think", "think_budget", "draft_prompts", "check", "system_trace"}
-    return suite.model_dump(mode="json", include=keys)
+    keys = {"devices", "repeats", "sustain", "think", "think_budget", "check", "system_trace"}
+    return suite.model_dump(mode="json", include=keys) | {"draft_prompts": suite.real_prompts(by_default=True)}
 
 
 def _earlier_devices(folder: Path, suite: Suite) -> list[str]:
@@ -110,8 +110,9 @@ def _earlier_devices(folder: Path, suite: Suite) -> list[str]:
         return []
     try:
         state = json.loads(file.read_bytes())
-        earlier = {"draft_prompts": suite.draft_prompts} | state["settings"]  # version 0.1.0 had no such setting
-        changed = [key for key, value in _measured_with(suite).items() if earlier[key] != value]
+        now = _measured_with(suite)
+        earlier = {"draft_prompts": now["draft_prompts"]} | state["settings"]  # version 0.1.0 had no such setting
+        changed = [key for key, value in now.items() if earlier[key] != value]
         if state["schema"] == STATE_SCHEMA and not changed:
             return [str(serial) for serial in state["devices"]]
         problem = f"was measured with another `{changed[0]}`" if changed else "is from another version of mobilize"
@@ -201,6 +202,8 @@ class _FarmRun:
             runtime = result.runtime
             if runtime and runtime.name == "LiteRT-LM" and runtime.version != RUNTIME_VERSION:
                 return None
+            if case.bundle and self.settings.real_prompts(case.bundle.guesses) and not result.real_prompts:
+                return None  # as when a budget for them has been added
             if (result.model, result.setup, result.error, scoring) == (case.model, case.setup, None, SCORING):
                 return result
         return None

@@ -52,6 +52,8 @@ class Budget(BaseModel):
     min_decode_tps: Annotated[Limit, _by_length(Rate)] = None
     min_prefill_tps: Annotated[Limit, _by_length(Rate)] = None
     max_first_token_s: Annotated[Limit, _by_length(Seconds)] = None
+    min_chat_tps: Rate | None = None
+    min_copy_tps: Rate | None = None
     max_load_s: Seconds | None = None
     max_cold_load_s: Seconds | None = None
     max_peak_memory: Size | None = None
@@ -77,6 +79,19 @@ class Suite(BenchSettings, frozen=True):
         if self.tasks is None and any(each.min_accuracy is not None for each in (self.budget, *self.override)):
             raise ValueError('`min_accuracy` needs tasks. Add `tasks = "FILE.jsonl"` above the first table')
         return self
+
+    @model_validator(mode="after")
+    def _real_speeds_need_prompts(self) -> Self:
+        if self._limits_real_speeds and self.draft_prompts == 0:
+            raise ValueError("`min_chat_tps` and `min_copy_tps` need real prompts. Leave `draft_prompts = 0` out")
+        return self
+
+    @property
+    def _limits_real_speeds(self) -> bool:
+        return any(each.min_chat_tps or each.min_copy_tps for each in (self.budget, *self.override))
+
+    def real_prompts(self, by_default: bool) -> int:
+        return super().real_prompts(by_default or self._limits_real_speeds)
 
     def against(self, baseline: Path) -> Self:
         """The suite with one baseline in place of those that it names."""

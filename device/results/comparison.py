@@ -2,23 +2,26 @@
 
 A figure has changed when its median moved by more than the tolerance and the two sets of runs don't overlap. With
 three runs a side, equal builds fail to overlap one time in twenty, and the tolerance rules out most of those.
+Real prompts differ in speed, so each is set against itself, and all of a kind must have moved the same way.
 """
 
 import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from mobilize.device.results.figure import Verdict
 from mobilize.device.results.files import read_results
-from mobilize.device.results.result import Accuracy, Result, Spread
+from mobilize.device.results.result import PROMPT_KINDS, Accuracy, PromptKind, RealSpeed, Result, Spread
 from mobilize.errors import BadInputError
 
 TOLERANCE_PERCENT = 5.0
 ENOUGH_RUNS = 3
 FEW_RUNS_PERCENT = 25.0  # with fewer runs the spread is unknown, so only a change above this counts
 LEAST_CHANGE = {"s": 0.02, "bytes": 8e6, "tok/s": 0.0}  # smaller changes are scheduling noise
-NO_ACCURACY = "so accuracy isn't compared."
+NOT_COMPARED = "isn't compared."
+NO_ACCURACY = f"so accuracy {NOT_COMPARED}"
 
 Results = str | os.PathLike[str] | Sequence[Result]
 
@@ -54,7 +57,7 @@ class Comparison:
     def is_whole(self) -> bool:
         """Whether all that either run measured was judged."""
         throttled = any(change.verdict == "throttled" for change in self.changes)
-        return bool(self.changes) and not throttled and not any(NO_ACCURACY in note for note in self.notes)
+        return bool(self.changes) and not throttled and not any(NOT_COMPARED in note for note in self.notes)
 
 
 def compare(old: Results, new: Results, *, tolerance_percent: float = TOLERANCE_PERCENT) -> list[Comparison]:
@@ -131,6 +134,11 @@ def compare_pair(old: Result, new: Result, tolerance_percent: float) -> Comparis
         return comparison
 
     comparison.changes = list(_changes(old, new, tolerance_percent))
+    for kind in PROMPT_KINDS:
+        if change := _real_change(old, new, kind, tolerance_percent):
+            comparison.changes.append(change)
+        elif kind in old.real_speeds or kind in new.real_speeds:
+            comparison.notes.append(f"No {kind} prompt was timed in both runs, so that speed {NOT_COMPARED}")
     if old.accuracy and new.accuracy and old.accuracy.scoring != new.accuracy.scoring:
         comparison.notes.append(f"The runs' replies were scored by different rules, {NO_ACCURACY} Measure both again.")
     elif old.accuracy and new.accuracy and old.setup.tasks == new.setup.tasks:
@@ -171,20 +179,39 @@ def _accuracy_change(old: Accuracy, new: Accuracy, tolerance_percent: float) -> 
     return Change("accuracy", "%", old.percent, new.percent, verdict)
 
 
-def _changes(old: Result, new: Result, tolerance_percent: float) -> Iterator[Change]:
-    def judged(figure: str, unit: str, a: Spread, b: Spread, hot: tuple[int, int] = (0, 0)) -> Change:
-        known_noise = unit == "bytes" or min(a.count, b.count) >= ENOUGH_RUNS
-        percent = tolerance_percent if known_noise else max(tolerance_percent, FEW_RUNS_PERCENT)
-        worse = (b.median < a.median) == (unit == "tok/s")
-        verdict: Verdict = "regression" if worse else "improvement"
-        if abs(b.median - a.median) <= max(a.median * percent / 100, LEAST_CHANGE[unit]):
-            verdict = "unchanged"
-        elif a.min <= b.max and b.min <= a.max:
-            verdict = "noise"
-        elif hot[worse] > hot[not worse]:  # heat explains a change only if the slower side throttled more
-            verdict = "throttled"
-        return Change(figure, unit, a.median, b.median, verdict)
+def _judged(
+    tolerance_percent: float, figure: str, unit: str, a: Spread, b: Spread, hot: tuple[int, int] = (0, 0)
+) -> Change:
+    known_noise = unit == "bytes" or min(a.count, b.count) >= ENOUGH_RUNS
+    percent = tolerance_percent if known_noise else max(tolerance_percent, FEW_RUNS_PERCENT)
+    worse = (b.median < a.median) == (unit == "tok/s")
+    verdict: Verdict = "regression" if worse else "improvement"
+    if abs(b.median - a.median) <= max(a.median * percent / 100, LEAST_CHANGE[unit]):
+        verdict = "unchanged"
+    elif a.min <= b.max and b.min <= a.max:
+        verdict = "noise"
+    elif hot[worse] > hot[not worse]:  # heat explains a change only if the slower side throttled more
+        verdict = "throttled"
+    return Change(figure, unit, a.median, b.median, verdict)
 
+
+def _real_change(old: Result, new: Result, kind: PromptKind, tolerance_percent: float) -> Change | None:
+    """Judge the speed on those prompts of a kind that count in both runs. None if there are none."""
+    before, after = old.counted_prompts(kind), new.counted_prompts(kind)
+    pairs = [(a, b) for a in before for b in after if a.prompt == b.prompt]
+    if not pairs:
+        return None
+    a, b = (RealSpeed.of(side) for side in zip(*pairs, strict=True))
+    # Each prompt's change, applied to the old speed, stands for one new run.
+    scaled = [a.decode_tps * RealSpeed.of([now]).decode_tps / RealSpeed.of([then]).decode_tps for then, now in pairs]
+    runs = Spread(median=b.decode_tps, min=min(scaled), max=max(scaled), count=len(pairs))
+    figure = f"{kind} decode" + ("" if len(pairs) == len(before) == len(after) else " on shared prompts")
+    hot = a.throttled_prompts or 0, b.throttled_prompts or 0
+    return _judged(tolerance_percent, figure, "tok/s", Spread.of([a.decode_tps] * len(pairs)), runs, hot)
+
+
+def _changes(old: Result, new: Result, tolerance_percent: float) -> Iterator[Change]:
+    judged = partial(_judged, tolerance_percent)
     for a, b in zip(old.speeds, new.speeds, strict=False):
         hot = a.throttled_runs or 0, b.throttled_runs or 0
         yield judged(f"prefill of {a.prompt}", "tok/s", a.prefill_tps, b.prefill_tps, hot)

@@ -2,16 +2,19 @@
 
 import statistics
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, computed_field
+from pydantic import BaseModel, ConfigDict, Field, computed_field, model_validator
 
 from mobilize.device.results.figure import Figure
 
 Status = Literal["passed", "failed", "error", "skipped"]
 ProbeVerdict = Literal["passed", "missed", "failed", "undecided"]
-PromptKind = Literal["copy", "chat"]
+PromptKind = Literal["chat", "copy"]
+LeftOut = Literal["looped", "too short", "didn't fit", "failed"]
 Positive = Annotated[float, Field(gt=0)]
+
+PROMPT_KINDS: tuple[PromptKind, ...] = get_args(PromptKind)
 
 
 class Record(BaseModel):
@@ -215,6 +218,40 @@ class Accuracy(Record):
         return 100 * self.correct / len(self.replies)
 
 
+class RealPrompt(Record):
+    """A real prompt, and the reply that was timed."""
+
+    kind: PromptKind
+    prompt: str
+    text: str
+    error: str | None
+    decode_tokens: int = Field(ge=0)
+    decode_s: float = Field(ge=0)
+    copied: float  # the share of the reply's phrases that are in the prompt
+    throttled: bool | None
+    left_out: LeftOut | None  # why its speed doesn't count. A reply that loops is too easy to guess.
+
+    @model_validator(mode="after")
+    def _counts_only_if_timed(self) -> Self:
+        if not (self.left_out or (self.decode_tokens and self.decode_s)):
+            raise ValueError("a reply that counts must have tokens and a time")
+        return self
+
+
+class RealSpeed(Record):
+    """The replies to some real prompts, taken together."""
+
+    prompts: int
+    decode_tps: float
+    throttled_prompts: int | None
+
+    @classmethod
+    def of(cls, prompts: Sequence[RealPrompt]) -> Self:
+        heat = [each.throttled for each in prompts if each.throttled is not None]
+        speed = sum(each.decode_tokens for each in prompts) / sum(each.decode_s for each in prompts)
+        return cls(prompts=len(prompts), decode_tps=speed, throttled_prompts=sum(heat) if heat else None)
+
+
 class Probe(Record):
     name: str
     expected: str
@@ -280,6 +317,7 @@ class Result(Record):
     drafting: dict[str, Any] | None = None  # what version 0.2.0 measured of the runtime's drafter, kept as it was
     sustained: Sustained | None = None
     runs: list[Run] = []
+    real_prompts: list[RealPrompt] = []
     timeline: Timeline = Timeline()
     log: str = Field(default="", exclude=True, repr=False)  # these two are saved as files of their own
     system_trace: bytes = Field(default=b"", exclude=True, repr=False)
@@ -307,6 +345,18 @@ class Result(Record):
             )
             speeds.append(speed)
         return speeds
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def real_speeds(self) -> dict[PromptKind, RealSpeed]:
+        return {kind: RealSpeed.of(counted) for kind in PROMPT_KINDS if (counted := self.counted_prompts(kind))}
+
+    def counted_prompts(self, kind: PromptKind) -> list[RealPrompt]:
+        return [each for each in self.real_prompts if each.kind == kind and not each.left_out]
+
+    def real_tps(self, kind: PromptKind) -> float | None:
+        speed = self.real_speeds.get(kind)
+        return speed.decode_tps if speed else None
 
     @property
     def problems(self) -> list[str]:

@@ -125,14 +125,18 @@ static int make_prompt(const char *passage, size_t count, Handle *input) {
     return failed;
 }
 
-/* Reports `counts`, with the tokens of the first prompt and reply added from `info`, which it deletes. */
+/* Reports `counts`, with the tokens of the first prompt and reply and the time of its decoding added from `info`,
+   which it deletes. */
 static void report_counts(Event counts, Handle info) {
     size_t prompt = 0, decoded = 0; /* a decode that failed has no count, and its `decoded` event says why */
+    double speed = 0;
     litert_lm_benchmark_info_get_prefill_token_count_at(info, 0, &prompt);
     litert_lm_benchmark_info_get_decode_token_count_at(info, 0, &decoded);
+    litert_lm_benchmark_info_get_decode_tokens_per_sec_at(info, 0, &speed);
     litert_lm_benchmark_info_delete(info);
     put_number(&counts, "prompt", (int64_t)prompt);
     put_number(&counts, "decoded", (int64_t)decoded);
+    put_number(&counts, "decode_us", speed > 0 ? (int64_t)((double)decoded / speed * 1e6) : 0);
     report(&counts);
 }
 

@@ -26,7 +26,6 @@ from mobilize.tasks.scoring import THOUGHT_START
 
 SCHEMA = 1
 PLAN_PATH = f"{HOME}/jobs/plan.json"  # as in BenchmarkActivity.java. Every run begins by removing that folder.
-COUNT_TOKENS = -1  # in place of a number of tokens to decode: has the worker count each reply's tokens
 CACHE = "../cache"  # the weight cache, from a job's folder
 
 
@@ -58,7 +57,8 @@ def make_plan(cases: list[Case], settings: BenchSettings) -> Plan:
 
 def unrecorded(settings: BenchSettings) -> dict[str, Any]:
     """The settings that change a measurement, and that a case's setup doesn't hold."""
-    return settings.model_dump(mode="json", include={"repeats", "sustain", "think", "think_budget", "check"})
+    keys = {"repeats", "sustain", "think", "think_budget", "draft_prompts", "check"}
+    return settings.model_dump(mode="json", include=keys)
 
 
 def plan_for_app(case: Case, planner: Planner) -> Case:
@@ -68,7 +68,7 @@ def plan_for_app(case: Case, planner: Planner) -> Case:
     script = _Script(DeviceEngine(planner.bundle, case.path, setup.backend, setup.threads, setup.context))
     for job in add_jobs(case, planner).jobs:
         for action in job.actions:
-            action.steps = script.steps_of(action, setup.decode_tokens if job.runs else COUNT_TOKENS)
+            action.steps = script.steps_of(action, case.decode_tokens(job))
     return case
 
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from mobilize.base.phone_ram import APP_RAM_SHARE
 from mobilize.base.printable import printable
 from mobilize.base.units import format_bytes
-from mobilize.device.results.result import Accuracy, DeviceInfo, Result, Speed, Spread
+from mobilize.device.results.result import PROMPT_KINDS, Accuracy, DeviceInfo, RealSpeed, Result, Speed, Spread
 from mobilize.tasks.answers import SCORING
 
 UNKNOWN = "unknown"
@@ -20,6 +20,7 @@ SHELL_NOTE = (
     f"cores; an app can count on about {APP_RAM_SHARE:.0%} of a phone's RAM."
 )
 APP_NOTE = "Figures marked “in an app” come from an app on the screen, and their memory includes the app's own."
+REAL_NOTE = "Chat and copy are the decode speeds over some real prompts. The other decode speeds are without guesses."
 HOST_NOTE = "Figures from this computer say nothing about a phone's speed."
 EARLIER_SCORING = "by earlier, looser scoring"
 SPEED_COLUMNS = ("Prompt", "Prefill tok/s", "Decode tok/s", "First token s")
@@ -87,6 +88,7 @@ def notes(results: Sequence[Result]) -> list[str]:
     kinds = {"app" if result.in_app else result.device.kind for result in results}
     shell = SHELL_NOTE.replace("These", "The other") if "app" in kinds else SHELL_NOTE
     found = [note for kind, note in (("app", APP_NOTE), ("android", shell), ("host", HOST_NOTE)) if kind in kinds]
+    found += [REAL_NOTE] * any(result.real_speeds for result in results)
     runtimes = sorted({str(result.runtime) for result in results if result.runtime and not result.model.is_gguf})
     return found + [f"The runtimes differ among these results: {', '.join(runtimes)}."] * (len(runtimes) > 1)
 
@@ -127,11 +129,28 @@ def speed_rows(result: Result) -> list[tuple[str, ...]]:
     ]
 
 
+def real_columns(results: Sequence[Result]) -> list[str]:
+    """The titles of the columns for real prompts, if any result has a speed on them."""
+    return [f"{kind.capitalize()} tok/s" for kind in PROMPT_KINDS] * any(result.real_speeds for result in results)
+
+
+def real_cells(result: Result) -> list[str]:
+    speeds = result.real_speeds
+    return [number(speeds[kind].decode_tps) + _heat(speeds[kind]) if kind in speeds else "" for kind in PROMPT_KINDS]
+
+
+def _heat(speed: RealSpeed) -> str:
+    return " throttled" * bool(speed.throttled_prompts)
+
+
 def facts(result: Result) -> list[tuple[str, str]]:
-    """The labelled lines that describe a result, apart from its speeds."""
+    """The labelled lines that describe a result, apart from the speeds of its runs."""
     load = result.load
     memory = result.memory
     rows = []
+    for kind, speed in result.real_speeds.items():
+        prompts = f"{speed.prompts} real prompt{'s' * (speed.prompts > 1)}"
+        rows.append((f"{kind.capitalize()} decode", f"{number(speed.decode_tps)} tok/s{_heat(speed)}, on {prompts}"))
     if load.cold_s is not None:
         warm = f", {number(load.warm_s.median)} s warm" if load.warm_s else ""
         rows.append(
@@ -178,11 +197,16 @@ def _accuracy(accuracy: Accuracy) -> str:
 def summary_rows(results: Sequence[Result]) -> list[tuple[str, ...]]:
     """A header, then one row for each result and prompt length."""
     scored = any(result.accuracy for result in results)
-    rows: list[tuple[str, ...]] = [("Device", "Model", "Status", *SPEED_COLUMNS, "Peak memory", *["Accuracy"] * scored)]
+    real = real_columns(results)
+    rows = [("Device", "Model", "Status", *SPEED_COLUMNS, *real, "Peak memory", *["Accuracy"] * scored)]
     for result in results:
         head = (result.device.name, f"{result.model.name} ({result.variant})", result.status)
         memory = peak(result) if result.memory.peak_bytes else ""
-        tail = [memory, *[_accuracy(result.accuracy) if result.accuracy else ""] * scored]
+        tail = [
+            *real_cells(result) * bool(real),
+            memory,
+            *[_accuracy(result.accuracy) if result.accuracy else ""] * scored,
+        ]
         rows += [(*head, *speeds, *tail) for speeds in speed_rows(result) or [("",) * len(SPEED_COLUMNS)]]
     return rows
 
@@ -217,6 +241,7 @@ def render_csv(results: Sequence[Result]) -> str:
             row |= {"process": result.setup.process, "accuracy_percent": result.accuracy and result.accuracy.percent}
             row |= {"unclear_tasks": result.accuracy and result.accuracy.unclear}
             row |= {"scoring": result.accuracy and result.accuracy.scoring}
+            row |= {f"{kind}_tps": result.real_tps(kind) for kind in PROMPT_KINDS}
             rows.append(row)
     buffer = io.StringIO()
     csv.writer(buffer).writerows([rows[0], *(map(cell, row.values()) for row in rows)])

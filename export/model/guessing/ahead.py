@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mobilize.bundle.reader import QUIET_TOKENS
 from mobilize.export.architecture.shape import Shape
 from mobilize.export.litert.graph import Tensor
 from mobilize.export.model.forms import Form
@@ -26,7 +27,6 @@ from mobilize.export.model.state import Carried, State
 
 HISTORY, MEMO, LOGITS = (f"kv_cache_c_{name}" for name in ("history", "memo", "logits"))
 MEMO_DIMS = (1, 1, NODES + 3, NODES)
-QUIET_TOKENS = 8  # a text that begins with so many gets no guesses, if from the third on they only alternate
 
 # The cost of a step over that of one token, as measured on Zen 5: for any guesses at all, and for each one.
 FIRST_GUESS_COST, GUESS_COST = 0.13, 0.07

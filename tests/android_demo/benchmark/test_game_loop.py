@@ -28,9 +28,10 @@ from mobilize.export import export
 from mobilize.export.bundle.pack import pack
 from mobilize.export.template.chat_format import read_chat_format
 from tests.android_demo.benchmark.desktop_phone import DesktopPhone, events
-from tests.android_demo.benchmark.suites import OTHER, PIXEL, RECORD, command, game_loop, short_loop, write_suite
+from tests.android_demo.benchmark.suites import OTHER, PIXEL, RECORD, SHORT, command, game_loop, short_loop, write_suite
 from tests.android_demo.jvm import JAVA
-from tests.device.helpers import gguf_like
+from tests.device.benchmarking.test_real_prompts import guessing_bundle
+from tests.device.helpers import QUICK, gguf_like
 from tests.support.training import ANSWER, FOLLOW_UP, QUESTION
 
 WHOLE = 'prompts = [128, "full"]\ndecode = 8\nrepeats = 2\nsustain = "1s"\nthink = true\nthink_budget = "0.2s"\n'
@@ -103,6 +104,21 @@ def test_the_app_measures_what_a_shell_does(lab, phone, tiny_bundle):
     with pytest.raises(BadInputError, match="inside an app and the other in a shell"):
         compare([shell, shell], [result])
     assert {change.verdict for change in compare([result], [result])[0].changes} == {"unchanged"}
+
+
+def test_the_app_times_the_replies_that_a_shell_does(phone, tmp_path):
+    bundle = guessing_bundle(tmp_path / "model", ctx=300)
+    more = "draft_prompts = 1\n[budget]\nmin_chat_tps = 0.001\nmin_copy_tps = 0.001\n"
+    with short_loop(phone, [bundle], tmp_path, more):
+        pass
+    (result,) = read_test_lab(tmp_path / "returned", tmp_path / "suite.toml")
+    (shell,) = bench(bundle, "local", **QUICK, draft_prompts=1)
+    chat, copy = result.real_prompts
+    assert (chat.text, chat.decode_tokens, chat.throttled) == (shell.real_prompts[0].text, 128, False)
+    assert copy.left_out == shell.real_prompts[1].left_out == "didn't fit"
+    assert [(each.name, each.missed) for each in result.figures] == [("chat decode", False), ("copy decode", True)]
+    with pytest.raises(BadInputError, match="other settings"):
+        read_test_lab(tmp_path / "returned", write_suite(tmp_path, [bundle], f"{SHORT}draft_prompts = 2"))
 
 
 def test_the_time_left_is_estimated_once_the_first_short_run_has_ended(lab, tiny_bundle):
