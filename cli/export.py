@@ -36,7 +36,7 @@ def export(
     out.print(
         f"  {model}, {manifest.recipe['name']}{', calibrated' if manifest.calibration else ''}, "
         f"{format_tokens(manifest.context)} tokens, "
-        f"for the {manifest.backend.upper()}{', with a drafter' if manifest.draft else ''}"
+        f"for the {manifest.backend.upper()}{f', with guesses ({manifest.draft})' if manifest.draft else ''}"
     )
     out.print(f"  Checked on this computer's CPU: {', '.join(passed)}" if passed else "  Not checked (--no-verify)")
     for check in done.checks:
@@ -47,6 +47,9 @@ def export(
         out.print(f"  Weights: {weights.verdict}, with {figures}. {weights.detail}")
     elif weights:
         out.print(f"  Not checked: the weights, since {weights.detail}")
+    for gain in weights.guesses if weights else ():
+        replies = "in free chat" if gain.kind == "chat" else "in a reply that repeats its prompt"
+        out.print(f"  Guesses: {gain.tokens_a_step:.2f} tokens a step {replies}, for an estimated {gain.speedup:.1f}x")
     if peak := manifest.predicted_peak_bytes:
         out.print(f"  {'Estimated' if manifest.backend == 'gpu' else 'Predicted'} peak RAM: {format_bytes(peak)}")
     if done.fidelity:

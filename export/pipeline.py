@@ -19,12 +19,14 @@ from mobilize.export.bundle.pack import pack
 from mobilize.export.bundle.verification import Candidate
 from mobilize.export.checkpoint.tensors import Tensors, check_tensors, decoder_tensors, weight_files
 from mobilize.export.fidelity import verdict
+from mobilize.export.fidelity.guesses import Trial
 from mobilize.export.fidelity.scores import Fidelity
 from mobilize.export.fidelity.verdict import WeightsCheck
 from mobilize.export.fidelity.weights_check import MadeFrom, Sample
 from mobilize.export.litert.flatbuffer import ModelFile
 from mobilize.export.litert.matrix import INTEGER_FORMATS
 from mobilize.export.model.forms import FORMS
+from mobilize.export.model.guessing.ahead import AheadGuesser
 from mobilize.export.preparation import ExportPlan, check_size, prepare
 from mobilize.export.settings import ExportSettings
 from mobilize.export.template.passages import SCORED_TOKENS
@@ -88,7 +90,7 @@ def run(settings: ExportSettings, progress: Progress = SILENT) -> Exported:
         partial = work / "partial.litertlm"
         made_from = MadeFrom(folder, plan.shape and read_shape(plan.config, source.name), tensors)
         candidate = Candidate(parts, plan.output, manifest, plan.recipe, made_from, progress)
-        sample = Sample(plan.chat.passages, SCORED_TOKENS)
+        sample = Sample(plan.chat.passages, SCORED_TOKENS, _trial(plan))
         weights_check = candidate.check_weights(sample, usual) if settings.verify else None
         fidelity = candidate.hold_to_max_kld(plan.kld_sample, settings.max_kld or 0) if plan.kld_sample else None
         with progress.task("pack"):
@@ -100,6 +102,12 @@ def run(settings: ExportSettings, progress: Progress = SILENT) -> Exported:
         checks = candidate.check_prompts(partial, source.chat_files, plan.template) if settings.verify else ()
         deliver(partial, plan.output, digest.result())
     return Exported(plan.output, size, digest.result(), manifest, checks, fidelity, weights_check)
+
+
+def _trial(plan: ExportPlan) -> Trial | None:
+    if plan.design and isinstance(guesser := plan.design.guesser, AheadGuesser):
+        return Trial(guesser, plan.design.shape, plan.chat, plan.context)
+    return None
 
 
 def _weights(

@@ -8,10 +8,11 @@ from typing import Literal
 
 from pydantic import Field, SkipValidation
 
+from mobilize.base.real_prompts import PromptKind
 from mobilize.bundle.reader import Bundle
 from mobilize.device.benchmarking.answer_check import Question
 from mobilize.device.benchmarking.asking import Request
-from mobilize.device.results.result import Answer, DeviceInfo, ModelInfo, PromptKind, Record, Result, Setup
+from mobilize.device.results.result import Answer, DeviceInfo, ModelInfo, Record, Result, Setup
 
 # The worker repeats or cuts this to each prompt's length. A model continues plain prose with ordinary tokens.
 # The start keeps a bundle from guessing, which would race through a text that repeats itself. See QUIET_TOKENS.

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from mobilize.base.real_prompts import built_in_prompts
 from mobilize.bundle.reader import Bundle
 from mobilize.chat.conversation import RefusedError
 from mobilize.device.benchmarking import accuracy, answer_check, real_prompts
@@ -105,7 +106,7 @@ def _plan_runs(case: Case, planner: Planner) -> Planned:
 
 def _plan_real_prompts(case: Case, planner: Planner) -> Planned:
     request = partial(real_prompts.request, planner.bundle)
-    prompts = real_prompts.prompts(planner.settings.real_prompts(planner.bundle.guesses))
+    prompts = built_in_prompts(planner.settings.real_prompts(planner.bundle.guesses))
     if not prompts:
         return []
     case.prompt_kinds = list(prompts.values())

@@ -1,29 +1,20 @@
 """The speed of replies to real prompts. A bundle that guesses is faster on these than on the timed runs' filler."""
 
 import json
-import tomllib
 from collections.abc import Sequence
-from importlib.resources import files
 
+from mobilize.base.real_prompts import PHRASE, PROMPT_KINDS, PromptKind, loops
 from mobilize.bundle.reader import Bundle
 from mobilize.chat.reply import chunks_of
 from mobilize.device.benchmarking.answer_check import own_request
 from mobilize.device.benchmarking.asking import Request
-from mobilize.device.results.result import PROMPT_KINDS, Answer, LeftOut, PromptKind, RealPrompt
+from mobilize.device.results.result import Answer, LeftOut, RealPrompt
 from mobilize.device.runner.job import Event
 
 REPLY_TOKENS = 128
 TYPICAL_PROMPT_TOKENS = {"chat": 32, "copy": 128}  # with the template
 FEWEST_TOKENS = 8  # of a reply that is timed
-PHRASE = 5  # tokens
-LOOPING_SHARE = 0.3  # a reply loops if more than this share of its phrases repeat earlier ones
 WARM_UP = "Go on: one two three, one two three, one two three,"  # which a bundle that guesses will guess from
-
-
-def prompts(count: int | None = None) -> dict[str, PromptKind]:
-    """The first `count` prompts of each kind, or all of them, each with its kind."""
-    listed = tomllib.loads(files(__package__).joinpath("draft_prompts.toml").read_text("utf-8"))
-    return {prompt: kind for kind in PROMPT_KINDS for prompt in listed[kind][:count]}
 
 
 def request(bundle: Bundle, prompt: str, max_tokens: int = REPLY_TOKENS) -> Request:
@@ -39,14 +30,13 @@ def read(kind: PromptKind, answer: Answer, events: Sequence[Event], throttled: b
     # The runtime streams a chunk for nearly every token, so chunks stand in for the ids, which it doesn't give.
     messages = (json.loads(event["text"]) for event in events if event["kind"] == "chunk")
     pieces = [chunk.text for message in messages for chunk in chunks_of(message)]
-    phrases = ["".join(pieces[start : start + PHRASE]) for start in range(len(pieces) - PHRASE + 1)]
-    distinct = set(phrases)
+    phrases = {"".join(pieces[start : start + PHRASE]) for start in range(len(pieces) - PHRASE + 1)}
     left_out: LeftOut | None = None
     if answer.ending != "finished":
         left_out = "didn't fit" if answer.ending == "context full" else "failed"
     elif tokens < FEWEST_TOKENS or not (seconds and phrases):
         left_out = "too short"
-    elif len(distinct) < (1 - LOOPING_SHARE) * len(phrases):
+    elif loops(pieces):
         left_out = "looped"
     return RealPrompt(
         kind=kind,
@@ -55,7 +45,7 @@ def read(kind: PromptKind, answer: Answer, events: Sequence[Event], throttled: b
         error=answer.error,
         decode_tokens=tokens,
         decode_s=seconds,
-        copied=sum(phrase in answer.prompt for phrase in distinct) / max(1, len(distinct)),
+        copied=sum(phrase in answer.prompt for phrase in phrases) / max(1, len(phrases)),
         throttled=throttled,
         left_out=left_out,
     )

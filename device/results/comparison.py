@@ -11,9 +11,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from mobilize.base.real_prompts import PROMPT_KINDS, PromptKind
 from mobilize.device.results.figure import Verdict
 from mobilize.device.results.files import read_results
-from mobilize.device.results.result import PROMPT_KINDS, Accuracy, PromptKind, RealSpeed, Result, Spread
+from mobilize.device.results.result import Accuracy, RealSpeed, Result, Spread
 from mobilize.errors import BadInputError
 
 TOLERANCE_PERCENT = 5.0

@@ -2,19 +2,17 @@
 
 import statistics
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field, model_validator
 
+from mobilize.base.real_prompts import PROMPT_KINDS, PromptKind
 from mobilize.device.results.figure import Figure
 
 Status = Literal["passed", "failed", "error", "skipped"]
 ProbeVerdict = Literal["passed", "missed", "failed", "undecided"]
-PromptKind = Literal["chat", "copy"]
 LeftOut = Literal["looped", "too short", "didn't fit", "failed"]
 Positive = Annotated[float, Field(gt=0)]
-
-PROMPT_KINDS: tuple[PromptKind, ...] = get_args(PromptKind)
 
 
 class Record(BaseModel):

@@ -1,7 +1,7 @@
 """What a bundle must pass before it is delivered."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +19,7 @@ from mobilize.export.litert.interpreter import UnsupportedGraphError
 from mobilize.export.weights.recipe import Recipe
 from mobilize.progress import Progress
 
+LEAST_SPEEDUP = 1.05  # that a drafter must bring to chat, where lookup alone brings about 1
 FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 
@@ -61,7 +62,13 @@ class Candidate:
                 f"The bundle's mean KLD from the checkpoint is {kld:.3g}, so {self.output} was not written. "
                 f"{check.detail} To write it all the same, give a higher --max-kld."
             )
-        return check
+        chat = next((gain for gain in measured.gains if gain.kind == "chat"), None)
+        if chat and self.manifest.draft != "lookup" and chat.speedup < LEAST_SPEEDUP:
+            self.progress.note(
+                f"This drafter doesn't pay: it yields {chat.tokens_a_step} tokens a step in chat, for about "
+                f"{chat.speedup} times the speed of none. --draft lookup is smaller, and likely no slower."
+            )
+        return replace(check, guesses=measured.gains)
 
     def hold_to_max_kld(self, sample: Sample, max_kld: float) -> Fidelity:
         """Require a KLD within `max_kld`. As in `eval`, the reference is the original as transformers would run it."""

@@ -1,20 +1,25 @@
 """Checking that a graph's guesses change no logits, and counting how many tokens a step they yield."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from mobilize.base.real_prompts import PROMPT_KINDS, PromptKind, loops
+from mobilize.bundle.reader import QUIET_TOKENS
 from mobilize.errors import CheckFailedError
+from mobilize.export.architecture.shape import Shape
 from mobilize.export.arrays import Floats
 from mobilize.export.fidelity.scores import score_token
 from mobilize.export.litert.interpreter import GraphRunner
-from mobilize.export.model.guessing.ahead import HISTORY, MEMO, QUIET_TOKENS
+from mobilize.export.model.guessing.ahead import HISTORY, MEMO, AheadGuesser
 from mobilize.export.model.guessing.tree import NODES
+from mobilize.export.template.chat_format import ChatFormat
 
 # The logits are the same to the last bit where a processor's kernels add in one order for any number of rows. Elsewhere
 # a last bit can tip the rounding of an activation. That costs less than the bundle's own KLD, within these bounds.
 LEAST_ALLOWED_KLD, MOST_ALLOWED_KLD = 1e-7, 0.02
+REPLY_TOKENS = 48
 
 
 @dataclass
@@ -54,6 +59,48 @@ class Steps:
         while len(tokens) <= count and (token := int(self.decode(tokens[-1]).argmax())) not in stops:
             tokens.append(token)
         return tokens[1:]
+
+
+@dataclass(frozen=True)
+class Gain:
+    """What guesses did for the greedy replies to one kind of prompt."""
+
+    kind: PromptKind
+    tokens: int
+    tokens_a_step: float
+    speedup: float  # over a bundle that makes none, estimated from the sizes of the steps
+
+
+@dataclass(frozen=True)
+class Trial:
+    guesser: AheadGuesser
+    shape: Shape
+    chat: ChatFormat
+    context: int
+
+    @property
+    def prompts(self) -> list[tuple[PromptKind, list[int]]]:
+        """The first few of each kind that fit. A drafter is judged on chat, so it gets more of those."""
+        counts = {"chat": 2 if len(self.guesser.sources) == 1 else 6, "copy": 1}
+        fitting = [each for each in self.chat.prompts if len(each[1]) + REPLY_TOKENS <= self.context]
+        return [each for kind in PROMPT_KINDS for each in [p for p in fitting if p[0] == kind][: counts[kind]]]
+
+    def run(self, runner: GraphRunner, prompt: Sequence[int]) -> list[int]:
+        """The size of each step of one reply, with 0 for a hit. Nothing, if the reply loops."""
+        steps = Steps(runner)
+        return [] if loops(steps.write(prompt, self.chat.stops, REPLY_TOKENS)) else steps.sizes
+
+    def gains(self, replies: Sequence[list[int]]) -> Iterator[Gain]:
+        """`replies` has what `run` gave for each of the prompts."""
+        costs = self.guesser.step_costs(self.shape, 0) + self.guesser.round_cost(self.shape)
+        for kind in PROMPT_KINDS:
+            sizes = [
+                size for (own, _), reply in zip(self.prompts, replies, strict=True) if own == kind for size in reply
+            ]
+            if steps := [costs[size - 1] for size in sizes if size]:
+                yield Gain(
+                    kind, len(sizes), round(len(sizes) / len(steps), 2), round(float(len(sizes) / sum(steps)), 2)
+                )
 
 
 def require_same_logits(runner: GraphRunner, words: Sequence[int], own_kld: float) -> None:

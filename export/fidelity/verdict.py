@@ -6,6 +6,7 @@ from typing import Literal
 
 from mobilize.bundle.manifest import Precision
 from mobilize.export.architecture.shape import Shape
+from mobilize.export.fidelity.guesses import Gain
 from mobilize.export.fidelity.scores import Fidelity
 from mobilize.export.litert.matrix import INT4_FORMATS, INTEGER_FORMATS, Format
 from mobilize.export.weights.recipe import Recipe
@@ -27,6 +28,7 @@ class WeightsCheck:
     kld: float | None = None
     same_top_token: float | None = None  # a share of `tokens`
     tokens: int = 0
+    guesses: tuple[Gain, ...] = ()  # for a graph that guesses, whose logits were then those of plain steps too
 
 
 def usual_kld(shape: Shape, formats: Mapping[str, Format], calibrated: bool, kv: Precision) -> float:

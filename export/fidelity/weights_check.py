@@ -17,10 +17,9 @@ from mobilize.export.checkpoint.tensors import Tensors
 from mobilize.export.child import in_child
 from mobilize.export.fidelity.checkpoint_logits import CheckpointPass
 from mobilize.export.fidelity.compare import score_passage
-from mobilize.export.fidelity.guesses import require_same_logits
+from mobilize.export.fidelity.guesses import Gain, Trial, require_same_logits
 from mobilize.export.fidelity.scores import Fidelity, summarize
 from mobilize.export.litert.interpreter import GraphRunner
-from mobilize.export.model.guessing.ahead import MEMO
 from mobilize.export.parallel import THREADS
 from mobilize.progress import Progress
 
@@ -34,12 +33,14 @@ class Sample:
 
     passages: Sequence[Sequence[int]]
     scored: int
+    trial: Trial | None = None  # to check and try a graph's guesses too
 
 
 @dataclass(frozen=True)
 class Measured:
     fidelity: Fidelity
     largest_activation: float | None  # None where transformers is the reference
+    gains: tuple[Gain, ...]
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,9 @@ class MadeFrom:
 
 def measure(graphs: Mapping[str, Path], source: MadeFrom, sample: Sample, progress: Progress) -> Measured:
     steps = in_child("Checking the weights", _measure, graphs, source, sample, torch=source.shape is None)
-    with progress.task("logits", len(sample.passages) + 1) as advance:
+    with progress.task(
+        "logits", len(sample.passages) + len(sample.trial.prompts if sample.trial else ()) + 1
+    ) as advance:
         for measured in steps:  # noqa: B007
             advance(1)
     graphs[DECODER].with_name(WEIGHT_CACHE).unlink(missing_ok=True)
@@ -66,7 +69,7 @@ def measure(graphs: Mapping[str, Path], source: MadeFrom, sample: Sample, progre
 
 
 def _measure(graphs: Mapping[str, Path], source: MadeFrom, sample: Sample) -> Iterator[Measured | None]:
-    """Yield None as each passage starts, to show progress, and then the result."""
+    """Yield None as each passage or prompt starts, to show progress, and then the result."""
     fed = [passage[:-1] for passage in sample.passages]
     counts = [min(sample.scored, len(tokens)) for tokens in fed]
     largest = None
@@ -87,11 +90,15 @@ def _measure(graphs: Mapping[str, Path], source: MadeFrom, sample: Sample) -> It
             raise BadInputError(f"{source.folder} gives logits that are NaN or infinite. Export an earlier save.")
         scores.append(score_passage(runner, passage, logits))
     fidelity = summarize(np.concatenate(scores))
-    if MEMO in runner.state_names:
-        require_same_logits(
-            runner, [token for passage in sample.passages for token in passage], fidelity.kld_mean.value
-        )
-    yield Measured(fidelity, largest)
+    gains: tuple[Gain, ...] = ()
+    if trial := sample.trial:
+        require_same_logits(runner, [token for each in sample.passages for token in each], fidelity.kld_mean.value)
+        replies = []
+        for _, prompt in trial.prompts:
+            yield None
+            replies.append(trial.run(runner, prompt))
+        gains = tuple(trial.gains(replies))
+    yield Measured(fidelity, largest, gains)
 
 
 def _logits(run: CheckpointPass, states: Sequence[Floats]) -> Iterator[Floats]:

@@ -102,10 +102,6 @@ class GraphRunner:
         self._run("decode", [token], self._results)
         return np.asarray(self._results["logits"].read(self._vocabulary, np.float32))
 
-    @property
-    def state_names(self) -> list[str]:
-        return list(self._cache)
-
     def read_state(self, name: str) -> Floats:
         """A copy of one float32 tensor of the state."""
         shape = self._inputs["decode"][name]["shape"]

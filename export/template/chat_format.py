@@ -10,6 +10,7 @@ from litert_lm_builder.runtime.proto import llm_metadata_pb2, sampler_params_pb2
 from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt
 
 from mobilize.base.native import RUNTIME_VERSION
+from mobilize.base.real_prompts import PromptKind
 from mobilize.base.validation import validate
 from mobilize.bundle.call_format import CallFormat
 from mobilize.bundle.manifest import MAX_REPETITION_PENALTY, Penalties
@@ -20,7 +21,7 @@ from mobilize.export.checkpoint.chat_files import ChatFiles
 from mobilize.export.checkpoint.json_files import read_json
 from mobilize.export.template.adapter import completion_template, first_prompts, set_template, set_thinking
 from mobilize.export.template.marks import control_tokens
-from mobilize.export.template.passages import sample_passages
+from mobilize.export.template.passages import sample_passages, sample_prompts
 from mobilize.export.template.reference import BORROW_FILES, Reference
 from mobilize.export.template.tokenizer import for_runtime, strips_a_space
 
@@ -66,6 +67,7 @@ class ChatFormat:
     text_mark: str | None
     tokens: int  # how many ids the model must have, for the tokenizer's words and a chat's control tokens
     passages: list[list[int]]  # for checking the weights
+    prompts: list[tuple[PromptKind, list[int]]]  # for trying the guesses
     notes: tuple[str, ...]
 
     @property
@@ -76,14 +78,6 @@ class ChatFormat:
     @property
     def has_thoughts(self) -> bool:
         return bool(llm_metadata_pb2.LlmMetadata.FromString(self.metadata).channels)
-
-    @property
-    def samples(self) -> bool:
-        return bool(llm_metadata_pb2.LlmMetadata.FromString(self.metadata).sampler_params.k > 1)
-
-    @property
-    def suppressed(self) -> frozenset[int]:
-        return frozenset(llm_metadata_pb2.LlmMetadata.FromString(self.metadata).suppress_tokens.ids)
 
     @property
     def stops(self) -> frozenset[int]:
@@ -155,6 +149,7 @@ def read_chat_format(
         text_mark=None if controls is None else MARK,
         tokens=max(*used, *stops) + 1,
         passages=sample_passages(reference, context),
+        prompts=sample_prompts(reference),
         notes=tuple(notes),
     )
 

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 
 from mobilize.base.phone_ram import APP_RAM_SHARE
 from mobilize.base.printable import printable
+from mobilize.base.real_prompts import PROMPT_KINDS
 from mobilize.base.units import format_bytes
-from mobilize.device.results.result import PROMPT_KINDS, Accuracy, DeviceInfo, RealSpeed, Result, Speed, Spread
+from mobilize.device.results.result import Accuracy, DeviceInfo, RealSpeed, Result, Speed, Spread
 from mobilize.tasks.answers import SCORING
 
 UNKNOWN = "unknown"

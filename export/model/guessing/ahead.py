@@ -32,6 +32,9 @@ MEMO_DIMS = (1, 1, NODES + 3, NODES)
 FIRST_GUESS_COST, GUESS_COST = 0.13, 0.07
 # Attention does this many operations while memory delivers a byte. Its fixed cost is that of this many more tokens.
 OPERATIONS_A_BYTE, ATTENTION_OVERHEAD = 8, 2.8
+LAYER_COST_BYTES = (
+    700_000  # LiteRT plans a branch anew at each step. For each layer, that takes as long as reading this.
+)
 
 
 class _Memo(NamedTuple):
@@ -96,7 +99,7 @@ class AheadGuesser(Guesser):
             inside = new.replaced(side.g.take(new.ids), new.order, in_one_tile=True)
             moment = Moment(model, inside, side, side[HISTORY].reshape(-1), side.g.take(drawn_from))
             proposed = [source.propose(moment) for source in self.sources]
-            tree = grow(token, proposed, self._costs(model.shape, side.g.take(position)), room)
+            tree = grow(token, proposed, self.step_costs(model.shape, side.g.take(position)), room)
             side[MEMO] = _Memo.of(tree, position).stacked
 
         carried.branch("guess", (1 - hit) * (room - 1).clip(high=1), guess)
@@ -110,13 +113,16 @@ class AheadGuesser(Guesser):
         carried.branch("hit", hit, keep, lambda side: self._run(model, new, side, memo))
         carried.publish(logits=carried[LOGITS].narrow(2, index.cast("int32"), 1).reshape(1, 1, -1))
 
-    def _costs(self, shape: Shape, position: Tensor) -> Tensor:
-        """The time of a step with 1, 2 and more tokens. Attention's share of it grows with the chat."""
+    def step_costs(self, shape: Shape, position: Any) -> Any:
+        """The times of a step with 1, 2 and more tokens, in readings of the weights. `position` may be a tensor."""
         guesses = np.arange(NODES)
         operations = 4 * sum(spec.heads * spec.head_dim for spec in shape.attentions if not spec.window)
         attention = operations / OPERATIONS_A_BYTE / self.step_bytes * (guesses + 1 + ATTENTION_OVERHEAD)
-        weights = 1 + FIRST_GUESS_COST * (guesses > 0) + GUESS_COST * guesses
-        return position * position.graph.constant(attention) + position.graph.constant(weights)
+        return position * attention + (1 + FIRST_GUESS_COST * (guesses > 0) + GUESS_COST * guesses)
+
+    def round_cost(self, shape: Shape) -> float:
+        """What making the guesses and planning the step add to each step, in the same unit."""
+        return (LAYER_COST_BYTES * shape.layers + sum(source.round_bytes for source in self.sources)) / self.step_bytes
 
     def _run(self, model: Model, new: NewTokens, carried: Carried, memo: _Memo) -> None:
         g = carried.g

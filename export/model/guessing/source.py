@@ -52,6 +52,11 @@ class Source(ABC):
     def weight_bytes(self) -> int:
         return sum(stored_bytes(linear.rows, linear.columns, format) for linear, format in self.formats.items())
 
+    @property
+    def round_bytes(self) -> int:
+        """The weights that one proposal reads."""
+        return self.weight_bytes
+
     def state_bytes(self, form: Form) -> int:
         """What it keeps between steps, at a full context."""
         return 0
