@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from mobilize.export.model.guessing.trained import EPS
 from mobilize.export.weights.calibration.model import Multiply, Original
 from mobilize.export.weights.calibration.sampling import Draft, Writer
 from mobilize.export.weights.calibration.script import Script
@@ -15,6 +16,11 @@ from mobilize.progress import Advance
 
 LIKELIEST = 24  # the tokens that are kept of each distribution, and that text is drawn from
 TEMPERATURE = 0.7
+STEPS_A_DEVIATION = 20
+
+
+def norm(x: Tensor) -> Tensor:
+    return functional.rms_norm(x, x.shape[-1:], eps=EPS)
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
@@ -51,22 +57,23 @@ class Recorder(Writer):
 
     def draw(self, outputs: list[Tensor], logits: Tensor, chances: Tensor) -> list[int]:
         values, tokens = logits.topk(LIKELIEST)
-        states = torch.cat([functional.rms_norm(outputs[tap][:, 0], outputs[tap].shape[-1:]) for tap in self.taps], -1)
-        self._steps.append((states.half().cpu(), tokens.int().cpu(), (values - values[:, :1]).half().cpu()))
+        taps = torch.cat([norm(outputs[tap][:, 0]) for tap in self.taps], -1)
+        self._steps.append((taps.half().cpu(), tokens.int().cpu(), (values - values[:, :1]).half().cpu()))
         below = (values / TEMPERATURE).softmax(-1).cpu().cumsum(-1)
         return tokens.cpu().gather(1, torch.searchsorted(below, chances[:, None] * below[:, -1:]))[:, 0].tolist()
 
     def record(self, script: Script, rows: range, length: int, advance: Advance) -> Arrays:
-        """Arrays of [rows, length - 1, ...]. At each place, `states` gave the logits, from which `tokens` came."""
+        """Write some rows, and return arrays of [rows, length - 1, ...].
+
+        At each place, `taps` gave the `logits` of the `likeliest` tokens, and `tokens` has what came next, which the
+        model may have `drawn`. To halve their size, the taps are int8: multiply by `step`, and add `mean`.
+        """
         self._steps = []
-        draft = Draft.blank(self.model, len(rows), length)
-        tokens, drawn = self.write(script, rows, length, draft, 0, advance)
-        states, likeliest, logits = (torch.stack(each, 1) for each in zip(*self._steps, strict=True))
-        found = {
-            "states": states,
-            "likeliest": likeliest,
-            "logits": logits,
-            "tokens": tokens[:, 1:],
-            "drawn": drawn[:, 1:],
-        }
+        tokens, drawn = self.write(script, rows, length, Draft.blank(self.model, len(rows), length), 0, advance)
+        taps, likeliest, logits = (torch.stack(each, 1) for each in zip(*self._steps, strict=True))
+        spread, mean = torch.std_mean(taps[:, 1:].flatten(0, 1).float(), 0)  # the first token's are unlike any other's
+        step = spread.clamp_min(1e-6) / STEPS_A_DEVIATION
+        rounded = torch.stack([((row - mean) / step).round().clamp(-127, 127).to(torch.int8) for row in taps])
+        found = {"taps": rounded, "mean": mean, "step": step, "likeliest": likeliest, "logits": logits}
+        found |= {"tokens": tokens[:, 1:], "drawn": drawn[:, 1:]}
         return {name: array.contiguous().numpy() for name, array in found.items()}
