@@ -4,13 +4,15 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 
 from mobilize.base.files import sha256_file
+from mobilize.base.units import format_bytes
 from mobilize.bundle.manifest import Adapter, Calibration, Manifest, Source
 from mobilize.bundle.reader import DECODER
+from mobilize.errors import CheckFailedError
 from mobilize.export.architecture.families import architecture_of, read_shape
 from mobilize.export.architecture.shape import Shape
 from mobilize.export.bundle.checks import PromptCheck
@@ -61,6 +63,7 @@ def run(settings: ExportSettings, progress: Progress = SILENT) -> Exported:
     if plan.shape:
         tensors = decoder_tensors(tensors, plan.shape)
         check_tensors(tensors, plan.shape, source.name)
+    plan, drafter_weights = _with_drafter(plan, tensors, progress)
     with workspace(plan.output) as work, ExitStack() as stack:
         background = ThreadPoolExecutor(1)  # for hashing
         stack.callback(background.shutdown, cancel_futures=True)
@@ -73,7 +76,7 @@ def run(settings: ExportSettings, progress: Progress = SILENT) -> Exported:
         folder = source.folder if plan.shape else stack.enter_context(source.for_transformers(tensors, work))
         if design := plan.design:
             weights, calibrated = _weights(plan, design.shape, tensors, lambda: hashes() | adapter, work, progress)
-            parts = {DECODER: _write_graph(design.graph(weights), work / DECODER, progress)}
+            parts = {DECODER: _write_graph(design.graph(weights | drafter_weights), work / DECODER, progress)}
             peak = design.footprint(weights.formats).peak_bytes
             rewind = design.form.rewind_limit(design.shape)
             usual = verdict.usual_kld(design.shape, weights.formats, calibrated is not None, design.form.kv)
@@ -110,12 +113,27 @@ def _trial(plan: ExportPlan) -> Trial | None:
     return None
 
 
+def _with_drafter(plan: ExportPlan, tensors: Tensors, progress: Progress) -> tuple[ExportPlan, Weights]:
+    """Fetch and check a published drafter's weights. Returns the plan as they make it, and the weights."""
+    if not (plan.drafter and plan.design):
+        return plan, Weights({}, {})
+    design, weights = plan.drafter.load(plan.design, tensors, plan.recipe, progress)
+    peak = design.footprint(plan.recipe.plan(design.shape)).peak_bytes
+    if peak > plan.settings.allowed_bytes:
+        raise CheckFailedError(
+            f"With the drafter's own embedding or head, the model needs {format_bytes(peak)}, and an app can count on "
+            f"{format_bytes(plan.settings.allowed_bytes)} of the phone's RAM. Lower --ctx, or use --draft lookup."
+        )
+    return replace(plan, design=design), weights
+
+
 def _weights(
     plan: ExportPlan, shape: Shape, tensors: Tensors, hashes: Callable[[], Hashes], work: Path, progress: Progress
 ) -> tuple[Weights, Calibration | None]:
     formats = plan.recipe.plan(shape)
     fp16_bytes = sum(2 * m.rows * m.columns for name, m in shape.matrices.items() if formats[name] == "fp16")
-    require_room(work, weight_bytes(shape, formats), fp16_bytes)
+    guesser_bytes = plan.design.guesser.weight_bytes if plan.design else 0
+    require_room(work, weight_bytes(shape, formats) + guesser_bytes, fp16_bytes)
     if plan.calibration:
         long_rope = {spec.rope.short_factor for spec in shape.attentions if spec.rope and spec.rope.short_factor}
         return job.calibrate(plan.calibration, tensors, (plan.config, hashes(), *sorted(long_rope)))
@@ -166,6 +184,7 @@ def _manifest(
         kv=plan.design.form.kv if plan.design else "f32",
         rewind=rewind,
         **plan.design.guesser.for_manifest if plan.design else {},
+        drafter=plan.drafter.for_manifest() if plan.drafter else None,
         activations=settings.activations or "fp32",
         predicted_peak_bytes=peak,
         engine="direct" if plan.design else "litert-torch",

@@ -70,7 +70,8 @@ def choose_design(shape: Shape, recipe: Recipe, context: int, target: Target) ->
     (linear,) = shape.head.linears
     unrounded = form.rounds_inputs and recipe.calibrates and recipe.format_of(linear.weight) == "int8"
     head = UnroundedHead(linear) if unrounded else Head(linear)
-    return Design(shape, form, head, choose_guesser(shape, step_bytes(shape, form, head, recipe.plan(shape)), target))
+    guesser = choose_guesser(shape, recipe, step_bytes(shape, form, head, recipe.plan(shape)), target)
+    return Design(shape, form, head, guesser)
 
 
 def largest_context(shape: Shape, recipe: Recipe, target: Target) -> int:

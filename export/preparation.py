@@ -17,6 +17,7 @@ from mobilize.export.bundle.delivery import require_replaceable
 from mobilize.export.checkpoint.source import Checkpoint, open_checkpoint
 from mobilize.export.checkpoint.text_half import decoder_config
 from mobilize.export.child import ChildError, in_child
+from mobilize.export.drafters.dspark import PublishedDrafter, open_drafter
 from mobilize.export.fidelity.compare import SAMPLE_TEXT, cut_chunks
 from mobilize.export.fidelity.weights_check import Sample
 from mobilize.export.model.design import Design
@@ -49,6 +50,7 @@ class ExportPlan:
     chat: ChatFormat
     calibration: job.CalibrationJob | None
     kld_sample: Sample | None  # for --max-kld
+    drafter: PublishedDrafter | None
 
 
 def prepare(settings: ExportSettings, progress: Progress) -> ExportPlan:
@@ -59,6 +61,7 @@ def prepare(settings: ExportSettings, progress: Progress) -> ExportPlan:
     )
     config = source.config()
     shape = _direct_shape(source, config, settings, asked, progress)
+    drafter = open_drafter(settings, source.model, shape, progress) if shape else None
     recipe, context = _recipe_and_cap(source.name, config, shape, asked, settings, SILENT)
     for key in ("ram_share", "app_ram"):
         if key in settings.model_fields_set and settings.ram is None:
@@ -84,7 +87,7 @@ def prepare(settings: ExportSettings, progress: Progress) -> ExportPlan:
         recipe = recipe.sized_for(shape)
         planning.require_fit(shape, recipe, context, settings, progress)
         design = planning.choose_design(shape, recipe, context, settings)
-        check_size(weight_bytes(shape, recipe.plan(shape)), settings, recipe)
+        check_size(weight_bytes(shape, recipe.plan(shape)) + design.guesser.weight_bytes, settings, recipe)
         if recipe.calibrate:
             otherwise = "" if recipe.needs_calibration else ", or accept a less faithful bundle with --no-calibrate"
             require_torch("Calibration", otherwise)
@@ -103,7 +106,19 @@ def prepare(settings: ExportSettings, progress: Progress) -> ExportPlan:
         length = min(CHUNK_TOKENS, context)
         kld_sample = Sample(cut_chunks(tokenizer, settings.kld_text or SAMPLE_TEXT, CHUNKS, length), (length - 1) // 2)
     return ExportPlan(
-        settings, recipe, template, source, config, shape, design, context, output, chat, calibration, kld_sample
+        settings,
+        recipe,
+        template,
+        source,
+        config,
+        shape,
+        design,
+        context,
+        output,
+        chat,
+        calibration,
+        kld_sample,
+        drafter,
     )
 
 

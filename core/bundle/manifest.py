@@ -30,6 +30,12 @@ class Source(BaseModel, frozen=True):
     adapter: Adapter | None = None  # which was merged into those weights
 
 
+class Drafter(BaseModel, frozen=True):
+    model: FileName  # a hub id, or a folder's name
+    revision: str | None
+    files: dict[str, str]  # the SHA-256 of its weights and of its config
+
+
 class Calibration(BaseModel, frozen=True):
     method: int  # the version of the method
     text: FileName | None  # the name of the user's file; None if the model wrote its own
@@ -62,6 +68,7 @@ class Manifest(BaseModel):
     kv: Precision = "f32"
     rewind: int | None = None  # the most tokens that a chat can be rewound by; None if there is no limit
     draft: str | None = None  # the source of guesses: "lookup", "trained" or "dspark"
+    drafter: Drafter | None = None  # the published one, for "dspark"
     step_tokens: int = 1  # the most that `decode` runs at a time. It is 1 in 0.2.0, whose drafter is no longer used.
     predicted_peak_bytes: int | None = None  # for a GPU, an estimate
     engine: Literal["direct", "litert-torch"]

@@ -41,7 +41,12 @@ class AttentionWriter(ABC):
 
     def attend(self, q: Tensor, cache: Cache) -> Tensor:
         """Attend with scaled queries [1, T, heads, D]. Returns [1, T, heads * D]."""
-        y = self._attend(q.transpose(0, 2, 1, 3).reshape(1, self.spec.kv_heads, -1, self.spec.head_dim), cache)
+        return self._by_token(self._attend(self._by_key_head(q), cache))
+
+    def _by_key_head(self, q: Tensor) -> Tensor:
+        return q.transpose(0, 2, 1, 3).reshape(1, self.spec.kv_heads, -1, self.spec.head_dim)
+
+    def _by_token(self, y: Tensor) -> Tensor:
         return y.reshape(1, self.spec.heads, self.new.count, -1).transpose(0, 2, 1, 3).reshape(1, self.new.count, -1)
 
     @abstractmethod
@@ -116,8 +121,23 @@ class TiledAttention(AttentionWriter):
     def fetch(self, cache: Cache, distance: Tensor) -> Cache:
         return self.layout.fetch(cache, distance)
 
+    def attend_beside(self, q: Tensor, cache: Cache, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+        """Attend to the cache and also to the tokens' own [1, T, kv_heads, D] keys and values, which it doesn't hold.
+
+        Unless `causal`, each token sees all of those. The tokens' order must hide the slots from the first one's on.
+        """
+        rotate = self.layout.hadamard_rotate
+        q = rotate(self._by_key_head(q))
+        own = Tiles(rotate(k).transpose(0, 2, 3, 1), rotate(v).transpose(0, 2, 1, 3))
+        mask = self._folded(self.g.constant((1 - np.tri(self.new.count))[None, None] * _HIDDEN)) if causal else None
+        _, total, result = self._add_tiles(self._over_cache(q, cache), q, own, mask, any_slot=False)
+        return self._by_token(rotate(result / total))
+
     def _attend(self, q: Tensor, cache: Cache) -> Tensor:
-        q = self.layout.hadamard_rotate(q)
+        _, total, result = self._over_cache(self.layout.hadamard_rotate(q), cache)
+        return self.layout.hadamard_rotate(result / total)
+
+    def _over_cache(self, q: Tensor, cache: Cache) -> _Softmax:
         first, end, newest = self._tiles
         older = None
         if self.behind >= self.turn:
@@ -125,8 +145,7 @@ class TiledAttention(AttentionWriter):
             state = [first, *self._empty, end, self._positions, q, *cache]
             self._loop = self._loop or (self._condition(state), self._body(state))
             older = _Softmax(*self.g.loop(*self._loop, state)[1:])
-        _, total, result = self._add_tiles(older, q, self.layout.read(cache, newest), self._newest_mask)
-        return self.layout.hadamard_rotate(result / total)
+        return self._add_tiles(older, q, self.layout.read(cache, newest), self._newest_mask)
 
     @cached_property
     def _tiles(self) -> tuple[Tensor, Tensor, Tensor]:

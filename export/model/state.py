@@ -87,10 +87,13 @@ class State:
             self.lost, digits = rewound_too_far(wrapping, digits)
             self.carried.written.update(zip(self._record, digits, strict=True))
 
+    def cache(self, block: Block) -> Cache:
+        return [self.carried[name] for name in self._caches[block]]
+
     def store(self, k: Tensor, v: Tensor, block: Block) -> Cache:
         assert isinstance(block.mixer, Attention)
         names = self._caches[block]
-        cache = self.attention[block.mixer].store([self.carried[name] for name in names], k, v)
+        cache = self.attention[block.mixer].store(self.cache(block), k, v)
         self.carried.written.update(zip(names, cache, strict=True))
         return cache
 
@@ -105,7 +108,7 @@ class State:
         """Fill the step's one slot, in every layer, from the slot `distance` further on in the same tile."""
         for block, names in self._caches.items():
             assert isinstance(block.mixer, Attention)
-            cache = self.attention[block.mixer].fetch([self.carried[name] for name in names], distance)
+            cache = self.attention[block.mixer].fetch(self.cache(block), distance)
             self.carried.written.update(zip(names, cache, strict=True))
         for conv, name in self._filters.items():
             ring, inputs = self.rings[conv.window], self.carried[name]
