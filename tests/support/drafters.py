@@ -1,9 +1,11 @@
-"""DSpark drafters with random weights, in each of the layouts that are published. They need no torch."""
+"""DSpark drafters with random weights, in each of the layouts that are published, and counting a bundle's hits."""
 
 import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
+from mobilize.export.model.guessing.ahead import MEMO
+from mobilize.export.model.guessing.tree import NODES
 from tests.support.checkpoints import write_json
 
 LAYER_KEYS = {
@@ -136,3 +138,25 @@ def save_drafter(folder, config=TINY_DSPARK, weights=None):
     write_json(folder / "config.json", config)
     save_file(weights or random_weights(TINY_DSPARK), folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def carried(runner, name):
+    """The last two axes of a float32 tensor of a `GraphRunner`'s state."""
+    shape = runner._cache[name].get_tensor_details()["shape"]
+    return runner._cache[name].read(int(np.prod(shape)), np.float32).reshape(shape[-2:])
+
+
+def was_hit(runner):
+    return carried(runner, MEMO)[NODES + 1, 0] == 0
+
+
+def tokens_a_step(runner, texts):
+    """Feed each text's reply a token at a time. A text is its ids, and where its reply starts."""
+    hits = []
+    for ids, start in texts:
+        runner.position = 0
+        runner.prefill(ids[:start])
+        for token in ids[start:]:
+            runner.decode(token)
+            hits.append(was_hit(runner))
+    return len(hits) / hits.count(False)

@@ -5,15 +5,18 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
+from tests.support.drafters import random_weights
+
 
 @dataclass
 class TorchDSpark:
     config: dict
     weights: dict  # by the checkpoint's names, with `embed_tokens` and `lm_head`
 
-    def taps(self, model, ids):
+    def states(self, model, ids):
+        """The taps of each token, and the model's last state."""
         states = model.model(ids[None], output_hidden_states=True, use_cache=False).hidden_states
-        return torch.cat([states[layer + 1][0] for layer in self.config["target_layer_ids"]], -1)
+        return torch.cat([states[layer + 1][0] for layer in self.config["target_layer_ids"]], -1), states[-1][0]
 
     def rows(self, ids, taps, anchors):
         """[anchors, guesses, hidden]: the rows that guess the tokens after each of the positions in `anchors`."""
@@ -80,3 +83,39 @@ def beside(model, config, weights):
     tables = {"embed_tokens.weight": model.get_input_embeddings(), "lm_head.weight": model.get_output_embeddings()}
     shared = {name: module.weight.detach() for name, module in tables.items()}
     return TorchDSpark(config, shared | {name: torch.tensor(values) for name, values in weights.items()})
+
+
+def train(model, config, texts, steps, anchors=32, rate=2e-3):
+    """Fit a drafter to the model's own chances, and return its weights. A text is its ids and its reply's start."""
+    torch.manual_seed(0)
+    weights = random_weights(config)
+    weights["markov_head.markov_w1.weight"] *= 0.1
+    drafter = beside(model, config, weights)
+    learned = [drafter.weights[name].requires_grad_() for name in weights]
+    optimizer = torch.optim.AdamW(learned, rate, betas=(0.9, 0.95), fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, steps, pct_start=0.05, cycle_momentum=False)
+    depths = torch.arange(config["block_size"])
+    states = {}
+    for _ in range(steps):
+        ids, start = texts[index := int(torch.randint(len(texts), ()))]
+        with torch.no_grad():
+            taps, last = states[index] = states.get(index) or drafter.states(model, ids)
+        chosen = start + torch.randperm(len(ids) - 1 - start)[:anchors]
+        places = chosen[:, None] + depths
+        importance = torch.exp(-depths / 4) * (places < len(ids) - 1)
+        places = places.clamp(max=len(ids) - 2)
+        with torch.autocast("cpu", torch.bfloat16):
+            with torch.no_grad():
+                needed, which = places.unique(return_inverse=True)
+                wanted = model.lm_head(last[needed]).float().softmax(-1)[which]
+            rows = drafter.rows(ids, taps, chosen)
+            logs = drafter.logits(rows, ids[places]).float().log_softmax(-1)
+            sure = drafter.confidence(rows, ids[places]).float()
+        overlap = torch.minimum(logs.detach().exp(), wanted).sum(-1)  # which the paper trains the confidence head on
+        losses = functional.binary_cross_entropy_with_logits(sure, overlap, reduction="none") - (wanted * logs).sum(-1)
+        optimizer.zero_grad()
+        ((losses * importance).sum() / importance.sum()).backward()
+        torch.nn.utils.clip_grad_norm_(learned, 1)
+        optimizer.step()
+        schedule.step()
+    return {name: drafter.weights[name].detach().numpy() for name in weights}

@@ -135,7 +135,8 @@ class DSpark(Source):
     @property
     def weight_bytes(self) -> int:
         vectors = sum(4 * math.prod(size) for size in self.shape.tensors.values() if len(size) == 1)
-        return super().weight_bytes + vectors + GRAPH_FILE_BYTES * len(self.shape.attentions)
+        zero_points = 8 * sum({linear.rows for linear in self.shape.block_matrices})
+        return super().weight_bytes + vectors + zero_points + GRAPH_FILE_BYTES * len(self.shape.attentions)
 
     def state_bytes(self, form: Form) -> int:
         """Its caches, the block's logits, and the float32 copies that the CPU makes of fp16 matrices."""

@@ -12,7 +12,16 @@ from mobilize.export.model.guessing.ahead import MEMO
 from mobilize.export.model.guessing.dspark import DSpark
 from mobilize.export.model.guessing.tree import DEPTH, NODES, NONE
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.drafters import TINY_DSPARK, as_liquid, as_specforge, as_speculators, random_weights, save_drafter
+from tests.support.drafters import (
+    TINY_DSPARK,
+    as_liquid,
+    as_specforge,
+    as_speculators,
+    carried,
+    random_weights,
+    save_drafter,
+    was_hit,
+)
 from tests.support.dspark import beside
 from tests.support.originals import transformers_model
 
@@ -57,20 +66,15 @@ def shown(monkeypatch):
     monkeypatch.setattr(attention, "MAX_TURN_SCORES", 1)
 
 
-def state(runner, name):
-    shape = runner._cache[name].get_tensor_details()["shape"]
-    return runner._cache[name].read(int(np.prod(shape)), np.float32).reshape(shape[-2:])
-
-
 def proposed(runner):
-    return {tuple(int(id) for id in row[:DEPTH] if id != NONE): row[DEPTH] for row in state(runner, PROPOSED)}
+    return {tuple(int(id) for id in row[:DEPTH] if id != NONE): row[DEPTH] for row in carried(runner, PROPOSED)}
 
 
 @torch.no_grad()
 def expected(drafter, model, ids):
     """The chance of each path that the drafter should propose after `ids`."""
     ids = torch.tensor(ids)
-    (rows,) = drafter.rows(ids, drafter.taps(model, ids), torch.tensor([len(ids) - 1]))
+    (rows,) = drafter.rows(ids, drafter.states(model, ids)[0], torch.tensor([len(ids) - 1]))
     paths, path, chance, token = {}, (), 1, int(ids[-1])
     for row in rows[:DEPTH]:
         (best, second), choices = drafter.logits(row, token).softmax(-1).topk(2)
@@ -91,7 +95,7 @@ def wander(runner, plain, rng):
     def decode(token):
         ids.append(int(token))
         assert np.array_equal(runner.decode(token), plain.decode(token))
-        return state(runner, MEMO)[NODES + 1, 0] == 0
+        return was_hit(runner)
 
     for rewound, prefilled in [(0, 0), (0, 9), (4, 0), (0, 95), (7, 120), (130, 3), (0, 150), (1000, 20)]:
         del ids[max(0, len(ids) - rewound) :]
@@ -104,7 +108,7 @@ def wander(runner, plain, rng):
             if not decode(rng.integers(VOCABULARY)):
                 yield ids
             for depth in range(1, 1 + rng.integers(4)):
-                memo = state(runner, MEMO)
+                memo = carried(runner, MEMO)
                 if len(children := np.flatnonzero(memo[:NODES, memo[NODES + 1].argmax()] == 2)):
                     node = rng.choice(children)
                     assert decode(memo[NODES, node])
