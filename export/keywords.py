@@ -28,6 +28,8 @@ class ExportKeywords(TargetKeywords, total=False):
     quant: str | Path | None
     calibrate: bool | None
     calibration: Path | str | None
+    draft_text: Path | str | None
+    draft_tokens: int | str | None
     max_size: int | str | None
     max_kld: float | None
     kld_text: Path | str | None

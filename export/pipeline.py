@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mobilize.base.files import sha256_file
 from mobilize.base.units import format_bytes
-from mobilize.bundle.manifest import Adapter, Calibration, Manifest, Source
+from mobilize.bundle.manifest import Adapter, Calibration, Manifest, Source, Training
 from mobilize.bundle.reader import DECODER
 from mobilize.errors import CheckFailedError
 from mobilize.export.architecture.families import architecture_of, read_shape
@@ -20,6 +20,7 @@ from mobilize.export.bundle.delivery import deliver, require_room, workspace
 from mobilize.export.bundle.pack import pack
 from mobilize.export.bundle.verification import Candidate
 from mobilize.export.checkpoint.tensors import Tensors, check_tensors, decoder_tensors, weight_files
+from mobilize.export.drafters.training.job import train
 from mobilize.export.fidelity import verdict
 from mobilize.export.fidelity.guesses import Trial
 from mobilize.export.fidelity.scores import Fidelity
@@ -73,23 +74,31 @@ def run(settings: ExportSettings, progress: Progress = SILENT) -> Exported:
         def hashes() -> Hashes:
             return {name: digest.result() for name, digest in hashing.items()}
 
+        def identity() -> object:
+            """All that decides the checkpoint's logits, for the key of a cache."""
+            ropes = [spec.rope for spec in plan.shape.attentions if spec.rope] if plan.shape else []
+            return plan.config, hashes() | adapter, *sorted({rope.short_factor for rope in ropes if rope.short_factor})
+
+        calibrated = trained = None
         folder = source.folder if plan.shape else stack.enter_context(source.for_transformers(tensors, work))
         if design := plan.design:
-            weights, calibrated = _weights(plan, design.shape, tensors, lambda: hashes() | adapter, work, progress)
+            weights, calibrated = _weights(plan, design.shape, tensors, identity, work, progress)
+            if plan.training:
+                drafter_weights, trained = train(plan.training, tensors, identity())
             parts = {DECODER: _write_graph(design.graph(weights | drafter_weights), work / DECODER, progress)}
             peak = design.footprint(weights.formats).peak_bytes
             rewind = design.form.rewind_limit(design.shape)
             usual = verdict.usual_kld(design.shape, weights.formats, calibrated is not None, design.form.kv)
         else:
             parts = _convert(plan, tensors, folder, work, progress)
-            calibrated = peak = None
+            peak = None
             usual = verdict.USUAL_KLD.get(plan.recipe.format, (0, 0))[0]
             if (rewind := torch_engine.rewind_limit(parts)) == 0 and plan.chat.has_thoughts:
                 progress.note(
                     "This model's state can't be rewound, as the runtime does to drop a thought. After a reply with "
                     "a thought, an app must start a new conversation with the history, or a later message fails."
                 )
-        manifest = _manifest(plan, _source(plan, hashes(), adapter), calibrated, peak, rewind)
+        manifest = _manifest(plan, _source(plan, hashes(), adapter), calibrated, trained, peak, rewind)
         partial = work / "partial.litertlm"
         made_from = MadeFrom(folder, plan.shape and read_shape(plan.config, source.name), tensors)
         candidate = Candidate(parts, plan.output, manifest, plan.recipe, made_from, progress)
@@ -128,15 +137,14 @@ def _with_drafter(plan: ExportPlan, tensors: Tensors, progress: Progress) -> tup
 
 
 def _weights(
-    plan: ExportPlan, shape: Shape, tensors: Tensors, hashes: Callable[[], Hashes], work: Path, progress: Progress
+    plan: ExportPlan, shape: Shape, tensors: Tensors, identity: Callable[[], object], work: Path, progress: Progress
 ) -> tuple[Weights, Calibration | None]:
     formats = plan.recipe.plan(shape)
     fp16_bytes = sum(2 * m.rows * m.columns for name, m in shape.matrices.items() if formats[name] == "fp16")
     guesser_bytes = plan.design.guesser.weight_bytes if plan.design else 0
     require_room(work, weight_bytes(shape, formats) + guesser_bytes, fp16_bytes)
     if plan.calibration:
-        long_rope = {spec.rope.short_factor for spec in shape.attentions if spec.rope and spec.rope.short_factor}
-        return job.calibrate(plan.calibration, tensors, (plan.config, hashes(), *sorted(long_rope)))
+        return job.calibrate(plan.calibration, tensors, identity())
     if not (plan.recipe.rotation and plan.recipe.formats & INTEGER_FORMATS):
         return Weights(tensors, formats), None
     with progress.task("basis", len(shape.blocks)) as advance:
@@ -170,7 +178,12 @@ def _source(plan: ExportPlan, hashes: Hashes, adapter_hashes: Hashes) -> Source:
 
 
 def _manifest(
-    plan: ExportPlan, source: Source, calibrated: Calibration | None, peak: int | None, rewind: int | None
+    plan: ExportPlan,
+    source: Source,
+    calibrated: Calibration | None,
+    trained: Training | None,
+    peak: int | None,
+    rewind: int | None,
 ) -> Manifest:
     settings = plan.settings
     return Manifest(
@@ -185,6 +198,7 @@ def _manifest(
         rewind=rewind,
         **plan.design.guesser.for_manifest if plan.design else {},
         drafter=plan.drafter.for_manifest() if plan.drafter else None,
+        training=trained,
         activations=settings.activations or "fp32",
         predicted_peak_bytes=peak,
         engine="direct" if plan.design else "litert-torch",

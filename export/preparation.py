@@ -18,9 +18,11 @@ from mobilize.export.checkpoint.source import Checkpoint, open_checkpoint
 from mobilize.export.checkpoint.text_half import decoder_config
 from mobilize.export.child import ChildError, in_child
 from mobilize.export.drafters.dspark import PublishedDrafter, open_drafter
+from mobilize.export.drafters.training.job import TrainingJob
 from mobilize.export.fidelity.compare import SAMPLE_TEXT, cut_chunks
 from mobilize.export.fidelity.weights_check import Sample
 from mobilize.export.model.design import Design
+from mobilize.export.model.guessing.trained import TrainedHead
 from mobilize.export.settings import CHUNK_TOKENS, CHUNKS, TEMPLATE_SECONDS, ExportSettings
 from mobilize.export.template.chat_format import ChatFormat, read_chat_format
 from mobilize.export.template.reference import Reference
@@ -51,6 +53,7 @@ class ExportPlan:
     calibration: job.CalibrationJob | None
     kld_sample: Sample | None  # for --max-kld
     drafter: PublishedDrafter | None
+    training: TrainingJob | None
 
 
 def prepare(settings: ExportSettings, progress: Progress) -> ExportPlan:
@@ -79,7 +82,7 @@ def prepare(settings: ExportSettings, progress: Progress) -> ExportPlan:
     output = _output_path(settings, source, recipe, context)
     if settings.backend == "gpu" and context > GPU_DEFAULT_CONTEXT:
         progress.note(f"On a GPU, the runtime uses {GPU_DEFAULT_CONTEXT} tokens unless the app sets maxNumTokens.")
-    design = calibration = kld_sample = None
+    design = calibration = training = kld_sample = None
     if shape:
         for note in recipe.without_effect(shape):
             progress.note(note)
@@ -91,14 +94,16 @@ def prepare(settings: ExportSettings, progress: Progress) -> ExportPlan:
         if recipe.calibrate:
             otherwise = "" if recipe.needs_calibration else ", or accept a less faithful bundle with --no-calibrate"
             require_torch("Calibration", otherwise)
-            if settings.calibration:
-                if settings.calibration.is_fifo():
-                    raise BadInputError(f"{settings.calibration} is a pipe. Calibration needs its text in a file.")
-                own_text.read_documents(settings.calibration)
+            _require_text(settings.calibration, "Calibration")
             spare = _spare_bytes(design, recipe, chat, settings.max_size)
             calibration = job.CalibrationJob(
                 shape, recipe, chat, source.chat_files, template, settings.calibration, spare, progress
             )
+        if settings.draft == "train":
+            require_torch("--draft train", ", or use --draft lookup")
+            _require_text(settings.draft_text, "Training")
+            texts = settings.draft_text, settings.draft_tokens
+            training = TrainingJob(TrainedHead(shape), chat, source.chat_files, template, *texts, progress)
     else:  # litert-torch changes no basis, and the manifest must not say that it did
         recipe = recipe.model_copy(update={"rotation": 0})
     if settings.max_kld is not None:
@@ -119,7 +124,15 @@ def prepare(settings: ExportSettings, progress: Progress) -> ExportPlan:
         calibration,
         kld_sample,
         drafter,
+        training,
     )
+
+
+def _require_text(path: Path | None, purpose: str) -> None:
+    if path and path.is_fifo():
+        raise BadInputError(f"{path} is a pipe. {purpose} needs its text in a file.")
+    if path:
+        own_text.read_documents(path)
 
 
 def _output_path(settings: ExportSettings, source: Checkpoint, recipe: Recipe, context: int) -> Path:

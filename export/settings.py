@@ -153,6 +153,12 @@ class ExportSettings(Target, frozen=True):
     calibration: Path | None = setting(
         None, "FILE", "Text or JSON Lines chats to calibrate on. Default: the model's own replies."
     )
+    draft_text: Path | None = setting(
+        None, "FILE", "Text or JSON Lines chats for --draft train, which the model's own replies add to."
+    )
+    draft_tokens: Annotated[Tokens, Field(ge=1024, le=1 << 24)] | None = setting(
+        None, "TOKENS", "How much text --draft train learns from. Default: what two cores write in about an hour."
+    )
     max_size: Size | None = setting(
         None, "SIZE", "The most that the bundle may take, such as 1.5GB. int4-mix fills it."
     )
@@ -172,6 +178,7 @@ class ExportSettings(Target, frozen=True):
     def overridden(cls, flags: Mapping[str, Any]) -> list[str]:
         cancels = {"revision": "model" in flags, "base_revision": "base" in flags, "calibrate": "calibration" in flags}
         cancels |= {"completion": "chat_template" in flags, "chat_template": bool(flags.get("completion"))}
+        cancels |= dict.fromkeys(("draft_text", "draft_tokens"), _draft(flags.get("draft", "train")) != "train")
         return [key for key, gone in (cancels | {"calibration": flags.get("calibrate") is False}).items() if gone]
 
     @model_validator(mode="after")
@@ -186,6 +193,8 @@ class ExportSettings(Target, frozen=True):
             raise ValueError("--calibration gives text to calibrate on, and --no-calibrate says not to. Leave one out")
         if self.completion and self.chat_template:
             raise ValueError("--completion leaves the template out, and --chat-template gives one. Choose one")
+        if (self.draft_text or self.draft_tokens) and self.draft != "train":
+            raise ValueError("--draft-text and --draft-tokens are for --draft train. Add that, or leave them out")
         if self.kld_text and self.max_kld is None:
             raise ValueError("--kld-text is the text for --max-kld. Add that, or leave it out")
         return self

@@ -36,6 +36,12 @@ class Drafter(BaseModel, frozen=True):
     files: dict[str, str]  # the SHA-256 of its weights and of its config
 
 
+class Training(BaseModel, frozen=True):
+    method: int  # the version of the method
+    text: FileName | None  # the name of the user's file; None if the model wrote all of it
+    tokens: int
+
+
 class Calibration(BaseModel, frozen=True):
     method: int  # the version of the method
     text: FileName | None  # the name of the user's file; None if the model wrote its own
@@ -69,6 +75,7 @@ class Manifest(BaseModel):
     rewind: int | None = None  # the most tokens that a chat can be rewound by; None if there is no limit
     draft: str | None = None  # the source of guesses: "lookup", "trained" or "dspark"
     drafter: Drafter | None = None  # the published one, for "dspark"
+    training: Training | None = None  # of the head, for "trained"
     step_tokens: int = 1  # the most that `decode` runs at a time. It is 1 in 0.2.0, whose drafter is no longer used.
     predicted_peak_bytes: int | None = None  # for a GPU, an estimate
     engine: Literal["direct", "litert-torch"]

@@ -37,6 +37,10 @@ class WeightTensor:
     dtype: str  # in the file
     rows: Callable[[int, int], Floats]  # reads rows, given the first one's index and a count
 
+    @staticmethod
+    def of(values: Floats) -> "WeightTensor":
+        return WeightTensor(values.shape, "F32", lambda start, count: values[start : start + count].copy())
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)

@@ -5,6 +5,7 @@ from mobilize.export.drafters.dspark import planned_dspark
 from mobilize.export.model.guessing.ahead import AheadGuesser
 from mobilize.export.model.guessing.guesser import Guesser
 from mobilize.export.model.guessing.lookup import Lookup
+from mobilize.export.model.guessing.trained import TrainedHead
 from mobilize.export.settings import Target
 from mobilize.export.weights.recipe import Recipe
 
@@ -19,7 +20,9 @@ def choose_guesser(shape: Shape, recipe: Recipe, step_bytes: int, target: Target
     match target.draft or ("lookup" if pays else "none"):
         case "none":
             return Guesser()
-        case "lookup" | "train":
+        case "lookup":
             return AheadGuesser((Lookup(),), step_bytes)
+        case "train":
+            return AheadGuesser((Lookup(), TrainedHead(shape)), step_bytes)
         case published:
             return AheadGuesser((Lookup(), planned_dspark(published, shape, recipe)), step_bytes)

@@ -25,10 +25,20 @@ class Model:
     head: Head
 
 
+def embed(model: Model, ids: Tensor) -> Tensor:
+    table, multiplier = model.shape.embedding, model.shape.embedding_multiplier
+    rows = ids.graph.lookup(ids, model.weights.matrix(table))
+    x = rows.reshape(1, *rows.shape)
+    if basis := model.weights.bases.get(table.weight):  # a tied table is stored in the head's basis, so undo that
+        return x.rotate_groups(basis.rotation) * (basis.scale * multiplier)
+    return x if multiplier == 1 else x * multiplier
+
+
 class Signature:
     """The decoder's operations on one step's tokens, added to the graph that those tokens are in."""
 
     def __init__(self, model: Model, new: NewTokens, carried: Carried) -> None:
+        self.model = model
         self.shape, self.weights, self.form, self.head = model.shape, model.weights, model.form, model.head
         self.new = new
         self.g = carried.g
@@ -39,7 +49,7 @@ class Signature:
 
     def run(self, end: int | None = None) -> Tensor:
         """Embed the tokens and pass them through the blocks, or through those before `end`."""
-        x = self._embed(self.shape.embedding)
+        x = embed(self.model, self.new.ids)
         for block in self.shape.blocks[:end]:
             x = decoder.run_block(self, x, block)
             self.outputs.append(x)
@@ -53,14 +63,6 @@ class Signature:
     def logits(self, x: Tensor) -> Tensor:
         logits = self.head.logits(self._in_basis(x, self.shape.head), self.weights)
         return logits if self.state.lost is None else self.form.stop_if(self.state.lost, logits)
-
-    def _embed(self, table: Linear) -> Tensor:
-        rows = self.g.lookup(self.new.ids, self.weights.matrix(table))
-        x = rows.reshape(1, *rows.shape)
-        multiplier = self.shape.embedding_multiplier
-        if basis := self.weights.bases.get(table.weight):  # a tied table is stored in the head's basis, so undo that
-            return x.rotate_groups(basis.rotation) * (basis.scale * multiplier)
-        return x if multiplier == 1 else x * multiplier
 
     def project(self, x: Tensor, projection: Projection) -> list[Tensor]:
         x = self._in_basis(x, projection)

@@ -1,5 +1,6 @@
 """How a model is spoken to: its tokenizer, template, control tokens and sampler, in the runtime's terms."""
 
+import hashlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -78,6 +79,11 @@ class ChatFormat:
     @property
     def has_thoughts(self) -> bool:
         return bool(llm_metadata_pb2.LlmMetadata.FromString(self.metadata).channels)
+
+    @property
+    def tokenization(self) -> object:
+        """All that decides the tokens of a chat, for the key of a cache."""
+        return hashlib.sha256(self.tokenizer + self.source_template).hexdigest(), sorted(self.stops)
 
     @property
     def stops(self) -> frozenset[int]:

@@ -1,5 +1,6 @@
 """Fitting the head to the examples. It learns the model's distributions, a few turns deep, from its own states."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -28,7 +29,9 @@ class Examples:
         self._part = torch.arange(len(parts)).repeat_interleave(sizes)
         self._taps = [torch.from_numpy(part.pop("taps")).flatten(0, 1) for part in parts]
         self._first = sizes.cumsum(0) - sizes
-        self._mean, self._step = (torch.stack([torch.from_numpy(part[key]) for part in parts]) for key in ("mean", "step"))
+        self._mean, self._step = (
+            torch.stack([torch.from_numpy(part[key]) for part in parts]) for key in ("mean", "step")
+        )
         for part in parts:
             part["drawn"][:, -len(BATCHES) :] = False  # no example may run into the next row
         self.tokens, self.drawn, self.likeliest, self.logits = (
@@ -81,7 +84,7 @@ class Fitting:
 
     def _uniform(self, linear: Linear) -> Tensor:
         values = torch.rand(linear.rows, linear.columns, generator=self._random)
-        return ((2 * values - 1) * linear.columns**-0.5).to(self.device)
+        return ((2 * values - 1) / math.sqrt(linear.columns)).to(self.device)
 
     def _start_scores(self, output: Tensor, mass: Tensor) -> None:
         """Start from the model's own head, cut down to the directions in which common tokens' logits vary most."""

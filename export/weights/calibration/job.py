@@ -1,19 +1,16 @@
 """One calibration from end to end: text, choice of formats, weights. Each is made only if the cache lacks it."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
 from mobilize.base.files import require_space, sha256_file
 from mobilize.bundle.manifest import Calibration
-from mobilize.caches.folder import prune
 from mobilize.export.architecture.shape import Shape
 from mobilize.export.checkpoint.chat_files import ChatFiles
 from mobilize.export.checkpoint.tensors import Tensors
@@ -22,7 +19,7 @@ from mobilize.export.litert.matrix import Format
 from mobilize.export.template.chat_format import ChatFormat
 from mobilize.export.weights.budget import upgrades, weight_bytes
 from mobilize.export.weights.calibration import own_text, script
-from mobilize.export.weights.calibration.store import VERSION, Store, calibrated_weights, digest, parts
+from mobilize.export.weights.calibration.store import VERSION, Store, calibrated_weights, digest, locked, parts
 from mobilize.export.weights.recipe import Recipe
 from mobilize.export.weights.stream import Weights
 from mobilize.progress import Progress
@@ -58,10 +55,9 @@ def calibrate(job: CalibrationJob, tensors: Tensors, identity: object) -> tuple[
     formats = job.recipe.plan(job.shape)
     group = job.recipe.rotation or 1
     written = sha256_file(job.text) + job.text.suffix.lower() if job.text else script.prompts_file()
-    tokenization = hashlib.sha256(job.chat.tokenizer + job.chat.source_template).hexdigest(), sorted(job.chat.stops)
-    key = digest(identity, tokenization, written, job.rows, job.row_tokens, job.recipe.seed)
+    key = digest(identity, job.chat.tokenization, written, job.rows, job.row_tokens, job.recipe.seed)
     moved = dict[str, Format]()
-    with _locked(Store(key), job.progress) as texts:
+    with locked(Store(key), "calibrating", job.progress) as texts:
         tokens = _tokens(job, tensors, texts)
         if job.recipe.upgrade:
             if not texts.has(part := f"sensitivity-{group}"):
@@ -71,7 +67,7 @@ def calibrate(job: CalibrationJob, tensors: Tensors, identity: object) -> tuple[
     formats = formats | moved
     tokens_sha256 = hashlib.sha256(tokens.astype("<i4").tobytes()).hexdigest()
     key = digest(identity, tokens_sha256, tokens.shape, formats, group)
-    with _locked(Store(key), job.progress) as store:
+    with locked(Store(key), "calibrating", job.progress) as store:
         if not all(map(store.has, parts(job.shape))):
             _require_space(job, store, formats, tokens.size)
             _worker(job, tensors).quantize(tokens, formats, group, store)
@@ -114,20 +110,3 @@ def _require_space(job: CalibrationJob, store: Store, formats: Mapping[str, Form
     done = sum(path.stat().st_size for path in store.folder.glob("*.safetensors"))
     needed = weight_bytes(job.shape, formats) + 16 * tokens * job.shape.hidden - done
     require_space(store.folder, needed, "calibration", "or set MOBILIZE_CACHE to a folder on another disk")
-
-
-@contextmanager
-def _locked(store: Store, progress: Progress) -> Iterator[Store]:
-    lock = FileLock(store.folder / "lock")
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        progress.note("Another export is calibrating this model. Waiting to use its result.")
-        lock.acquire()
-    try:
-        store.remove_scraps()
-        prune(store.folder.parent)
-        yield store
-        prune(store.folder.parent)
-    finally:
-        lock.release()

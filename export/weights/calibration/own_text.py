@@ -54,7 +54,14 @@ def read_documents(path: Path) -> list[tuple[int, Document]]:
 
 
 def cut_rows(
-    path: Path, files: Path | ChatFiles, template: str | None, rows: int, length: int, seed: int
+    path: Path,
+    files: Path | ChatFiles,
+    template: str | None,
+    rows: int,
+    length: int,
+    seed: int,
+    purpose: str = "calibration",
+    flag: str = "--calibration",
 ) -> Iterator[list[int]]:
     """Yield up to `rows` rows of tokens, from the documents in a seeded order. Runs in a child process."""
     reference = Reference.of_checkpoint(files, template)
@@ -76,8 +83,8 @@ def cut_rows(
                     return
     if done * length + len(row) < MIN_TOKENS:
         raise BadInputError(
-            f"{path} has about {done * length + len(row)} tokens, and calibration needs at least {MIN_TOKENS}. Give "
-            "more text, or leave out --calibration, and the model writes its own."
+            f"{path} has about {done * length + len(row)} tokens, and {purpose} needs at least {MIN_TOKENS}. Give "
+            f"more text, or leave out {flag}, and the model writes its own."
         )
 
 

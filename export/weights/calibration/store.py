@@ -7,22 +7,26 @@ block and one for the head. Every file is written whole or not at all, so a run 
 import hashlib
 import json
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save_file
 
 from mobilize.base.files import cache_dir, replacing
-from mobilize.caches.folder import CALIBRATION, Claim
+from mobilize.caches.folder import CALIBRATION, Claim, prune
 from mobilize.errors import PlatformError
 from mobilize.export.architecture.shape import Shape
 from mobilize.export.litert.matrix import Packed
 from mobilize.export.weights.basis import Basis
 from mobilize.export.weights.stream import Weights
+from mobilize.progress import Progress
 
 # Raise one of these when the method or the files change, so that no stale weights are used.
 VERSION, FILES_VERSION = 2, 2
@@ -66,6 +70,24 @@ class Store:
             raise PlatformError(
                 f"Can't write in {self.folder}: {error}. Free some space, or set MOBILIZE_CACHE to another folder."
             ) from error
+
+
+@contextmanager
+def locked(store: Store, doing: str, progress: Progress) -> Iterator[Store]:
+    """Keep other exports out of a store. `doing` says what one that got there first is doing to the model."""
+    lock = FileLock(store.folder / "lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        progress.note(f"Another export is {doing} this model. Waiting to use its result.")
+        lock.acquire()
+    try:
+        store.remove_scraps()
+        prune(store.folder.parent)
+        yield store
+        prune(store.folder.parent)
+    finally:
+        lock.release()
 
 
 def parts(shape: Shape) -> list[str]:
