@@ -17,7 +17,7 @@ from mobilize.export.model.positions import TILE, NewTokens
 
 # Limits on what attention reads at a time. Each turn has a fixed cost, but must fit the processor's caches.
 MAX_TURN_BYTES = 6_000_000  # of keys and values
-MAX_TURN_SCORES = 1 << 19
+MAX_TURN_SCORES = 1 << 20
 _HIDDEN = -1e30  # added to the score of a position that a token doesn't see
 
 

@@ -12,17 +12,18 @@ from mobilize.bundle.reader import read_bundle
 from mobilize.device.runner.library import SHA256
 from mobilize.export import export
 from mobilize.export.litert.interpreter import GraphRunner
-from mobilize.export.model.attention import MANY_TILES
-from mobilize.export.model.drafter import GUESSES, NEVER
+from mobilize.export.fidelity.guesses import Steps
+from mobilize.export.model import attention
 from mobilize.export.model.positions import TILE
 from tests.export.weights.calibration.helpers import edited_weights
 from tests.rig.arm.cores import CORES, ArmPhone, image_for
 from tests.rig.image import RigUnavailableError
 from tests.support import tokenizers
-from tests.support.checkpoints import tiny_checkpoint
+from tests.support.checkpoints import TINY, tiny_checkpoint
 from tests.support.needs import unavailable
 
 FAVOURED, REPLY_TOKENS = "ABCD", 24
+TURN_TILES = 4
 _random = np.random.default_rng(0)
 PROMPT = "".join([*_random.choice([*string.ascii_uppercase, *string.digits], 600), *_random.choice([*FAVOURED], 148)])
 # Integer formats round each activation to int8. One that falls the other way costs up to half of this tolerance.
@@ -31,7 +32,7 @@ TOLERANCES = {"int8": 0.05, "int4": 0.05, "int4-row": 0.05, "fp32": 0.0001}
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """Its attention is sharp, so that a fault in one tile shows. It mostly writes `FAVOURED`, which can be drafted.
+    """Its attention is sharp, so that a fault in one tile shows. It mostly writes `FAVOURED`, which can be guessed.
 
     Its vocabulary is no multiple of a kernel's width.
     """
@@ -47,7 +48,9 @@ def model(tmp_path_factory):
 
 
 def exported(model, folder, quant, **options):
-    return export(model, output=folder, quant=quant, ctx="1k", calibrate=False, verify=False, **options).path
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(attention, "MAX_TURN_SCORES", TURN_TILES * TILE * TINY["num_attention_heads"])
+        return export(model, output=folder, quant=quant, ctx="1k", calibrate=False, verify=False, **options).path
 
 
 @pytest.fixture
@@ -66,10 +69,8 @@ def on_host(bundle, prompt, reply):
 
 
 def errors(actual, expected):
-    """The root mean square for each position, over the tokens that aren't suppressed."""
-    allowed = ~(actual < NEVER / 2)
-    assert allowed.mean() > 0.99
-    return np.sqrt(np.square(np.where(allowed, actual - expected, 0)).mean(1))
+    """The root mean square for each position."""
+    return np.sqrt(np.square(actual - expected).mean(1))
 
 
 def ask(phone, bundle):
@@ -80,8 +81,8 @@ def ask(phone, bundle):
         chat = engine.chat(temperature=0)
         prompt = engine.start_ids + engine.tokenize(chat.render(PROMPT))
         text = "".join(chunk.text for chunk in chat.send(PROMPT, max_tokens=REPLY_TOKENS))
-    # Both loops of attention run, and the reply crosses the edge of a tile.
-    assert MANY_TILES < len(prompt) // TILE < (len(prompt) + REPLY_TOKENS) // TILE
+    # Attention's loop runs, and the reply crosses the edge of a tile.
+    assert TURN_TILES < len(prompt) // TILE < (len(prompt) + REPLY_TOKENS) // TILE
     return prompt, text, phone.logits(len(on_host(bundle, prompt[:1], [0])[0]))
 
 
@@ -120,17 +121,12 @@ def test_the_logits_and_the_kernels(model, image, rig, tmp_path, core, quant):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("core", ["dotprod", "i8mm", "SME", "SME2"])
-def test_the_logits_that_verify_drafts(model, image, rig, tmp_path, core):
-    bundle = exported(model, tmp_path, "int4-row", draft="lookup")
-    prompt, text, (first, *rest) = ask(ArmPhone(rig, core, image), bundle)
-    no_guess, logits, rounds = read_bundle(bundle).manifest.no_guess, [first], []
-    for start in range(0, len(rest), GUESSES + 1):  # the drafter's logits for each guess, and then verify's
-        *drafted, verified = rest[start : start + GUESSES + 1]
-        guesses, verified = np.argmax(drafted, 1), verified.reshape(GUESSES + 1, -1)
-        accepted = np.cumprod(guesses == verified[:-1].argmax(1)).sum()
-        logits += [*verified[: accepted + 1]]
-        rounds.append((int(np.sum(guesses != no_guess)), int(accepted)))
-    check_logits(bundle, prompt, text, np.array(logits[:REPLY_TOKENS]), TOLERANCES["int4-row"])
-    assert len({guessed for guessed, _ in rounds}) >= 3  # verify changed its size
-    assert any(0 < accepted < guessed for guessed, accepted in rounds)
+@pytest.mark.parametrize("quant", ["int8", "int4-row", "fp32"])
+@pytest.mark.parametrize("core", ["Armv8.0", "dotprod", "i8mm", "SME", "SME2"])
+def test_guesses_change_no_logits(model, image, rig, tmp_path, core, quant):
+    bundles = [exported(model, tmp_path / f"{draft}.litertlm", quant, draft=draft) for draft in ("none", "lookup")]
+    (prompt, text, plain), (_, guessed_text, guessed) = (ask(ArmPhone(rig, core, image), each) for each in bundles)
+    assert (guessed_text, errors(np.array(guessed), np.array(plain)).max()) == (text, 0)
+
+    (steps := Steps(GraphRunner(read_bundle(bundles[1])))).write(prompt, (), REPLY_TOKENS)
+    assert (len(set(steps.sizes)) > 3, steps.displaced > 0) == (True, True)
