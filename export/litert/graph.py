@@ -317,9 +317,12 @@ class Graph:
         inputs = list(dict.fromkeys(x.outer for g in (then, otherwise) for x in g.inputs.values() if x.outer))
         for g in (then, otherwise):
             self.model.subgraphs[g.index].inputs = [g.take(tensor).index for tensor in inputs]
+        return self.choose(self.constant([0], condition.dtype) < condition, then, otherwise, inputs)
+
+    def choose(self, condition: Tensor, then: Graph, otherwise: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Run one of two subgraphs on `inputs`, by a boolean. Other operators may call the same subgraphs."""
         options = schema.IfOptionsT(thenSubgraphIndex=then.index, elseSubgraphIndex=otherwise.index)
-        types = [(tensor.shape, tensor.dtype) for tensor in then.outputs]
-        return self._op("IF", [self.constant([0], condition.dtype) < condition, *inputs], types, options)
+        return self._op("IF", [condition, *inputs], [(x.shape, x.dtype) for x in then.outputs], options)
 
     def loop(self, condition: Graph, body: Graph, state: Sequence[Tensor]) -> list[Tensor]:
         """Replace `state` by body(state) while condition(state) holds. Returns the tensors that the body changes.

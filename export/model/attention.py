@@ -85,18 +85,13 @@ class _Softmax(NamedTuple):
     total: Tensor
     result: Tensor
 
-    @staticmethod
-    def empty(q: Tensor) -> "_Softmax":
-        total = q.graph.reduce("SUM", result := q * 0)
-        return _Softmax(total + 2 * _HIDDEN, total, result)
-
 
 class TiledAttention(AttentionWriter):
     """Reads only the tiles in use, so that the cost follows the chat's length and not the cap.
 
-    The newest tiles are read in one piece of a dynamic size. If there can be too many for that, a loop first reads the
-    older ones in turns, with a running softmax (Milakov and Gimelshein, arXiv 1805.02867). All layers share the loop's
-    subgraphs. Masks are computed from the tokens' positions.
+    The newest tiles are read in one piece of a dynamic size. If more are in view, a loop then reads the older ones in
+    turns, with a running softmax (Milakov and Gimelshein, arXiv 1805.02867). Masks are computed from the positions.
+    All layers share these subgraphs, since XNNPACK keeps four bytes for each value in a product's int8 operand.
 
     A guessed token must get the very logits of a plain step. So how the tiles are divided depends only on the tile
     that a step starts in, and no sum depends on the slot that a token has in that tile.
@@ -105,10 +100,11 @@ class TiledAttention(AttentionWriter):
     def __init__(self, spec: Attention, new: NewTokens, kv: Precision) -> None:
         super().__init__(spec, new)
         self.layout = TiledCache(spec, new, kv)
-        self._empty: _Softmax | None = None
-        self._loop: tuple[Graph, Graph] | None = None
+        self._graphs: tuple[Graph, Graph] | None = None
         by_scores = MAX_TURN_SCORES // (TILE * spec.heads * (1 if new.in_one_tile else new.count))
-        self.turn = max(1, min(by_scores, MAX_TURN_BYTES // self.layout.tile_bytes))  # tiles
+        # XNNPACK sizes an int8 operand's scales once. They last until it has grown by the factor of its inner size.
+        by_scales = min(spec.head_dim, TILE) - (not new.in_one_tile)
+        self.turn = max(1, min(by_scores, by_scales, MAX_TURN_BYTES // self.layout.tile_bytes))  # tiles
         # The most tiles that can be in view before the one that the step starts in.
         self.behind = -(-(spec.window - 1) // TILE) if spec.window else self.layout.tiles - 1
 
@@ -139,13 +135,16 @@ class TiledAttention(AttentionWriter):
 
     def _over_cache(self, q: Tensor, cache: Cache) -> _Softmax:
         first, end, newest = self._tiles
-        older = None
-        if self.behind >= self.turn:
-            self._empty = self._empty or _Softmax.empty(q)
-            state = [first, *self._empty, end, self._positions, q, *cache]
-            self._loop = self._loop or (self._condition(state), self._body(state))
-            older = _Softmax(*self.g.loop(*self._loop, state)[1:])
-        return self._add_tiles(older, q, self.layout.read(cache, newest), self._newest_mask)
+        inputs = [newest, self._newest_mask, first, end, self._positions, q, *cache]
+        if not self._graphs:
+            alone = self._newest(inputs)
+            self._graphs = alone, self._with_older(inputs, alone) if self.behind >= self.turn else alone
+        return _Softmax(*self.g.choose(self._has_no_older, *self._graphs, inputs))
+
+    @cached_property
+    def _has_no_older(self) -> Tensor:
+        first, end, _ = self._tiles
+        return end < first + 1
 
     @cached_property
     def _tiles(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -173,18 +172,24 @@ class TiledAttention(AttentionWriter):
         outside = (ages * -1).maximum(ages - (self.spec.window - 1)) if self.spec.window else ages * -1
         return outside.clip(0, 1) * _HIDDEN
 
-    def _condition(self, state: list[Tensor]) -> Graph:
-        g, (at, _, _, _, end, *_) = self.g.subgraph("more", state)
-        return g.returns(at < end)
+    def _newest(self, inputs: list[Tensor]) -> Graph:
+        g, (tiles, mask, _, _, _, q, *cache) = self.g.subgraph("newest", inputs)
+        return g.returns(*self._add_tiles(None, q, self.layout.read(cache, tiles), mask))
 
-    def _body(self, state: list[Tensor]) -> Graph:
-        g, (at, top, total, result, *fixed) = self.g.subgraph("attend", state)
+    def _with_older(self, inputs: list[Tensor], newest: Graph) -> Graph:
+        g, own = self.g.subgraph("all", inputs)
+        _, _, first, end, *rest = own
+        state = [first, *g.choose(first < end, newest, newest, own), end, *rest]
+        more, (at, _, _, _, last, *_) = g.subgraph("more", state)
+        return g.returns(*g.loop(more.returns(at < last), self._turn(g, state), state)[1:])
+
+    def _turn(self, outer: Graph, state: list[Tensor]) -> Graph:
+        g, (at, top, total, result, *fixed) = outer.subgraph("turn", state)
         _, positions, q, *cache = fixed
         next_at = at + self.turn
         tiles = at + np.arange(self.turn)
-        slots = (
-            _slots(tiles) if self.spec.window else None
-        )  # the loop ends before the new tokens, so only a window masks
+        # These tiles end before the new tokens, so only a window hides any of them.
+        slots = _slots(tiles) if self.spec.window else None
         read = self.layout.read(cache, tiles)
         mask = slots and self._mask(positions - slots)
         return g.returns(next_at, *self._add_tiles(_Softmax(top, total, result), q, read, mask, any_slot=False), *fixed)

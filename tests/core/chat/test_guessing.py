@@ -103,3 +103,18 @@ def test_googles_own_api_needs_no_switch(smol, tmp_path, temperature):
             texts.append([conversation.send_message(text)["content"][0]["text"] for text in (REPEAT, "Once more.")])
     assert texts[0] == texts[1]
     assert "the ferry, late as ever" in texts[0][0]
+
+
+@pytest.mark.parametrize("draft", ["none", "lookup"])
+def test_attention_stays_right_as_its_dynamic_size_grows(start, tmp_path, draft):
+    """XNNPACK sizes some of its memory at the first run, so a short first chat must not spoil a long one."""
+    folder = tiny_checkpoint(tmp_path / "model")
+    write_json(folder / "generation_config.json", {"suppress_tokens": list(range(260))})
+    bundle, replies = export(folder, output=tmp_path, ctx="8k", draft=draft, verify=False).path, []
+    texts = ["".join(random.Random(size).choices("0123456789", k=size)) for size in (1, 1950, 2100, 4050, 7900)]
+    for order in (texts, texts[::-1]):
+        with start(bundle) as engine:
+            engine.prefix_cache.rewind = 0
+            replies.append({text: collect(engine.chat(temperature=0).send(text, max_tokens=8))[1] for text in order})
+    assert replies[0] == replies[1]
+    assert len(set(replies[0].values())) == len(texts)

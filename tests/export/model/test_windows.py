@@ -154,7 +154,7 @@ def test_a_window_that_is_kept_whole_still_reads_only_its_own_tiles(tmp_path):
     for name in ("kv_cache_v_0", "kv_cache_v_1"):
         size = runner._cache[name].get_tensor_details()["shape"]
         values = np.array(runner._cache[name].read(np.prod(size), np.float32)).reshape(size)
-        values[: 1024 // TILE] = np.nan
+        values[: (1400 - 300) // TILE - 1] = np.nan
         runner._cache[name].write(values)
     runner.position -= 1
     assert np.array_equal(runner.decode(7), expected)
