@@ -185,6 +185,6 @@ def read_dspark_config(config: dict[str, Any], name: str) -> DSparkConfig:
     else:
         keys = config | (validate(_OtherLayouts, config, where).dflash_config or {})
     drafter = validate(DSparkConfig, keys | {"source": name}, where)
-    if keys.get("model_type", "qwen3") not in ("qwen3", "llama"):  # speculators builds Qwen3's layers from either
+    if kind == "DSparkDraftModel" and keys.get("model_type", "qwen3") != "qwen3":  # the others imply Qwen3's layers
         raise drafter.unsupported("model_type", keys["model_type"])
     return drafter

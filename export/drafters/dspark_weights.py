@@ -26,21 +26,20 @@ from mobilize.export.weights.basis import Basis
 from mobilize.export.weights.recipe import Recipe
 from mobilize.export.weights.stream import Weights
 
-LAYERS: Format = "int4-row"
-MARKOV: Format = "int4-row"
 # speculators may save these too. They repeat TOKEN_IDS and the model's own tensors.
 _FOR_TRAINING = ("t2d", "verifier_lm_head.weight", "verifier_norm.weight")
 
 
 def choose_formats(shape: DSparkShape, recipe: Recipe) -> dict[Linear, Format]:
+    """Follow a recipe of floats. With integers, what a round reads most is int4, since an error costs only a guess."""
+    read_most = {*shape.block_matrices, shape.markov_head}
+
     def format_of(linear: Linear) -> Format:
         if linear == shape.confidence:
             return "fp32"
         if recipe.format not in INTEGER_FORMATS:
             return recipe.format
-        if linear.columns % BLOCK:
-            return "int8"
-        return MARKOV if linear == shape.markov_head else LAYERS if linear in shape.block_matrices else "int8"
+        return "int4" if linear in read_most and linear.columns % BLOCK == 0 else "int8"
 
     return {linear: format_of(linear) for linear in shape.matrices.values()}
 

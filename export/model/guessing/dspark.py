@@ -180,9 +180,15 @@ class _BlockPass(Signature):
 
 
 def _with_confidence(shares: Tensor, confidence: Tensor) -> Tensor:
-    """Give the best token the confidence head's chance, and the second its share of the rest."""
+    """Correct the softmax's two best shares by the confidence head.
+
+    That head predicts how far the drafter's chances overlap the model's, which is high even where both are spread over
+    many tokens. So the best token gets the geometric mean of the two figures, and the second its share of the rest.
+    """
+    g = shares.graph
     best, second = shares[..., :1], shares[..., 1:]
-    return shares.graph.concat([confidence, (1 - confidence) * (second / (1 - best).maximum(second).clip(1e-9))], 1)
+    chance = g.unary("SQRT", best * confidence)
+    return g.concat([chance, (1 - chance) * (second / (1 - best).maximum(second).clip(1e-9))], 1)
 
 
 def _with_runners_up(tokens: Tensor, chances: Tensor) -> Candidates:

@@ -79,7 +79,7 @@ def expected(drafter, model, ids):
     for row in rows[:DEPTH]:
         (best, second), choices = drafter.logits(row, token).softmax(-1).topk(2)
         if drafter.config["enable_confidence_head"]:
-            sure = drafter.confidence(row, token).sigmoid()
+            sure = (best * drafter.confidence(row, token).sigmoid()).sqrt()
             best, second = sure, (1 - sure) * second / (1 - best)
         token, other = (choices + drafter.weights["d2t"][choices] if "d2t" in drafter.weights else choices).tolist()
         paths[*path, other] = chance * float(second)
@@ -141,7 +141,7 @@ def test_guesses_match_torch_after_prefills_hits_and_rewinds(tmp_path, model_key
         assert proposed(runner) == pytest.approx(expected(drafter, model, ids), rel=2e-3, abs=1e-8)
 
 
-@pytest.mark.parametrize(("quant", "least"), [("int8", 0.8), ("fp16", 0.95)])
+@pytest.mark.parametrize(("quant", "least"), [("int8", 0.7), ("fp16", 0.95)])
 def test_rounding_keeps_most_first_guesses_and_all_the_models_logits(tmp_path, quant, least):
     folder = tiny_checkpoint(tmp_path / "model", num_hidden_layers=4)
     weights = random_weights(TINY_DSPARK)

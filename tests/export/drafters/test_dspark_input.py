@@ -64,7 +64,7 @@ CONFIGS = {
     "a causal block": ({"dflash_config": {"causal": True}}, "causal = True"),
     "DFlash": ({"architectures": ["DFlashDraftModel"]}, "is a DFlashDraftModel, and --draft takes only a DSpark"),
     "Gemma's layers": ({"architectures": ["Gemma4DSparkModel"]}, "is a Gemma4DSparkModel"),
-    "other layers": ({"model_type": "deepseek_v4"}, "model_type = 'deepseek_v4'"),
+    "other layers": (as_specforge(TINY_DSPARK | {"model_type": "deepseek_v4"}), "model_type = 'deepseek_v4'"),
     "EAGLE": ({"speculators_model_type": "eagle3"}, "eagle3"),
     "a whole model": (TINY, "is a LlamaForCausalLM"),
     "quantized": ({"quantization_config": {"bits": 4}}, "already quantized"),
