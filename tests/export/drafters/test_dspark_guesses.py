@@ -155,3 +155,13 @@ def test_rounding_keeps_most_first_guesses_and_all_the_models_logits(tmp_path, q
         firsts = [path for path in expected(drafter, model, ids) if len(path) == 1]
         same.append(next(iter(proposed(runner))) in firsts)
     assert np.mean(same) >= least
+
+
+def test_an_int8_cache_barely_changes_the_first_chance(tmp_path):
+    folder = tiny_checkpoint(tmp_path / "model", num_hidden_layers=4)
+    runner, plain = runners(folder, save_drafter(tmp_path / "drafter"), quant="fp32", kv="int8")
+    model = transformers_model(folder)
+    drafter = beside(model, TINY_DSPARK, random_weights(TINY_DSPARK))
+    for ids in wander(runner, plain, np.random.default_rng(0)):
+        best = max(chance for path, chance in expected(drafter, model, ids).items() if len(path) == 1)
+        assert max(proposed(runner).values()) == pytest.approx(best, rel=0.03)
