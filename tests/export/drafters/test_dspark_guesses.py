@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from mobilize.bundle.reader import read_bundle
+from mobilize.bundle.reader import QUIET_TOKENS, read_bundle
 from mobilize.export import export
 from mobilize.export.litert.interpreter import GraphRunner
 from mobilize.export.model import attention
 from mobilize.export.model.guessing.ahead import MEMO
 from mobilize.export.model.guessing.dspark import DSpark
 from mobilize.export.model.guessing.tree import DEPTH, NODES, NONE
+from mobilize.export.model.positions import TILE
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.drafters import (
     TINY_DSPARK,
@@ -105,7 +106,8 @@ def wander(runner, plain, rng):
             each.prefill(more)
         ids += more
         for _ in range(4):
-            if not decode(rng.integers(VOCABULARY)):
+            # The graph makes no guesses at the end of a tile, nor before it can tell that the text isn't a quiet one.
+            if not decode(rng.integers(VOCABULARY)) and len(ids) >= QUIET_TOKENS and len(ids) % TILE:
                 yield ids
             for depth in range(1, 1 + rng.integers(4)):
                 memo = carried(runner, MEMO)
