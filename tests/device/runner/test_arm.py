@@ -11,8 +11,8 @@ from mobilize.base.files import sha256_file
 from mobilize.bundle.reader import read_bundle
 from mobilize.device.runner.library import SHA256
 from mobilize.export import export
-from mobilize.export.litert.interpreter import GraphRunner
 from mobilize.export.fidelity.guesses import Steps
+from mobilize.export.litert.interpreter import GraphRunner
 from mobilize.export.model import attention
 from mobilize.export.model.positions import TILE
 from tests.export.weights.calibration.helpers import edited_weights
