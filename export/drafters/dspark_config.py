@@ -169,6 +169,10 @@ class _OtherLayouts(BaseModel):
     dflash_config: dict[str, Any] | None = None
 
 
+def _specforge_defaults(keys: dict[str, Any]) -> dict[str, Any]:
+    return {"enable_confidence_head": bool(keys.get("confidence_head_alpha")), "confidence_head_with_markov": False}
+
+
 def read_dspark_config(config: dict[str, Any], name: str) -> DSparkConfig:
     """Read the parsed config.json of the drafter `name`, in any of the layouts."""
     where = f"config.json of {name}"
@@ -184,6 +188,7 @@ def read_dspark_config(config: dict[str, Any], name: str) -> DSparkConfig:
         keys = validate(_SpeculatorsLayout, config, where).flattened(config)
     else:
         keys = config | (validate(_OtherLayouts, config, where).dflash_config or {})
+        keys = _specforge_defaults(keys) | keys if kind == "DSparkDraftModel" else keys
     drafter = validate(DSparkConfig, keys | {"source": name}, where)
     if kind == "DSparkDraftModel" and keys.get("model_type", "qwen3") != "qwen3":  # the others imply Qwen3's layers
         raise drafter.unsupported("model_type", keys["model_type"])

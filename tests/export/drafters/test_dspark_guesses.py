@@ -1,8 +1,14 @@
 """The graph's guesses against those of a DSpark in torch, on random weights."""
 
+import importlib
+import subprocess
+import sys
+from types import ModuleType
+
 import numpy as np
 import pytest
 import torch
+from transformers import Qwen3Config
 
 from mobilize.bundle.reader import QUIET_TOKENS, read_bundle
 from mobilize.export import export
@@ -141,6 +147,50 @@ def test_guesses_match_torch_after_prefills_hits_and_rewinds(tmp_path, model_key
     drafter = beside(model, config, weights)
     for ids in wander(runner, plain, rng):
         assert proposed(runner) == pytest.approx(expected(drafter, model, ids), rel=2e-3, abs=1e-8)
+
+
+@pytest.fixture
+def specforge(tmp_path, monkeypatch):
+    """SpecForge's DSpark module. Its package's own imports, which need a CUDA stack, are passed over."""
+    folder = tmp_path / "specforge"
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder]
+    subprocess.run([*pip, "specforge==0.2.0"], check=True)
+    package = ModuleType("specforge_draft")
+    package.__path__ = [str(folder / "specforge/modeling/draft")]
+    monkeypatch.setitem(sys.modules, package.__name__, package)
+    return importlib.import_module("specforge_draft.dspark")
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_guesses_match_specforges_for_a_drafter_that_it_saved(tmp_path, specforge):
+    folder = tiny_checkpoint(tmp_path / "model", num_hidden_layers=4)
+    config = as_specforge(TINY_DSPARK | {"confidence_head_with_markov": False})
+    for key in ("enable_confidence_head", "confidence_head_with_markov"):  # left to SpecForge's defaults
+        del config["dflash_config"][key]
+    config["dflash_config"]["confidence_head_alpha"] = 1.0
+    theirs = specforge.DSparkDraftModel(Qwen3Config(**config)).eval()
+    weights = random_weights(TINY_DSPARK | {"confidence_head_with_markov": False})
+    theirs.load_state_dict({name: torch.tensor(values) for name, values in weights.items()})
+    theirs.save_pretrained(tmp_path / "drafter")
+    runner, plain = runners(folder, tmp_path / "drafter", quant="fp32")
+    model = transformers_model(folder)
+    for ids in wander(runner, plain, np.random.default_rng(0)):
+        states = model(torch.tensor([ids[:-1]]), output_hidden_states=True).hidden_states
+        block = torch.tensor([[ids[-1], *[theirs.mask_token_id] * (theirs.block_size - 1)]])
+        rows = theirs(
+            torch.arange(len(ids) - 1 + theirs.block_size)[None],
+            noise_embedding=model.model.embed_tokens(block),
+            target_hidden=sys.modules["specforge_draft.dflash"].extract_context_feature(
+                states, theirs.target_layer_ids
+            ),
+            is_causal=False,
+        )
+        (tokens,), (logits,) = theirs.markov_head.sample_block_tokens(
+            model.lm_head(rows), first_prev_token_ids=block[:, 0], hidden_states=rows
+        )
+        sure = (logits.softmax(-1).amax(-1) * theirs.predict_confidence(rows)[0].sigmoid()).sqrt()
+        assert proposed(runner)[tuple(tokens.tolist())] == pytest.approx(float(sure.prod()), rel=2e-3)
 
 
 @pytest.mark.parametrize(("quant", "least"), [("int8", 0.7), ("fp16", 0.95)])
