@@ -51,7 +51,9 @@ class Reply:
 def bundle(model: str, folder: Path, draft: str, quant: str = "int8") -> Path:
     path = folder / f"{Path(model).name}-{quant}-{draft}.litertlm"
     folder.mkdir(exist_ok=True)
-    return path if path.exists() else export(model, output=path, quant=quant, draft=draft, verify=False).path
+    if not path.exists():
+        export(model, output=path, quant=quant, draft=draft, calibrate=False, verify=False)
+    return path
 
 
 def load(path: Path) -> litert_lm.Engine:

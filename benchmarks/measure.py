@@ -47,7 +47,7 @@ def speed_ratios(baseline: Path, other: Path) -> tuple[float, float]:
 
 
 def _step_seconds(engine: Engine) -> tuple[float, float]:
-    """Until the first token, and for each later one. With a seed, no prefix is reused and no drafter runs."""
+    """Until the first token, and for each later one. With a seed, no prefix is reused."""
     prompt = engine.detokenize(engine.tokenize(STORY * PROMPT_TOKENS)[:PROMPT_TOKENS])
     with engine.chat(temperature=1, top_k=2, seed=1, template=False) as chat:
         times = [time.perf_counter() for _ in chat.send(prompt, max_tokens=TOKENS)]

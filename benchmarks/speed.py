@@ -40,7 +40,7 @@ RACES = {
     "short": Race((20, 256), 5, (INT8, THEIRS)),
     "llama": Race((256,), 5, (INT8, Q8, INT4, ROW, Q4)),
     "half": Race((4096,), 3, (INT8, THEIRS)),
-    "full": Race((8000,), 1, (INT8, THEIRS, Q8_CACHE)),
+    "full": Race((8000,), 5, (INT8, THEIRS, Q8_CACHE)),
     "caches": Race((256, 2048), 1, (INT8, Ours(kv="f16"), Ours(kv="f32"))),
     "caps": Race((256, 2048), 1, (Ours(ctx="32k"), Ours(ctx="128k"))),
     "2B": Race((256, 2048, 8000), 1, (Ours("2B"),)),
