@@ -1,4 +1,4 @@
-/* What Android's C library has and musl lacks or numbers differently, so that Android programs run on musl. */
+/* What Android's C library has and musl or glibc lacks or numbers differently, so that Android programs run on them. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -19,9 +19,9 @@
 /* On Arm, Android code reads its stack guard from the first slots after the thread pointer. */
 __attribute__((used, tls_model("initial-exec"))) __thread char rig_guard_slots[256];
 
-extern int __libc_start_main(int (*)(int, char **), int, char **);
+extern int __libc_start_main(int (*)(int, char **), int, char **, void *, void *, void *, void *);
 void __libc_init(long *stack, void *unused, int (*main)(int, char **), void *structors) {
-    __libc_start_main(main, (int)stack[0], (char **)(stack + 1));
+    __libc_start_main(main, (int)stack[0], (char **)(stack + 1), NULL, NULL, NULL, stack);
 }
 
 /* musl can't read Android's packed relocations, so a library that was pushed loads as its expanded copy. */
@@ -33,11 +33,13 @@ void *dlopen(const char *path, int flags) {
 int *__errno(void) { return &errno; }
 int __open_2(const char *path, int flags) { return open(path, flags); }
 char *__gnu_strerror_r(int error, char *to, size_t size) { return strerror(error); }
-int __register_atfork(void (*a)(void), void (*b)(void), void (*c)(void), void *d) { return pthread_atfork(a, b, c); }
 void __pthread_cleanup_push(void **frame, void *routine, void *argument) { frame[1] = routine, frame[2] = argument; }
 void __pthread_cleanup_pop(void **frame, int run) { if (run) ((void (*)(void *))frame[1])(frame[2]); }
+#ifndef __GLIBC__
+int __register_atfork(void (*a)(void), void (*b)(void), void (*c)(void), void *d) { return pthread_atfork(a, b, c); }
 long long strtoll_l(const char *text, char **end, int base, void *l) { return strtoll(text, end, base); }
 unsigned long long strtoull_l(const char *text, char **end, int base, void *l) { return strtoull(text, end, base); }
+#endif
 void *__system_property_find(const char *name) { return NULL; }
 void android_set_abort_message(const char *message) {}
 
@@ -176,10 +178,10 @@ typedef struct {
 int sigaction(int signal, const struct sigaction *wanted, struct sigaction *previous) {
     const AndroidAction *from = (const void *)wanted;
     struct sigaction new = {0}, old;
-    if (from) new.sa_handler = from->handler, new.sa_flags = from->flags, new.sa_mask.__bits[0] = from->mask;
+    if (from) new.sa_handler = from->handler, new.sa_flags = from->flags, *(unsigned long *)&new.sa_mask = from->mask;
     int failed = NEXT(sigaction)(signal, from ? &new : NULL, &old);
     if (previous && !failed) {
-        *(AndroidAction *)previous = (AndroidAction){old.sa_flags, old.sa_handler, old.sa_mask.__bits[0], NULL};
+        *(AndroidAction *)previous = (AndroidAction){old.sa_flags, old.sa_handler, *(unsigned long *)&old.sa_mask, NULL};
     }
     return failed;
 }

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.rig.image import RigUnavailableError, system_image
+from tests.rig.opencl.image import opencl_image
 from tests.rig.phones import Rig
 from tests.support.needs import unavailable
 
@@ -19,6 +20,15 @@ def rig_image(private_cache):
 def rig(rig_image, tmp_path_factory):
     with Rig(rig_image, tmp_path_factory.mktemp("rig"), "adb") as opened:
         yield opened
+
+
+@pytest.fixture(scope="session")
+def opencl(rig_image):
+    """For `rig.phone(opencl=opencl)`, which has a GPU. Ask for it before `rig`."""
+    try:
+        return opencl_image()
+    except RigUnavailableError as error:
+        unavailable(str(error))
 
 
 @pytest.fixture(params=["adb", "adb-shell"])

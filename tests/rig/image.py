@@ -21,6 +21,7 @@ BACKPORTS = ["adb", "adbd", *(f"android-lib{name}" for name in ("base", "borings
 STABLE = ["libbrotli1", "libprotobuf32", "libusb-1.0-0", "mksh", "musl", "toybox"]
 ARM = ["musl:arm64", "qemu-user-static"]
 DEBIAN_LIBRARIES = ["usr/lib/x86_64-linux-gnu", "usr/lib/x86_64-linux-gnu/android"]
+GRAPHICS = r"(?:egl[A-Z]|gl[A-Z]|AAsset|AHardwareBuffer_)\w+"
 
 # Android's own services can't be had, so these print what a test has put in the phone's /rig folder.
 SERVICES = {
@@ -40,9 +41,9 @@ def run(*command, **options):
     return done.stdout
 
 
-def cached(name, build):
+def cached(name, build, more_recipe=()):
     """The folder that `build` fills. It is built again when this package's recipe or the runtime changes."""
-    recipe = [HERE / "image.py", HERE / "relocations.py", *sorted(HERE.glob("*.c"))]
+    recipe = [HERE / "image.py", HERE / "relocations.py", *sorted(HERE.glob("*.c")), *more_recipe]
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in recipe) + str(SHA256).encode()).hexdigest()[:12]
     folder = platformdirs.user_cache_path("mobilize-rig", ensure_exists=True) / f"{name}-{digest}"
     with FileLock(f"{folder}.lock"):
@@ -55,25 +56,32 @@ def cached(name, build):
     return folder
 
 
-def unpack_packages(names, target, scratch):
-    """Fetch with a private apt state from the machine's own mirror. Installing adbd would start a service."""
+def private_apt(scratch, suites, with_arm=False):
+    """The start of a command that fetches from the machine's own mirror, and keeps its state in `scratch`."""
     listed = run("apt-get", "indextargets", "--no-release-info", "--format", "$(RELEASE) $(REPO_URI)")
     mirror = re.search(r"^bookworm (\S+)$", listed, re.MULTILINE)
     if not mirror:
         raise RigUnavailableError("the rig needs Debian 12's package sources")
     key = "[signed-by=/usr/share/keyrings/debian-archive-keyring.gpg]"
-    sources = "".join(f"deb {key} {mirror[1]} {suite} main\n" for suite in ("bookworm", "bookworm-backports"))
+    sources = "".join(f"deb {key} {mirror[1]} {suite} main\n" for suite in suites)
     (scratch / "sources.list").write_text(sources)
-    (scratch / "lists/partial").mkdir(parents=True)
-    foreign = ' "arm64";' if any(":arm64" in name for name in names) else ""
+    for folder in ("lists", "archives"):
+        (scratch / folder / "partial").mkdir(parents=True)
+    foreign = ' "arm64";' * with_arm
     (scratch / "apt.conf").write_text(
         f'Dir::Etc::sourcelist "{scratch}/sources.list"; Dir::Etc::sourceparts "-"; Dir::Cache "{scratch}";\n'
         f'Dir::State::lists "{scratch}/lists"; Dir::State::status "/dev/null"; APT::Sandbox::User "root";\n'
         f'APT::Architectures {{ "amd64";{foreign} }}; Acquire::Retries "3";\n'
         "#clear APT::Update::Post-Invoke;\n#clear APT::Update::Post-Invoke-Success;\n"
     )
-    run("apt-get", "-c", scratch / "apt.conf", "update")
-    run("apt-get", "-c", scratch / "apt.conf", "download", *names, cwd=scratch)
+    run(*(apt := ["apt-get", "-c", scratch / "apt.conf"]), "update")
+    return apt
+
+
+def unpack_packages(names, target, scratch):
+    """Installing adbd would start a service."""
+    apt = private_apt(scratch, ("bookworm", "bookworm-backports"), any(":arm64" in name for name in names))
+    run(*apt, "download", *names, cwd=scratch)
     for package in scratch.glob("*.deb"):
         run("dpkg", "-x", package, target)
 
@@ -99,7 +107,7 @@ def add_android_libraries(root, at, debian, abi, machine):
     compile_library(target, HERE / "bionic_shim.c", libraries / "shim.so", f'-DRIG_LIBRARIES="{at}/system/lib64"')
     (libraries / "liblitert-lm.so").write_bytes(relocations.expand(runtime))
 
-    graphics = set(re.findall(rb"(?<=\0)((?:egl[A-Z]|gl[A-Z]|AAsset|AHardwareBuffer_)\w+)(?=\0)", runtime))
+    graphics = set(re.findall(rb"(?<=\0)(%s)(?=\0)" % GRAPHICS.encode(), runtime))
     (libraries / "stubs.c").write_bytes(b"".join(b"long %s(void) { return 0; }\n" % name for name in graphics))
     compile_library(target, libraries / "stubs.c", libraries / "libandroid.so")
     for name in ("libz", "libEGL", "libGLESv2", "libGLESv3", "liblog"):

@@ -15,6 +15,7 @@ from unittest import mock
 import psutil
 
 from tests.rig import dumps
+from tests.rig.opencl.gpu import Gpu
 
 CLONE_NEWNET, SIOCSIFFLAGS, IFF_UP = 0x40000000, 0x8914, 1
 SHELL_USER = 2000
@@ -116,12 +117,14 @@ class Phone:
         self.serial, self.root = f"127.0.0.1:{port}", rig.folder / f"phone-{port}"
         self.parent = self.init = self.adbd = None
 
-    def boot(self, disk=None, arm=None, **props):
-        """`disk` limits the phone's storage, as in "80m". `arm` is the image that runs arm64 programs."""
+    def boot(self, disk=None, arm=None, opencl=None, **props):
+        """`disk` limits the phone's storage, as in "80m". `arm` and `opencl` are images that the phone also gets."""
         self._lay_out(props)
         binds = {"system": self.image / "system", "lib": self.image / "lib", "lib64": self.image / "lib"}
         binds |= {"arm": arm} if arm else {}
+        binds |= {"usr": opencl / "usr", "system/bin/linker64": opencl / "linker64"} if opencl else {}
         script = [f"mount --bind -o ro {shlex.quote(str(source))} {target}" for target, source in binds.items()]
+        script += [f"mount --bind {shlex.quote(str(self._add_gpu(opencl)))} kernels"] if opencl else []
         script += [f"touch dev/{name}; mount --bind /dev/{name} dev/{name}" for name in ("null", "zero", "urandom")]
         script += ["mount -t proc proc proc", "mount -t devpts -o newinstance,ptmxmode=666 devpts dev/pts"]
         script += [f"mount -t tmpfs -o size={disk} tmpfs data/local/tmp"] if disk else []
@@ -133,6 +136,16 @@ class Phone:
         assert self.parent.stdout.readline() == b"up\n", "the phone's mounts failed"
         (self.init,) = psutil.Process(self.parent.pid).children()
         self.start_adbd()
+
+    def _add_gpu(self, opencl):
+        """Returns the folder of compiled kernels, which all phones share."""
+        kernels = opencl.with_name(f"{opencl.name}-kernels")
+        for folder in (self.root / "usr", self.root / "kernels", self.root / "rig/opencl", kernels):
+            folder.mkdir(exist_ok=True)
+            os.chown(folder, SHELL_USER, SHELL_USER)
+        self.gpu = Gpu(self.root / "rig/opencl")
+        self.gpu.pose_as("adreno")
+        return kernels
 
     def _lay_out(self, props):
         for folder in ("system", "lib", "lib64", "arm", "proc", "dev/pts", "data/local/tmp", "rig/bin"):
