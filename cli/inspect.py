@@ -102,7 +102,8 @@ def _rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 def _calls(facts: dict[str, Any]) -> str:
-    how = f"parsed as {facts['model_type']}" if facts["tool_calls"] else "not parsed"
+    parser = "by regular expressions" if facts["model_type"] == "generic_model" else f"as {facts['model_type']}"
+    how = f"parsed {parser}" if facts["tool_calls"] else "not parsed"
     if not (calls := facts["manifest"] and facts["manifest"]["tool_calls"]):
         return how
     written = " ".join(filter(None, [calls["start"], calls["syntax"], calls["end"]]))

@@ -14,7 +14,6 @@ from mobilize.bundle.manifest import Adapter, Calibration, Manifest, Source, Tra
 from mobilize.bundle.reader import DECODER
 from mobilize.errors import CheckFailedError
 from mobilize.export.architecture.families import architecture_of, read_shape
-from mobilize.export.architecture.shape import Shape
 from mobilize.export.bundle.checks import PromptCheck
 from mobilize.export.bundle.delivery import deliver, require_room, workspace
 from mobilize.export.bundle.pack import pack
@@ -28,15 +27,18 @@ from mobilize.export.fidelity.verdict import WeightsCheck
 from mobilize.export.fidelity.weights_check import MadeFrom, Sample
 from mobilize.export.litert.flatbuffer import ModelFile
 from mobilize.export.litert.matrix import INTEGER_FORMATS
+from mobilize.export.model.design import Design
 from mobilize.export.model.forms import FORMS
 from mobilize.export.model.guessing.ahead import AheadGuesser
 from mobilize.export.preparation import ExportPlan, check_size, prepare
 from mobilize.export.settings import ExportSettings
 from mobilize.export.template.passages import SCORED_TOKENS
 from mobilize.export.torch_engine import engine as torch_engine
+from mobilize.export.weights.basis import Basis, Rotation
 from mobilize.export.weights.budget import weight_bytes
 from mobilize.export.weights.calibration import job
 from mobilize.export.weights.estimate import estimate_bases
+from mobilize.export.weights.rotations import needed_rotation
 from mobilize.export.weights.stream import Weights
 from mobilize.progress import SILENT, Progress
 
@@ -82,7 +84,7 @@ def run(settings: ExportSettings, progress: Progress = SILENT) -> Exported:
         calibrated = trained = None
         folder = source.folder if plan.shape else stack.enter_context(source.for_transformers(tensors, work))
         if design := plan.design:
-            weights, calibrated = _weights(plan, design.shape, tensors, identity, work, progress)
+            weights, calibrated = _weights(plan, design, tensors, identity, work, progress)
             if plan.training:
                 drafter_weights, trained = train(plan.training, tensors, identity())
             parts = {DECODER: _write_graph(design.graph(weights | drafter_weights), work / DECODER, progress)}
@@ -102,9 +104,13 @@ def run(settings: ExportSettings, progress: Progress = SILENT) -> Exported:
         partial = work / "partial.litertlm"
         made_from = MadeFrom(folder, plan.shape and read_shape(plan.config, source.name), tensors)
         candidate = Candidate(parts, plan.output, manifest, plan.recipe, made_from, progress)
-        sample = Sample(plan.chat.passages, SCORED_TOKENS, _trial(plan))
+        in_float16 = design is not None and settings.backend == "gpu" and settings.activations != "fp32"
+        sample = Sample(plan.chat.passages, SCORED_TOKENS, _trial(plan), in_float16)
         weights_check = candidate.check_weights(sample, usual) if settings.verify else None
         fidelity = candidate.hold_to_max_kld(plan.kld_sample, settings.max_kld or 0) if plan.kld_sample else None
+        if design and weights_check and weights_check.safe_in_fp16:  # the graph is the same in either precision
+            peak = replace(design, form=replace(design.form, kv="f16")).footprint(weights.formats).peak_bytes
+            manifest = manifest.model_copy(update={"activations": "fp16", "kv": "f16", "predicted_peak_bytes": peak})
         with progress.task("pack"):
             pack(partial, parts, plan.chat, manifest)
             digest = background.submit(sha256_file, partial)
@@ -137,18 +143,22 @@ def _with_drafter(plan: ExportPlan, tensors: Tensors, progress: Progress) -> tup
 
 
 def _weights(
-    plan: ExportPlan, shape: Shape, tensors: Tensors, identity: Callable[[], object], work: Path, progress: Progress
+    plan: ExportPlan, design: Design, tensors: Tensors, identity: Callable[[], object], work: Path, progress: Progress
 ) -> tuple[Weights, Calibration | None]:
+    shape = design.shape
     formats = plan.recipe.plan(shape)
     fp16_bytes = sum(2 * m.rows * m.columns for name, m in shape.matrices.items() if formats[name] == "fp16")
-    guesser_bytes = plan.design.guesser.weight_bytes if plan.design else 0
-    require_room(work, weight_bytes(shape, formats) + guesser_bytes, fp16_bytes)
+    require_room(work, weight_bytes(shape, formats) + design.guesser.weight_bytes, fp16_bytes)
+    rotation, bases = Rotation(plan.recipe.rotation or 1), dict[str, Basis]()
+    rotates = plan.recipe.rotation and plan.recipe.formats & INTEGER_FORMATS
+    if rotates and not (plan.calibration and design.form.rounds_inputs):
+        with progress.task("basis", len(shape.blocks)) as advance:
+            bases = estimate_bases(shape, tensors, formats, rotation.group, advance)
+            if not design.form.rounds_inputs:
+                rotation = needed_rotation(shape, tensors, formats, bases, rotation.group)
     if plan.calibration:
-        return job.calibrate(plan.calibration, tensors, identity())
-    if not (plan.recipe.rotation and plan.recipe.formats & INTEGER_FORMATS):
-        return Weights(tensors, formats), None
-    with progress.task("basis", len(shape.blocks)) as advance:
-        return Weights(tensors, formats, estimate_bases(shape, tensors, formats, plan.recipe.rotation, advance)), None
+        return job.calibrate(plan.calibration, tensors, rotation, identity())
+    return Weights(tensors, formats, {name: Basis(b.scale, rotation.group_of(name)) for name, b in bases.items()}), None
 
 
 def _write_graph(graph: ModelFile, path: Path, progress: Progress) -> Path:

@@ -202,7 +202,7 @@ def _row(shape: Shape, recipe: Recipe, context: int, settings: PlanSettings) -> 
         kv=design.form.kv,
         kv_bytes_per_token=design.form.token_bytes(shape),
         rewind=design.form.rewind_limit(shape),
-        ceiling_tps=settings.bandwidth / (room.read_bytes + room.kv_bytes * design.form.reads_whole_cache),
+        ceiling_tps=settings.bandwidth / room.read_bytes,
         full_ceiling_tps=settings.bandwidth / (room.read_bytes + room.kv_bytes),
         usual_kld=usual_kld(shape, formats, recipe.calibrates, design.form.kv),
         fits=None if settings.ram is None else room.peak_bytes <= settings.allowed_bytes,

@@ -72,13 +72,13 @@ def prepare(settings: ExportSettings, progress: Progress) -> ExportPlan:
     if shape and settings.rewind and not any(mixer.window for mixer in shape.stateful):
         progress.note("--rewind has no effect, since every layer of this model keeps all its tokens.")
     vocabulary = shape.vocabulary if shape else decoder_config(config).get("vocab_size")
-    chat = _read_chat_format(source, vocabulary, template, settings.think, context, progress)
+    chat = _read_chat_format(source, vocabulary, template, settings, context, progress)
     if shape:  # the template may call for more memory, and so for another choice under --ctx auto
         settings = planning.with_rewind_for(chat, settings)
         first_context = context
         recipe, context = _recipe_and_cap(source.name, config, shape, asked, settings, progress)
         if context != first_context:
-            chat = _read_chat_format(source, vocabulary, template, settings.think, context, SILENT)
+            chat = _read_chat_format(source, vocabulary, template, settings, context, SILENT)
     output = _output_path(settings, source, recipe, context)
     if settings.backend == "gpu" and context > GPU_DEFAULT_CONTEXT:
         progress.note(f"On a GPU, the runtime uses {GPU_DEFAULT_CONTEXT} tokens unless the app sets maxNumTokens.")
@@ -216,9 +216,14 @@ def _capped(shape: Shape, context: int, progress: Progress) -> Shape:
 
 
 def _read_chat_format(
-    source: Checkpoint, vocabulary: int | None, template: str | None, think: bool, context: int, progress: Progress
+    source: Checkpoint,
+    vocabulary: int | None,
+    template: str | None,
+    settings: ExportSettings,
+    context: int,
+    progress: Progress,
 ) -> ChatFormat:
-    arguments = (source.chat_files, template, think, context, vocabulary)
+    arguments = (source.chat_files, template, settings.think, context, vocabulary, settings.backend == "gpu")
     task = "Reading the tokenizer and chat template"
     try:
         (chat,) = in_child(task, read_chat_format, *arguments, seconds=TEMPLATE_SECONDS)

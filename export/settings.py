@@ -74,7 +74,7 @@ class Target(_Based, frozen=True):
     revision: str | None = setting(None, "NAME", "A branch, tag or commit on the hub.")
     backend: Annotated[Literal["cpu", "gpu"], AnyCase] = setting("cpu", "cpu|gpu", "A GPU bundle also runs on the CPU.")
     activations: Annotated[Literal["fp16", "fp32"] | None, AnyCase] = setting(
-        None, "fp32|fp16", "The GPU's precision. Default: fp32."
+        None, "fp32|fp16", "The GPU's precision. Default: fp16 if export's check finds that safe."
     )
     kv: Annotated[Precision | None, AnyCase] = setting(
         None, "int8|f16|f32", "The CPU cache's precision. Default: int8 for most models."

@@ -8,6 +8,10 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, model_validator
 
+from mobilize.bundle import regex_parser
+
+MINICPM5_FENCES = "<function name=", "</function>"
+
 
 class Layout(BaseModel, frozen=True):
     """The texts around the parts of one call. In each, a space stands for any white space, and `"` for either quote."""
@@ -76,6 +80,10 @@ class CallFormat(BaseModel, frozen=True):
         """The text that every block begins with. It is empty if a block is the whole reply."""
         return self.start or self.layout.before_name.partition(" ")[0]
 
+    def on_gpu(self) -> Self:
+        """A GPU bundle can declare only a parser of regular expressions, and those can't read every syntax."""
+        return self if self.syntax in regex_parser.SYNTAXES else self.model_copy(update={"parser": "mobilize"})
+
     @classmethod
     def declared(cls, model_type: Any) -> Self | None:
         """The format of the runtime's parser that a bundle's `LlmModelType` names, if it names one."""
@@ -89,11 +97,15 @@ class CallFormat(BaseModel, frozen=True):
         quote = {"quote": given["open_quote"]} if "open_quote" in given else {}
         layout = LAYOUTS[syntax].model_copy(update=changes | quote)
         end = given.get("code_fence_end", end)
-        return cls(syntax=syntax, start=fence_of(model_type), end=end, parser="runtime", layout=layout)
+        return cls(syntax=syntax, start=_fence_of_type(model_type), end=end, parser="runtime", layout=layout)
 
 
-def fence_of(model_type: Any) -> str:
+def fence_of(metadata: Any) -> str:
     """Returns the *fence*: the marker from which the runtime holds a reply back until a call ends. It may be empty."""
+    return _fence_of_type(metadata.llm_model_type) or regex_parser.declared_start(metadata)
+
+
+def _fence_of_type(model_type: Any) -> str:
     if (kind := model_type.WhichOneof("model_type")) not in _PARSERS:
         return ""
     return str(getattr(getattr(model_type, kind), "code_fence_start", "") or _PARSERS[kind][1])
@@ -109,5 +121,5 @@ _PARSERS: dict[str, tuple[str, str, str, dict[str, Any]]] = {
     "gemma3n": ("python", "```tool_code\n", "\n```", _PRINTED),
     "gemma4": ("gemma", "<|tool_call>", "<tool_call|>", {}),
     "function_gemma": ("gemma", "<start_function_call>", "<end_function_call>", {"quote": "<escape>"}),
-    "minicpm5": ("minicpm5", "<function name=", "</function>", {}),
+    "minicpm5": ("minicpm5", *MINICPM5_FENCES, {}),
 }

@@ -221,7 +221,7 @@ class Chat(AbstractContextManager["Chat"]):
             self._setup.seed,
             template=VERBATIM_TEMPLATE,
             constrained=constraint is not None,
-            streams_calls=bool(fence_of(engine.bundle.metadata.llm_model_type)),
+            streams_calls=bool(fence_of(engine.bundle.metadata)),
         )
         for decoding in self._constrained(plain, constraint, prompt) if constraint else [plain]:
             generation = Generation(engine.prefix_cache, setup, prompt, decoding, engine.context)

@@ -71,7 +71,7 @@ class Generation:
         """Feeds the seat the rest of the prompt, and yields the runtime's chunks until the end or a cancel."""
         if not cancel.is_set():
             tokens = seat.rest_tokens
-            unfencing = Unfencing(fence_of(self.model.bundle.metadata.llm_model_type))
+            unfencing = Unfencing(fence_of(self.model.bundle.metadata))
             self._prompt_tokens = len(seat.tokens) + len(tokens)
             seat.reach = self._prompt_tokens + (self.decoding.max_tokens or math.inf)
             for piece in seat.conversation.send({"role": "user", "content": seat.rest}, self.decoding):

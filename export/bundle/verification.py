@@ -4,23 +4,25 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
 from mobilize.base.units import format_tokens
 from mobilize.bundle.manifest import Manifest
 from mobilize.errors import CheckFailedError
 from mobilize.export.bundle.checks import PromptCheck, run_checks
 from mobilize.export.checkpoint.chat_files import ChatFiles
 from mobilize.export.fidelity import verdict
+from mobilize.export.fidelity.checkpoint_logits import Largest
+from mobilize.export.fidelity.compare import rounds_inputs
 from mobilize.export.fidelity.scores import Fidelity
 from mobilize.export.fidelity.verdict import WeightsCheck
-from mobilize.export.fidelity.weights_check import MadeFrom, Sample, measure
+from mobilize.export.fidelity.weights_check import FLOAT16_MAX, MadeFrom, Measured, Sample, measure
 from mobilize.export.litert.interpreter import UnsupportedGraphError
 from mobilize.export.weights.recipe import Recipe
 from mobilize.progress import Progress
 
 LEAST_SPEEDUP = 1.05  # that a drafter must bring to chat, where lookup alone brings about 1
-FLOAT16_MAX = float(np.finfo(np.float16).max)
+# float16 is safe if it adds no more than this KLD, and has this many times the room that the sample needs. What a first
+# token needs depends on no other token, and varies little.
+FLOAT16_KLD, FIRST_MARGIN, LATER_MARGIN = 0.0002, 2, 8
 
 
 @dataclass(frozen=True)
@@ -46,16 +48,14 @@ class Candidate:
     def check_weights(self, sample: Sample, usual_kld: float) -> WeightsCheck:
         """Compare logits with the checkpoint's, to find damage. Both use the LongRoPE factors of the bundle's cap."""
         try:
-            measured = measure(self.graphs, self.source.for_length(self.manifest.context), sample, self.progress)
+            measured = self._measure(self.source.for_length(self.manifest.context), sample)
         except UnsupportedGraphError as error:
             if self.source.shape:
                 raise
             return WeightsCheck("skipped", f"mobilize can't take logits from this graph: {error.why}.", usual_kld)
-        if self.manifest.activations == "fp16" and (measured.largest_activation or 0) > FLOAT16_MAX:
-            raise CheckFailedError(
-                f"The model's activations reach {measured.largest_activation:,.0f}, and float16 ends at 65,504, so "
-                f"{self.output} would give garbage on a GPU and was not written. Export with --activations fp32."
-            )
+        safe_in_fp16 = bool(
+            sample.in_float16 and measured.largest and self._judge_float16(measured.largest, measured.float16_kld)
+        )
         check = verdict.judge(measured.fidelity, usual_kld, self.recipe, self._remedy)
         if (kld := measured.fidelity.kld_mean.value) > max(verdict.WRECKED_KLD, self.manifest.max_kld or 0):
             raise CheckFailedError(
@@ -68,12 +68,30 @@ class Candidate:
                 f"This drafter doesn't pay: it yields {chat.tokens_a_step} tokens a step in chat, for about "
                 f"{chat.speedup} times the speed of none. --draft lookup is smaller, and likely no slower."
             )
-        return replace(check, guesses=measured.gains)
+        return replace(check, guesses=measured.gains, safe_in_fp16=safe_in_fp16)
+
+    def _judge_float16(self, largest: Largest, kld: float | None) -> bool:
+        """Whether float16 activations are safe. Refuses a bundle that asks for them and would be wrecked."""
+        needed = max(largest.first * FIRST_MARGIN, largest.later * LATER_MARGIN)
+        safe = kld is not None and kld <= FLOAT16_KLD and needed <= FLOAT16_MAX
+        if self.manifest.activations == "fp16" and not safe:
+            facts = f"The model's activations reach {max(largest):,.0f}, and float16 ends at 65,504"
+            facts += "" if kld is None else f". It adds a KLD of about {kld:.1g}"
+            if kld is None or not kld <= verdict.WRECKED_KLD:
+                raise CheckFailedError(
+                    f"{facts}, so {self.output} would give garbage on a GPU and was not written. Export with "
+                    "--activations fp32."
+                )
+            self.progress.note(f"{facts}. --activations fp32 is safer.")
+        return safe
+
+    def _measure(self, original: MadeFrom, sample: Sample) -> Measured:
+        return measure(self.graphs, original, sample, rounds_inputs(self.manifest), self.progress)
 
     def hold_to_max_kld(self, sample: Sample, max_kld: float) -> Fidelity:
         """Require a KLD within `max_kld`. As in `eval`, the reference is the original as transformers would run it."""
         original = self.source.for_length(len(sample.passages[0]) - 1)
-        fidelity = measure(self.graphs, original, sample, self.progress).fidelity
+        fidelity = self._measure(original, sample).fidelity
         if fidelity.kld_mean.value > max_kld:
             remedy = self._remedy
             if original.shape and original.shape != self.source.for_length(self.manifest.context).shape:

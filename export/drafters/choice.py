@@ -2,6 +2,7 @@
 
 from mobilize.export.architecture.shape import Shape
 from mobilize.export.drafters.dspark import planned_dspark
+from mobilize.export.model.gpu.signature import FusedGuesser
 from mobilize.export.model.guessing.ahead import AheadGuesser
 from mobilize.export.model.guessing.guesser import Guesser
 from mobilize.export.model.guessing.lookup import Lookup
@@ -19,7 +20,7 @@ def choose_guesser(shape: Shape, recipe: Recipe, step_bytes: int, target: Target
     pays = target.backend == "cpu" and step_bytes >= LEAST_LAYER_BYTES * shape.layers
     match target.draft or ("lookup" if pays else "none"):
         case "none":
-            return Guesser()
+            return FusedGuesser() if target.backend == "gpu" else Guesser()
         case "lookup":
             return AheadGuesser((Lookup(),), step_bytes)
         case "train":

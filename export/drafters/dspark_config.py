@@ -68,8 +68,8 @@ class DSparkConfig(Qwen3):
             embedding=Linear(PREFIX + EMBEDDING, self.vocab_size, hidden)
             if EMBEDDING in own_tables
             else model.embedding,
-            # A layer's number names its cache. The number after the model's last is taken by the record of its rings.
-            blocks=tuple(replace(block, layer=model.layers + 1 + block.layer) for block in layers.blocks),
+            # A layer's number names its cache.
+            blocks=tuple(replace(block, layer=model.layers + block.layer) for block in layers.blocks),
             norm=layers.norm,
             lm_head=Linear(PREFIX + HEAD, scored, hidden) if shortened or HEAD in own_tables else model.head.linears[0],
             tied=False,

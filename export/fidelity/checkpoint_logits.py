@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,13 @@ from mobilize.export.checkpoint.tensors import Tensors
 SLICE_VALUES = 1 << 20  # enough rows for an efficient product
 
 
+class Largest(NamedTuple):
+    """The largest activation of a passage's first token, which in many models is huge, and of all the others."""
+
+    first: float
+    later: float
+
+
 class CheckpointPass:
     """Runs several passages at once, laid end to end, so that each weight is read one time."""
 
@@ -22,13 +30,13 @@ class CheckpointPass:
         self.tokens = np.concatenate(passages)
         self.positions = np.concatenate([np.arange(len(passage)) for passage in passages])
         self.starts = np.flatnonzero(self.positions == 0)[1:]
-        self.largest_activation = 0.0
+        self.largest = Largest(0, 0)
 
     def final_states(self) -> list[Floats]:
         """The input of the head for each passage, [tokens, hidden]."""
         table = self.tensors[self.shape.embedding.weight]
         x = np.concatenate([table.rows(int(token), 1) for token in self.tokens])[None]
-        x *= self.shape.embedding_multiplier
+        x = self._watched(x * self.shape.embedding_multiplier)
         for block in self.shape.blocks:
             x = self._watched(decoder.run_block(self, x, block))
         return np.split(x[0], self.starts)
@@ -37,20 +45,24 @@ class CheckpointPass:
         return self.project(states[None], self.shape.head)[0].squeeze(0)
 
     def _watched(self, x: Floats) -> Floats:
-        self.largest_activation = max(self.largest_activation, float(np.abs(x).max()))
+        """Pass on an array that a GPU would store. Its tokens are the last axis but one."""
+        is_first = (self.positions if x.shape[-2] == len(self.tokens) else np.arange(x.shape[-2])) == 0
+        sizes = np.abs(x).max(-1)
+        found = (float(sizes[..., rows].max(initial=0)) for rows in (is_first, ~is_first))
+        self.largest = Largest(*map(max, self.largest, found))
         return x
 
     def project(self, x: Floats, projection: Projection) -> list[Floats]:
-        x = self.norm(x, projection.norm) if projection.norm else self._watched(x)
+        x = self._watched(self.norm(x, projection.norm) if projection.norm else x)
         return [self._linear(x[0], linear)[None] for linear in projection.linears]
 
     def _linear(self, x: Floats, linear: Linear) -> Floats:
         y = np.hstack(list(self.tensors[linear.weight].map_slices(lambda rows: x @ rows.T, SLICE_VALUES)))
-        return y + self.tensors[linear.bias].read() if linear.bias else y
+        return self._watched(y + self.tensors[linear.bias].read() if linear.bias else y)
 
     def norm(self, x: Floats, norm: Norm) -> Floats:
         gain = norm.gain(self.tensors[norm.weight].read())
-        return np.asarray(self._watched(x) / np.sqrt((x * x).mean(-1, keepdims=True) + norm.eps) * gain)
+        return np.asarray(x / np.sqrt((x * x).mean(-1, keepdims=True) + norm.eps) * gain)
 
     def activate(self, x: Floats, activation: str) -> Floats:
         inner = x / 2 if activation == "silu" else math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)
@@ -75,13 +87,20 @@ class CheckpointPass:
     def attend(self, q: Floats, cache: tuple[Floats, Floats], attention: Attention) -> Floats:
         k, v = (part.repeat(attention.heads // attention.kv_heads, 2) for part in cache)
         by_passage = (np.split(part[0].swapaxes(0, 1), self.starts, 1) for part in (q * attention.scale, k, v))
-        results = [_attend(q, k, v, attention.window) for q, k, v in zip(*by_passage, strict=True)]
+        results = [self._attend(q, k, v, attention.window) for q, k, v in zip(*by_passage, strict=True)]
         return np.concatenate(results, 1).swapaxes(0, 1).reshape(1, len(self.tokens), -1)
 
+    def _attend(self, q: Floats, k: Floats, v: Floats, window: int | None) -> Floats:
+        """Causal attention within one passage. `q`, `k` and `v` are [heads, tokens, head_dim]."""
+        q, k, v = map(self._watched, (q, k, v))
+        tokens = q.shape[1]
+        scores = np.where(np.tri(tokens) > np.tri(tokens, k=-(window or tokens)), self._watched(q @ k.mT), -np.inf)
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        return np.asarray(weights / weights.sum(-1, keepdims=True) @ v)
 
-def _attend(q: Floats, k: Floats, v: Floats, window: int | None) -> Floats:
-    """Causal attention within one passage. `q`, `k` and `v` are [heads, tokens, head_dim]."""
-    tokens = q.shape[1]
-    scores = np.where(np.tri(tokens) > np.tri(tokens, k=-(window or tokens)), q @ k.mT, -np.inf)
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
-    return np.asarray(weights / weights.sum(-1, keepdims=True) @ v)
+
+class Float16Pass(CheckpointPass):
+    """Rounds what a GPU would store to float16. No activation may be too large for that."""
+
+    def _watched(self, x: Floats) -> Floats:
+        return x.astype(np.float16).astype(np.float32)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from mobilize.base.data_files import read_text
+from mobilize.bundle.manifest import Manifest
 from mobilize.bundle.reader import Bundle
 from mobilize.errors import BadInputError, CheckFailedError
 from mobilize.export.architecture.families import architecture_of, families, read_shape
@@ -22,6 +23,8 @@ from mobilize.export.checkpoint.tensors import check_tensors, read_tensors
 from mobilize.export.fidelity.checkpoint_logits import CheckpointPass
 from mobilize.export.fidelity.scores import Doubles, Fidelity, score_token, summarize
 from mobilize.export.litert.interpreter import GraphRunner
+from mobilize.export.litert.matrix import INT4_FORMATS
+from mobilize.export.weights.recipe import Recipe
 from mobilize.progress import Progress
 from mobilize.runtime import native_logs_hidden
 
@@ -64,7 +67,7 @@ def compare(bundles: Sequence[Bundle], checkpoint: Path, chunks: list[list[int]]
     results = []
     with progress.task("score", len(bundles) * len(chunks) * scored) as advance:
         for group in _groups(bundles):
-            runners = [GraphRunner(bundle, THREADS) for bundle in group]
+            runners = [GraphRunner(bundle, THREADS, rounds_inputs=rounds_inputs(bundle.manifest)) for bundle in group]
             scores = np.empty((len(group), len(chunks), scored, 4))
             for index, chunk in enumerate(chunks):
                 expected = original(chunk[:-1], scored)
@@ -76,6 +79,14 @@ def compare(bundles: Sequence[Bundle], checkpoint: Path, chunks: list[list[int]]
             results += [summarize(rows.reshape(-1, 4)) for rows in scores]
             del runners
     return results
+
+
+def rounds_inputs(manifest: Manifest | None) -> bool:
+    """Whether a bundle is measured with the CPU's rounding of activations. A GPU has none, but int4 needs it here."""
+    if manifest is None or manifest.backend == "cpu":
+        return True
+    recipe = Recipe(**{key: value for key, value in manifest.recipe.items() if key in Recipe.model_fields})
+    return bool(recipe.formats & INT4_FORMATS)
 
 
 def _original(checkpoint: Path) -> Callable[[Sequence[int], int], Floats]:

@@ -15,14 +15,15 @@ from mobilize.export.architecture.shape import Shape
 from mobilize.export.arrays import Floats
 from mobilize.export.checkpoint.tensors import Tensors
 from mobilize.export.child import in_child
-from mobilize.export.fidelity.checkpoint_logits import CheckpointPass
+from mobilize.export.fidelity.checkpoint_logits import CheckpointPass, Float16Pass, Largest
 from mobilize.export.fidelity.compare import score_passage
 from mobilize.export.fidelity.guesses import Gain, Trial, require_same_logits
-from mobilize.export.fidelity.scores import Fidelity, summarize
+from mobilize.export.fidelity.scores import Fidelity, score_token, summarize
 from mobilize.export.litert.interpreter import GraphRunner
 from mobilize.export.parallel import THREADS
 from mobilize.progress import Progress
 
+FLOAT16_MAX = float(np.finfo(np.float16).max)
 HEAD_ROWS = 256  # the most tokens whose logits are held at a time
 WEIGHT_CACHE = "weight-cache"  # XNNPACK's file, beside the graph
 
@@ -34,13 +35,15 @@ class Sample:
     passages: Sequence[Sequence[int]]
     scored: int
     trial: Trial | None = None  # to check and try a graph's guesses too
+    in_float16: bool = False  # to measure what float16 activations would lose too
 
 
 @dataclass(frozen=True)
 class Measured:
     fidelity: Fidelity
-    largest_activation: float | None  # None where transformers is the reference
+    largest: Largest | None  # None where transformers is the reference
     gains: tuple[Gain, ...]
+    float16_kld: float | None = None  # of the checkpoint with such activations, if asked for and if they fit
 
 
 @dataclass(frozen=True)
@@ -56,8 +59,12 @@ class MadeFrom:
         return replace(self, shape=self.shape and self.shape.capped(tokens))
 
 
-def measure(graphs: Mapping[str, Path], source: MadeFrom, sample: Sample, progress: Progress) -> Measured:
-    steps = in_child("Checking the weights", _measure, graphs, source, sample, torch=source.shape is None)
+def measure(
+    graphs: Mapping[str, Path], source: MadeFrom, sample: Sample, rounds_inputs: bool, progress: Progress
+) -> Measured:
+    steps = in_child(
+        "Checking the weights", _measure, graphs, source, sample, rounds_inputs, torch=source.shape is None
+    )
     with progress.task(
         "logits", len(sample.passages) + len(sample.trial.prompts if sample.trial else ()) + 1
     ) as advance:
@@ -68,21 +75,27 @@ def measure(graphs: Mapping[str, Path], source: MadeFrom, sample: Sample, progre
     return measured
 
 
-def _measure(graphs: Mapping[str, Path], source: MadeFrom, sample: Sample) -> Iterator[Measured | None]:
+def _measure(
+    graphs: Mapping[str, Path], source: MadeFrom, sample: Sample, rounds_inputs: bool
+) -> Iterator[Measured | None]:
     """Yield None as each passage or prompt starts, to show progress, and then the result."""
     fed = [passage[:-1] for passage in sample.passages]
     counts = [min(sample.scored, len(tokens)) for tokens in fed]
-    largest = None
+    largest = float16_kld = None
     if source.shape:
         run = CheckpointPass(source.shape, source.tensors, fed)
-        states = [rows[-count:] for rows, count in zip(run.final_states(), counts, strict=True)]
-        expected = _logits(run, states)
-        largest = run.largest_activation
+        expected = _logits(run, states := _last_states(run, counts))
+        largest = run.largest
+        if sample.in_float16 and max(largest) < FLOAT16_MAX:
+            half = Float16Pass(source.shape, source.tensors, fed)
+            both = zip(_logits(run, states), _logits(half, _last_states(half, counts)), strict=True)
+            rows = [score_token(*row, 0) for passage in both for row in zip(*passage, strict=True)]
+            float16_kld = summarize(np.array(rows)).kld_mean.value
     else:
         from mobilize.export.fidelity.original import OriginalModel
 
         expected = iter(list(map(OriginalModel(source.folder).logits, fed, counts)))
-    runner = GraphRunner(graphs, THREADS, graphs[DECODER].with_name(WEIGHT_CACHE))
+    runner = GraphRunner(graphs, THREADS, graphs[DECODER].with_name(WEIGHT_CACHE), rounds_inputs)
     scores = []
     for passage, logits in zip(sample.passages, expected, strict=True):
         yield None
@@ -98,7 +111,11 @@ def _measure(graphs: Mapping[str, Path], source: MadeFrom, sample: Sample) -> It
             yield None
             replies.append(trial.run(runner, prompt))
         gains = tuple(trial.gains(replies))
-    yield Measured(fidelity, largest, gains)
+    yield Measured(fidelity, largest, gains, float16_kld)
+
+
+def _last_states(run: CheckpointPass, counts: Sequence[int]) -> list[Floats]:
+    return [rows[-count:] for rows, count in zip(run.final_states(), counts, strict=True)]
 
 
 def _logits(run: CheckpointPass, states: Sequence[Floats]) -> Iterator[Floats]:

@@ -8,7 +8,7 @@ its outputs.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress, zip_longest
 from types import EllipsisType
@@ -113,8 +113,17 @@ class Tensor:
         options = schema.StridedSliceOptionsT(beginMask=whole, endMask=whole)
         return self.graph.op("STRIDED_SLICE", [self, corner, ends, self.graph.sizes((1,) * len(shape))], shape, options)
 
+    def padded(self, size: int) -> Tensor:
+        """Fill the last axis up to `size` with zeros."""
+        if size == self.shape[-1]:
+            return self
+        margins = [(0, 0)] * (len(self.shape) - 1) + [(0, size - self.shape[-1])]
+        return self.graph.op("PAD", [self, self.graph.constant(margins, "int32")], (*self.shape[:-1], size))
+
     def rotate_groups(self, rotation: Floats) -> Tensor:
         """Multiply each group of channels along the last axis by a square matrix."""
+        if len(rotation) == 1:
+            return self
         return self.graph.fully_connected(self.reshape(1, -1, len(rotation)), rotation).reshape(*self.shape)
 
     def cast(self, dtype: str) -> Tensor:
@@ -148,6 +157,7 @@ class Graph:
         self.inputs: dict[str, Tensor] = {}
         self.outputs: Sequence[Tensor] = ()
         self._known: dict[object, Tensor] = {}
+        self._bodies: dict[object, Graph] = {}
 
     @property
     def outermost(self) -> Graph:
@@ -299,14 +309,27 @@ class Graph:
             return self.gather(self._new_matrix(matrix), ids).cast("float32")
         return self.op("EMBEDDING_LOOKUP", [ids, self.matrix(matrix)], (*ids.shape, matrix.columns), dtype="float32")
 
-    def composite(self, name: str, attributes: dict[str, Any], body: Graph, *inputs: Tensor) -> Tensor:
-        """Add a named operator, shaped as its first input. A backend that doesn't know the name runs `body`."""
+    def composite(
+        self,
+        name: str,
+        attributes: Mapping[str, Any],
+        inputs: Sequence[Tensor],
+        spelled_out: Callable[..., Sequence[Tensor]],
+        variant: Hashable = None,
+    ) -> list[Tensor]:
+        """Add a named operator. A backend that doesn't know the name runs the operators that `spelled_out` writes.
+
+        Those are written once for all calls with the same name, attributes, types and `variant`.
+        """
+        packed = bytes(flexbuffers.Dumps(dict(attributes)))
+        if (key := (name, packed, *((x.shape, x.dtype) for x in inputs), variant)) not in self._bodies:
+            body, own = self.subgraph(name, inputs)
+            self._bodies[key] = body.returns(*spelled_out(*own))
+        body = self._bodies[key]
         options = schema.StableHLOCompositeOptionsT(
-            name=name,
-            decompositionSubgraphIndex=body.index,
-            compositeAttributes=np.frombuffer(flexbuffers.Dumps(attributes), np.uint8),
+            name=name, decompositionSubgraphIndex=body.index, compositeAttributes=np.frombuffer(packed, np.uint8)
         )
-        return self.op("STABLEHLO_COMPOSITE", inputs, inputs[0].shape, options)
+        return self._op("STABLEHLO_COMPOSITE", inputs, [(x.shape, x.dtype) for x in body.outputs], options)
 
     def branches(self, name: str) -> tuple[Graph, Graph]:
         """Start the two graphs for `branch`."""

@@ -22,6 +22,7 @@ from mobilize.runtime import native_logs_hidden
 MASKED = -0.7  # LiteRT-LM masks a position with this, times the largest number of the mask's type
 # The inputs that another graph looks up for each token, and that graph's model type.
 _EMBEDDERS = {"embeddings": EMBEDDER, "per_layer_embeddings": "tf_lite_per_layer_embedder"}
+_UNROUNDED_INPUTS = 0x803  # XNNPACK's flags QS8 and QU8, which are its defaults, and DISABLE_DYNAMICALLY_QUANTIZED_OPS
 _FED = {"tokens", "input_pos", "mask", "param_tensor", *_EMBEDDERS}
 
 
@@ -53,10 +54,17 @@ class GraphRunner:
 
     used = False
 
-    def __init__(self, graphs: Bundle | Mapping[str, Path], threads: int = 1, cache: Path | None = None) -> None:
+    def __init__(
+        self,
+        graphs: Bundle | Mapping[str, Path],
+        threads: int = 1,
+        cache: Path | None = None,
+        rounds_inputs: bool = True,
+    ) -> None:
         """Load a bundle's graphs, which copies them into memory, or map graphs from files, given by model type.
 
-        With `cache`, XNNPACK keeps its repacked weights in that file.
+        With `cache`, XNNPACK keeps its repacked weights in that file. Without `rounds_inputs`, it multiplies int8
+        weights by float32 inputs, as a GPU does. It can't do that with int4.
         """
         GraphRunner.used = True
         self.path = graphs.path if isinstance(graphs, Bundle) else graphs[DECODER]
@@ -67,7 +75,9 @@ class GraphRunner:
         self._unguarded = isinstance(graphs, Bundle) and graphs.has_unguarded_state
         with self._native():
             # Paths go as bytes, because LiteRT refuses a `str` of a file name that isn't UTF-8.
-            self._model = self._load(DECODER, CpuOptions(threads, xnnpack_weight_cache_path=os.fsencode(cache or "")))
+            cpu = CpuOptions(threads, xnnpack_weight_cache_path=os.fsencode(cache or ""))
+            cpu.xnnpack_flags = None if rounds_inputs else _UNROUNDED_INPUTS
+            self._model = self._load(DECODER, cpu)
             names = [name for name in self._model.get_signature_list() if name.startswith(("prefill", "decode"))]
             self._inputs = {name: self._model.get_input_tensor_details(name) for name in names}
             decode = self._check(self._inputs.get("decode", {}))

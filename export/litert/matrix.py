@@ -1,6 +1,6 @@
 """The formats that a graph stores weight matrices in."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -32,6 +32,16 @@ class Matrix:
     columns: int
     format: Format
     slices: Callable[[], Iterator[Packed]]
+
+    @staticmethod
+    def stacked(matrices: Sequence["Matrix"]) -> "Matrix":
+        """One matrix with the rows of several, which have the same columns and format."""
+
+        def slices() -> Iterator[Packed]:
+            return (piece for matrix in matrices for piece in matrix.slices())
+
+        name, rows = "+".join(matrix.name for matrix in matrices), sum(matrix.rows for matrix in matrices)
+        return Matrix(name, rows, matrices[0].columns, matrices[0].format, slices)
 
     @property
     def data_bytes(self) -> int:

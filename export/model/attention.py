@@ -1,4 +1,4 @@
-"""Attention over the key-value cache, in one form for each backend.
+"""Attention over the key-value cache, and its form for the CPU.
 
 The query heads that share a key head are folded into the token axis, so that the cache is never repeated.
 """
@@ -33,49 +33,18 @@ class AttentionWriter(ABC):
 
     @abstractmethod
     def store(self, cache: Cache, k: Tensor, v: Tensor) -> Cache:
-        """Write [1, T, kv_heads, D] keys and values at their positions."""
+        """Write the new tokens' keys and values at their positions."""
 
     def fetch(self, cache: Cache, distance: Tensor) -> Cache:
         """Fill the step's one slot from the slot `distance` further on. Only a graph that guesses needs this."""
         raise NotImplementedError
 
+    @abstractmethod
     def attend(self, q: Tensor, cache: Cache) -> Tensor:
-        """Attend with scaled queries [1, T, heads, D]. Returns [1, T, heads * D]."""
-        return self._by_token(self._attend(self._by_key_head(q), cache))
-
-    def _by_key_head(self, q: Tensor) -> Tensor:
-        return q.transpose(0, 2, 1, 3).reshape(1, self.spec.kv_heads, -1, self.spec.head_dim)
+        """Attend with scaled queries. Returns [1, T, heads * D]."""
 
     def _by_token(self, y: Tensor) -> Tensor:
         return y.reshape(1, self.spec.heads, self.new.count, -1).transpose(0, 2, 1, 3).reshape(1, self.new.count, -1)
-
-    @abstractmethod
-    def _attend(self, q: Tensor, cache: Cache) -> Tensor: ...
-
-    def _folded(self, x: Tensor) -> Tensor:
-        """Repeat the token axis for each of the query heads that share a key head."""
-        return self.g.concat([x] * (self.spec.heads // self.spec.kv_heads), 2)
-
-
-class WholeAttention(AttentionWriter):
-    """Reads every slot at every step, because the GPU backend has no loops. That backend sets the cache's precision."""
-
-    def cache_types(self) -> Types:
-        heads, width, slots = self.spec.kv_heads, self.spec.head_dim, self.new.slots
-        return [((1, heads, slots, width), "float32"), ((1, heads, width, slots), "float32")]
-
-    def store(self, cache: Cache, k: Tensor, v: Tensor) -> Cache:
-        keys, values = cache
-        return self.new.write(keys, k.transpose(0, 2, 1, 3), 2), self.new.write(values, v.transpose(0, 2, 3, 1), 3)
-
-    @cached_property
-    def _folded_mask(self) -> Tensor:
-        return self._folded(self.new.mask)
-
-    def _attend(self, q: Tensor, cache: Cache) -> Tensor:
-        keys, values = cache
-        scores = self.g.matmul(q, keys, transposed=True) + self._folded_mask
-        return self.g.matmul(self.g.softmax(scores), values, transposed=True)
 
 
 class _Softmax(NamedTuple):
@@ -88,6 +57,8 @@ class _Softmax(NamedTuple):
 
 class TiledAttention(AttentionWriter):
     """Reads only the tiles in use, so that the cost follows the chat's length and not the cap.
+
+    It takes queries, keys and values as [1, T, heads, D].
 
     The newest tiles are read in one piece of a dynamic size. If more are in view, a loop then reads the older ones in
     turns, with a running softmax (Milakov and Gimelshein, arXiv 1805.02867). Masks are computed from the positions.
@@ -129,9 +100,16 @@ class TiledAttention(AttentionWriter):
         _, total, result = self._add_tiles(self._over_cache(q, cache), q, own, mask, any_slot=False)
         return self._by_token(rotate(result / total))
 
-    def _attend(self, q: Tensor, cache: Cache) -> Tensor:
-        _, total, result = self._over_cache(self.layout.hadamard_rotate(q), cache)
-        return self.layout.hadamard_rotate(result / total)
+    def attend(self, q: Tensor, cache: Cache) -> Tensor:
+        _, total, result = self._over_cache(self.layout.hadamard_rotate(self._by_key_head(q)), cache)
+        return self._by_token(self.layout.hadamard_rotate(result / total))
+
+    def _by_key_head(self, q: Tensor) -> Tensor:
+        return q.transpose(0, 2, 1, 3).reshape(1, self.spec.kv_heads, -1, self.spec.head_dim)
+
+    def _folded(self, x: Tensor) -> Tensor:
+        """Repeat the token axis for each of the query heads that share a key head."""
+        return self.g.concat([x] * (self.spec.heads // self.spec.kv_heads), 2)
 
     def _over_cache(self, q: Tensor, cache: Cache) -> _Softmax:
         first, end, newest = self._tiles

@@ -36,6 +36,7 @@ class Footprint:
     disk_bytes: int  # the bundle, and the weight cache that the first load writes
     read_bytes: int  # of weights, for each token that is decoded
     head_bytes: int  # the output head's part of that
+    gpu_bytes: int  # the part of the peak that a GPU's driver holds
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,8 @@ class Design:
         peak = RUNTIME_BYTES + TOKENIZER_RAM_BYTES * shape.vocabulary + form.working_bytes(shape, stored, read)
         peak += guessing + self.guesser.state_bytes(shape, form)
         state = form.state_bytes(shape, form.context)
-        return Footprint(bundle, state, peak, bundle + read + guessing, read, self.head.read_bytes(formats, form))
+        head = self.head.read_bytes(formats, form)
+        return Footprint(bundle, state, peak, bundle + read + guessing, read, head, form.gpu_bytes(shape, stored))
 
 
 def step_bytes(shape: Shape, form: Form, head: Head, formats: Mapping[str, Format]) -> int:

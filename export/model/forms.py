@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
 
-import numpy as np
-
 from mobilize.bundle.manifest import Precision
-from mobilize.export.architecture.rope import Rope
-from mobilize.export.architecture.shape import Attention, Linear, Norm, Shape, ShortConv
+from mobilize.export.architecture.shape import Attention, Linear, Shape, ShortConv
 from mobilize.export.litert.graph import Dims, Tensor
 from mobilize.export.litert.matrix import Format, stored_bytes
-from mobilize.export.model.attention import AttentionWriter, TiledAttention, WholeAttention
-from mobilize.export.model.positions import LONGEST_STEP, TILE, NewTokens
+from mobilize.export.model import arithmetic
+from mobilize.export.model.attention import AttentionWriter, TiledAttention
+from mobilize.export.model.filters import FilterInputs, GatheredFilterInputs
+from mobilize.export.model.gpu import composites, in_place
+from mobilize.export.model.positions import LONGEST_STEP, TILE, NewTokens, Read, Ring, rewound_too_far
 
 # The runtime cuts a prompt into these lengths, longest first, and pads what is left to the shortest.
 PREFILL_LENGTHS = (LONGEST_STEP, 32)
@@ -30,7 +30,6 @@ class Form(ABC):
     rewind: int | None = None  # how far back a chat can be rewound where layers keep a ring; None is any distance
 
     runs_on: ClassVar[str]  # the backends that the bundle declares
-    reads_whole_cache: ClassVar[bool]
     rounds_inputs: ClassVar[bool]  # whether activations are rounded to int8 before a product with integer weights
 
     @classmethod
@@ -60,6 +59,10 @@ class Form(ABC):
         return self.rewind if wraps else None
 
     @abstractmethod
+    def guard_rings(self, rings: list[Ring], new: NewTokens, read: Read) -> tuple[Tensor | None, dict[str, Tensor]]:
+        """`lost` for `stop_if`, which says that a rewind needs overwritten slots, and the state that tracks that."""
+
+    @abstractmethod
     def stop_if(self, lost: Tensor, x: Tensor) -> Tensor:
         """Pass `x` on, unless `lost` is 1. Then make the step fail in a way that nobody can take for an answer."""
 
@@ -67,27 +70,24 @@ class Form(ABC):
     def attention(self, spec: Attention, new: NewTokens) -> AttentionWriter: ...
 
     @abstractmethod
+    def filter_inputs(self, ring: Ring, channels: int) -> FilterInputs: ...
+
+    @abstractmethod
     def working_bytes(self, shape: Shape, stored: dict[str, int], read_bytes: int) -> int:
         """The RAM that the weights, the cache and a prefill take. `stored` has the bytes of each matrix."""
 
-    @property
-    def filter_precision(self) -> Precision:
-        """The precision in which the graph stores a convolution's earlier inputs."""
-        return "f32"
-
-    def rms_norm(self, x: Tensor, gain: Tensor, norm: Norm) -> Tensor:
-        return x * x.graph.unary("RSQRT", x.graph.reduce("MEAN", x * x) + norm.eps) * gain
-
-    def rope_cos_sin(self, positions: Tensor, rope: Rope, head_dim: int) -> list[Tensor]:
-        """The cosine and the sine of each token's angles, as [1, T, 1, pairs]."""
-        angles = positions.reshape(1, -1, 1, 1).cast("float32") * rope.frequencies(head_dim)
-        return [positions.graph.unary(name, angles) * rope.magnitude for name in ("COS", "SIN")]
+    def rms_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
+        return arithmetic.rms_norm(x, gain, eps)
 
     def read_bytes(self, linear: Linear, format: Format) -> int:
         """The bytes that one product with this matrix reads from memory."""
         return stored_bytes(linear.rows, linear.columns, format)
 
     def file_bytes(self, shape: Shape) -> int:
+        return 0
+
+    def gpu_bytes(self, shape: Shape, stored: dict[str, int]) -> int:
+        """The part of `working_bytes` that the GPU's driver holds."""
         return 0
 
     def token_bytes(self, shape: Shape) -> int:
@@ -106,12 +106,11 @@ class Form(ABC):
 
     @property
     def mask_bytes(self) -> int:
-        return 4 * max(PREFILL_LENGTHS) * self.slots
+        return max(PREFILL_LENGTHS) * self.slots
 
 
 class CpuForm(Form):
     runs_on = "cpu"
-    reads_whole_cache = False
     rounds_inputs = True
 
     @classmethod
@@ -125,13 +124,15 @@ class CpuForm(Form):
         """Whole tiles, with room for the padding of a prefill that ends at the cap."""
         return -(-(self.context + min(PREFILL_LENGTHS)) // TILE) * TILE
 
+    def guard_rings(self, rings: list[Ring], new: NewTokens, read: Read) -> tuple[Tensor | None, dict[str, Tensor]]:
+        return rewound_too_far(rings, read)
+
     def stop_if(self, lost: Tensor, x: Tensor) -> Tensor:
         """Index a table of one entry by `lost`. An index past its end makes the runtime return an error."""
         return x * x.graph.gather(x.graph.constant([1]), lost)
 
-    @property
-    def filter_precision(self) -> Precision:
-        return "f32" if self.kv == "f32" else "f16"
+    def filter_inputs(self, ring: Ring, channels: int) -> FilterInputs:
+        return GatheredFilterInputs(ring, channels, "float32" if self.kv == "f32" else "float16")
 
     def attention(self, spec: Attention, new: NewTokens) -> AttentionWriter:
         return TiledAttention(spec, new, self.kv)
@@ -150,7 +151,6 @@ class GpuForm(Form):
     """The graph declares a float32 cache. With fp16 activations, the runtime narrows that too, and `kv` is f16."""
 
     runs_on = "gpu,cpu"
-    reads_whole_cache = True
     rounds_inputs = False
 
     @classmethod
@@ -164,39 +164,39 @@ class GpuForm(Form):
         primes = (n for n in itertools.count(self.context + 1) if all(n % d for d in range(2, n)))
         return next(n for n in primes if all(size % n for size in sizes))
 
+    def guard_rings(self, rings: list[Ring], new: NewTokens, read: Read) -> tuple[Tensor | None, dict[str, Tensor]]:
+        return in_place.rewound_too_far(rings, new, read)
+
     def stop_if(self, lost: Tensor, x: Tensor) -> Tensor:
         """Make every logit zero, so that the reply is no text at all. A GPU's kernels can't return an error."""
-        return x * (1 - lost).cast("float32")
+        return x * (1 - lost)
 
     def attention(self, spec: Attention, new: NewTokens) -> AttentionWriter:
-        return WholeAttention(spec, new)
+        return in_place.InPlaceAttention(spec, new)
 
-    def rms_norm(self, x: Tensor, gain: Tensor, norm: Norm) -> Tensor:
-        """Use the GPU's own kernel, since with separate operators the squares overflow float16 without an error."""
-        body, (inner, gains) = x.graph.subgraph(norm.name, [x, gain])
-        body.returns(super().rms_norm(inner, gains, norm))
-        return x.graph.composite("odml.rms_norm", {"epsilon": norm.eps}, body, x, gain)
+    def filter_inputs(self, ring: Ring, channels: int) -> FilterInputs:
+        return in_place.InPlaceFilterInputs(ring, channels)
 
-    def rope_cos_sin(self, positions: Tensor, rope: Rope, head_dim: int) -> list[Tensor]:
-        if self.kv != "f16":
-            return super().rope_cos_sin(positions, rope, head_dim)
-        # float16 can't hold an angle, nor even a position past 2048, so they are looked up. The extra row keeps the
-        # tables' length from being the prime that the runtime replaces.
-        g = positions.graph
-        frequencies = rope.frequencies(head_dim)
-        angles = np.arange(self.slots + 1, dtype=np.float32)[:, None] * frequencies
-        tables = (g.constant(function(angles) * rope.magnitude) for function in (np.cos, np.sin))
-        return [g.gather(table, positions).reshape(1, -1, 1, len(frequencies)) for table in tables]
+    def rms_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
+        return composites.rms_norm(x, gain, eps)
 
     def file_bytes(self, shape: Shape) -> int:
-        widths = {spec.rope: spec.rope.width(spec.head_dim) for spec in shape.attentions if spec.rope}
-        return 4 * (self.slots + 1) * sum(widths.values()) * (self.kv == "f16")
+        return 4 * (self.slots + 1) * sum(rope.width(size) for rope, size in composites.other_ropes(shape).items())
 
     def working_bytes(self, shape: Shape, stored: dict[str, int], read_bytes: int) -> int:
-        """The GPU holds every weight, a second cache to write to, and a prefill's scores before and after softmax."""
-        per_token = max((spec.heads * (self.ring_size(spec) or self.slots) for spec in shape.attentions), default=0)
-        scores = 2 * 4 * LONGEST_STEP * per_token
-        return sum(stored.values()) + 2 * self.state_bytes(shape, self.slots) + self.mask_bytes + scores
+        return self.gpu_bytes(shape, stored)
+
+    def gpu_bytes(self, shape: Shape, stored: dict[str, int]) -> int:
+        """The backend also sets aside room for each cache as an input, though it never uses that.
+
+        For a prefill it needs the scores, or one matrix as floats. An Adreno holds a tied table twice.
+        """
+        size = 2 if self.kv == "f16" else 4
+        scores = max((spec.heads * (self.ring_size(spec) or self.slots) for spec in shape.attentions), default=0)
+        widened = max(sum(m.rows * m.columns for m in each.linears) for each in shape.projections[:-1])
+        weights = sum(stored.values()) + stored[shape.embedding.weight] * shape.tied
+        prefill = size * max(LONGEST_STEP * scores, widened) + 2 * self.mask_bytes
+        return weights + 2 * self.state_bytes(shape, self.slots) + prefill
 
 
 FORMS: dict[str, type[Form]] = {"cpu": CpuForm, "gpu": GpuForm}

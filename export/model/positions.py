@@ -3,18 +3,20 @@
 A layer that looks back over a window keeps its state in a ring, where position p has slot p % size.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, reduce
 
 import numpy as np
 
-from mobilize.export.litert.graph import Graph, Tensor
+from mobilize.export.litert.graph import Dims, Graph, Tensor
 
-MASKED = -30_000  # far below any score, and within float16's range
 LONGEST_STEP = 128  # tokens, with a prefill's padding
 TILE = LONGEST_STEP  # slots, so that a step writes to two tiles at most
 _DIGIT = 1024  # float16 holds every integer below this, so a position is stored as two digits in this base
+_FURTHEST = "kv_cache_c_furthest"
+
+Read = Callable[[str, Dims], Tensor]  # gives a float32 tensor of the state, by its name
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class NewTokens:
 
     ids: Tensor  # [count]
     positions: Tensor  # [count]
-    given_mask: Tensor  # the runtime's, [1, 1, tokens, slots]
+    given_mask: Tensor  # the runtime's, [1, 1, tokens, slots]: true where a token sees a slot
     start: Tensor  # [1]: the first token's position
     order: Line
     in_one_tile: bool  # whether the tokens are known not to cross the edge of a tile
@@ -53,7 +55,7 @@ class NewTokens:
         positions = g.input("input_pos", (count,), "int32")
         start = positions.narrow(0, 0, 1)  # only the first can be trusted: the runtime gives padding the position 0
         order = Line(g.constant(range(count), "int32"))
-        return NewTokens(ids, positions, g.input("mask", (1, 1, count, slots)), start, order, count == 1)
+        return NewTokens(ids, positions, g.input("mask", (1, 1, count, slots), "bool"), start, order, count == 1)
 
     def replaced(self, ids: Tensor, order: Line, in_one_tile: bool) -> "NewTokens":
         """Other tokens that begin at the same position, for the branch that `ids` are in."""
@@ -72,11 +74,6 @@ class NewTokens:
     def wraps(self) -> bool:
         """Whether later positions reuse the slots of earlier ones."""
         return False
-
-    @property
-    def mask(self) -> Tensor:
-        """[1, 1, count, slots], to add to the scores."""
-        return self.given_mask
 
     def slot(self, position: Tensor) -> Tensor:
         return position
@@ -100,13 +97,9 @@ class Ring(NewTokens):
     def wraps(self) -> bool:
         return self.size < self.context + LONGEST_STEP
 
-    @cached_property
-    def mask(self) -> Tensor:
-        positions = (self.start + self.order.depths).reshape(1, 1, -1, 1)
-        ages = (positions + (self.size - np.arange(self.size).reshape(1, 1, 1, -1))) % self.size
-        hidden = (ages - positions.clip(high=self.window - 1)).clip(0, 1).cast("float32")
-        # This adds zero. The GPU backend can't fill an input that nothing reads, as happens if every layer is a ring.
-        return hidden * MASKED + self.given_mask.narrow(3, 0, 1).clip(0, 1)
+    def ages(self, positions: Tensor) -> Tensor:
+        """How far each slot lies before some [1, 1, n, 1] positions, which are no less than -size."""
+        return (positions + (2 * self.size - np.arange(self.size).reshape(1, 1, 1, -1))) % self.size
 
     def slot(self, position: Tensor) -> Tensor:
         return position % self.size if self.wraps else position
@@ -124,31 +117,19 @@ class Ring(NewTokens):
         is_new = (self.count - token).clip(0, 1)
         return is_new * (token + (self.size - slots)) + slots
 
-    def earlier(self, state: Tensor, lag: int) -> Tensor:
-        """Read a [1, 1, size, channels] state `lag` positions before each new token. Positions below 0 give zeros."""
-        slots, exists = self._earlier[lag]
-        return state.graph.gather(state, slots, 2).widen() * exists
 
-    @cached_property
-    def _earlier(self) -> dict[int, tuple[Tensor, Tensor]]:
-        positions = {lag: self.start + self.order.place_before(lag) for lag in range(1, self.window)}
-        return {
-            lag: (self.slot(at.clip(0)), (at + 1).clip(0, 1).cast("float32").reshape(1, 1, -1, 1))
-            for lag, at in positions.items()
-        }
-
-
-def rewound_too_far(rings: list[Ring], record: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+def rewound_too_far(rings: list[Ring], read: Read) -> tuple[Tensor, dict[str, Tensor]]:
     """Return 1 if a ring has overwritten a position that the new tokens need, or else 0, and the updated record.
 
     To rewind a chat, the runtime only sets an earlier position, and trusts that the state still holds what came before
     it. So the graph keeps a record: the furthest position that it has written since the chat began, as two digits.
     """
-    start = rings[0].start
-    high, low = (digit.reshape(1).cast("int32") for digit in record)
+    start, record = rings[0].start, read(_FURTHEST, (1, 1, 1, 2))
+    high, low = (record[..., index : index + 1].reshape(1).cast("int32") for index in (0, 1))
     end = (high * _DIGIT + low) * start.clip(high=1)
     overwritten = [end - ring.size - (start - (ring.window - 1)).clip(0) for ring in rings]
     lost = reduce(Tensor.maximum, overwritten).clip(0, 1)
     # Once a position is lost, the record is set so high that every step fails until a new chat begins.
     end = end.maximum(start + abs(rings[0].count)).maximum(lost * 2 * (rings[0].context + LONGEST_STEP))
-    return lost, [digit.cast("float32").reshape(1, 1, 1, 1) for digit in (end // _DIGIT, end % _DIGIT)]
+    digits = [digit.cast("float32").reshape(1, 1, 1, 1) for digit in (end // _DIGIT, end % _DIGIT)]
+    return lost, {_FURTHEST: end.graph.concat(digits, 3)}

@@ -9,6 +9,8 @@ from mobilize.export.architecture.rope import Rope
 from mobilize.export.architecture.shape import Attention, Block, GatedMlp, Linear, Norm, Projection, Shape, ShortConv
 from mobilize.export.arrays import Floats
 from mobilize.export.litert.graph import Tensor
+from mobilize.export.model import arithmetic
+from mobilize.export.model.arithmetic import Angles
 from mobilize.export.model.cache import Cache
 from mobilize.export.model.forms import Form
 from mobilize.export.model.head import Head
@@ -45,30 +47,37 @@ class Signature:
         self.state = State(model.shape, model.form, new, carried)
         self.state.check_rings()
         self.outputs: list[Tensor] = []  # of each block that has run
-        self._cos_sin: dict[Rope, tuple[Tensor, Tensor]] = {}
+        self._ropes: dict[Rope, Angles] = {}
 
     def run(self, end: int | None = None) -> Tensor:
         """Embed the tokens and pass them through the blocks, or through those before `end`."""
         x = embed(self.model, self.new.ids)
         for block in self.shape.blocks[:end]:
-            x = decoder.run_block(self, x, block)
+            x = self.run_block(x, block)
             self.outputs.append(x)
         return x
 
     def update_state(self) -> None:
         """Run only as far as the last layer's state, which is all that a step without logits needs."""
         last = max(index for index, block in enumerate(self.shape.blocks) if not isinstance(block.mixer, GatedMlp))
-        decoder.update_state(self, self.run(last), self.shape.blocks[last])
+        self.update_block(self.run(last), self.shape.blocks[last])
+
+    def run_block(self, x: Tensor, block: Block) -> Tensor:
+        y: Tensor = decoder.run_block(self, x, block)
+        return y
+
+    def update_block(self, x: Tensor, block: Block) -> None:
+        decoder.update_state(self, x, block)
 
     def logits(self, x: Tensor) -> Tensor:
-        logits = self.head.logits(self._in_basis(x, self.shape.head), self.weights)
+        logits = self.head.logits(self.in_basis(x, self.shape.head), self.weights)
         return logits if self.state.lost is None else self.form.stop_if(self.state.lost, logits)
 
     def project(self, x: Tensor, projection: Projection) -> list[Tensor]:
-        x = self._in_basis(x, projection)
+        x = self.in_basis(x, projection)
         return [self._linear(x, linear) for linear in projection.linears]
 
-    def _in_basis(self, x: Tensor, projection: Projection) -> Tensor:
+    def in_basis(self, x: Tensor, projection: Projection) -> Tensor:
         """Apply the projection's norm, and then the change of basis that its matrices were stored in."""
         norm = projection.norm
         if (basis := self.weights.bases.get(projection.linears[0].weight)) is None:
@@ -80,20 +89,18 @@ class Signature:
         return y + self.weights.vector(linear.bias) if linear.bias else y
 
     def norm(self, x: Tensor, norm: Norm, scale: Floats | float = 1) -> Tensor:
-        return self.form.rms_norm(x, self.g.constant(norm.gain(self.weights.vector(norm.weight)) * scale), norm)
+        return self.form.rms_norm(x, self.g.constant(self.gain(norm) * scale), norm.eps)
+
+    def gain(self, norm: Norm) -> Floats:
+        return norm.gain(self.weights.vector(norm.weight))
 
     def activate(self, x: Tensor, activation: str) -> Tensor:
-        return {"silu": self.g.silu, "gelu": self.g.gelu}[activation](x)
+        return arithmetic.activate(x, activation)
 
     def rope(self, x: Tensor, rope: Rope) -> Tensor:
-        head_dim = x.shape[-1]
-        if rope not in self._cos_sin:
-            cos, sin = self.form.rope_cos_sin(self.new.positions, rope, head_dim)
-            self._cos_sin[rope] = self.g.concat([cos, cos], 3), self.g.concat([sin * -1, sin], 3)
-        cos, sin = self._cos_sin[rope]
-        width = rope.width(head_dim)
-        turned = x[..., :width] * cos + self.g.concat([x[..., width // 2 : width], x[..., : width // 2]], 3) * sin
-        return turned if width == head_dim else self.g.concat([turned, x[..., width:]], 3)
+        if rope not in self._ropes:
+            self._ropes[rope] = Angles.at(self.new.positions.reshape(1, -1, 1, 1), rope, x.shape[-1])
+        return self._ropes[rope].turn(x)
 
     def convolve(self, x: Tensor, conv: ShortConv) -> Tensor:
         filters = self.weights.vector(conv.weight)[:, 0]

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from mobilize.export.architecture.shape import Attention, Block, Shape, ShortConv
-from mobilize.export.litert.graph import Dims, Graph, Tensor
-from mobilize.export.model.cache import DTYPES, Cache
+from mobilize.export.litert.graph import Dims, Graph, Tensor, Types
+from mobilize.export.model.cache import Cache
+from mobilize.export.model.filters import FilterInputs
 from mobilize.export.model.forms import Form
-from mobilize.export.model.positions import NewTokens, Ring, rewound_too_far
+from mobilize.export.model.positions import NewTokens, Ring
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class State:
     """The layers' part of what is carried, for one step's tokens."""
 
     def __init__(self, shape: Shape, form: Form, new: NewTokens, carried: Carried) -> None:
-        self.carried = carried
+        self.carried, self._form, self._new = carried, form, new
         self.lost: Tensor | None = None  # 1 where the state is known to be wrong for this step, and otherwise 0
         self.rings = {
             mixer.window: Ring(**vars(new), window=mixer.window, size=size, context=form.context)
@@ -67,49 +68,52 @@ class State:
             spec: form.attention(spec, self.rings[spec.window] if spec.window and form.ring_size(spec) else new)
             for spec in dict.fromkeys(shape.attentions)
         }
-        self._caches: dict[Block, list[str]] = {}
-        self._filters: dict[ShortConv, str] = {}
+        self._filters = {
+            (conv.window, conv.channels): form.filter_inputs(self.rings[conv.window], conv.channels)
+            for conv in shape.stateful
+            if isinstance(conv, ShortConv)
+        }
+        self._names: dict[Block | ShortConv, list[str]] = {}
         for block in shape.blocks:
             if isinstance(mixer := block.mixer, Attention):
-                types = self.attention[mixer].cache_types()
-                self._caches[block] = names = [f"kv_cache_{kind}_{block.layer}" for kind in "kvc"[: len(types)]]
-                for name, type in zip(names, types, strict=True):
-                    carried.read(name, *type)
+                self._declare(block, block.layer, "kvc", self.attention[mixer].cache_types())
             elif isinstance(mixer, ShortConv):
-                self._filters[mixer] = name = f"kv_cache_c_{block.layer}"
-                carried.read(name, (1, 1, self.rings[mixer.window].size, mixer.channels), DTYPES[form.filter_precision])
-        self._record = [f"kv_cache_{kind}_{shape.layers}" for kind in "kv"]  # as if there were one more layer
+                self._declare(mixer, block.layer, self._filter(mixer).kinds, self._filter(mixer).types())
+
+    def _declare(self, owner: Block | ShortConv, layer: int, kinds: str, types: Types) -> None:
+        self._names[owner] = names = [f"kv_cache_{kind}_{layer}" for kind in kinds[: len(types)]]
+        for name, type in zip(names, types, strict=True):
+            self.carried.read(name, *type)
+
+    def _filter(self, conv: ShortConv) -> FilterInputs:
+        return self._filters[conv.window, conv.channels]
 
     def check_rings(self) -> None:
         """Set `lost`, and record how far this step writes."""
         if wrapping := [ring for ring in self.rings.values() if ring.wraps]:
-            digits = [self.carried.read(name, (1, 1, 1, 1)) for name in self._record]
-            self.lost, digits = rewound_too_far(wrapping, digits)
-            self.carried.written.update(zip(self._record, digits, strict=True))
+            self.lost, records = self._form.guard_rings(wrapping, self._new, self.carried.read)
+            self.carried.written.update(records)
 
-    def cache(self, block: Block) -> Cache:
-        return [self.carried[name] for name in self._caches[block]]
+    def cache(self, owner: Block | ShortConv) -> Cache:
+        return [self.carried[name] for name in self._names[owner]]
+
+    def _keep(self, owner: Block | ShortConv, cache: Cache) -> Cache:
+        self.carried.written.update(zip(self._names[owner], cache, strict=True))
+        return cache
 
     def store(self, k: Tensor, v: Tensor, block: Block) -> Cache:
         assert isinstance(block.mixer, Attention)
-        names = self._caches[block]
-        cache = self.attention[block.mixer].store(self.cache(block), k, v)
-        self.carried.written.update(zip(names, cache, strict=True))
-        return cache
+        return self._keep(block, self.attention[block.mixer].store(self.cache(block), k, v))
 
     def filter_inputs(self, x: Tensor, conv: ShortConv) -> list[Tensor]:
         """Store a convolution's new inputs. Returns them, then the inputs one position earlier, and so on."""
-        name = self._filters[conv]
-        ring = self.rings[conv.window]
-        self.carried[name] = stored = ring.write(self.carried[name], x.cast(self.carried[name].dtype), 2)
-        return [x, *(ring.earlier(stored, lag) for lag in range(1, conv.window))]
+        inputs = self._filter(conv)
+        return [x, *inputs.earlier(self._keep(conv, inputs.store(self.cache(conv), x)))]
 
     def fetch(self, distance: Tensor) -> None:
         """Fill the step's one slot, in every layer, from the slot `distance` further on in the same tile."""
-        for block, names in self._caches.items():
-            assert isinstance(block.mixer, Attention)
-            cache = self.attention[block.mixer].fetch(self.cache(block), distance)
-            self.carried.written.update(zip(names, cache, strict=True))
-        for conv, name in self._filters.items():
-            ring, inputs = self.rings[conv.window], self.carried[name]
-            self.carried[name] = ring.write(inputs, inputs.narrow(2, ring.slot(ring.start) + distance, 1), 2)
+        for owner in self._names:
+            if isinstance(owner, ShortConv):
+                self._keep(owner, self._filter(owner).fetch(self.cache(owner), distance))
+            elif isinstance(owner.mixer, Attention):
+                self._keep(owner, self.attention[owner.mixer].fetch(self.cache(owner), distance))

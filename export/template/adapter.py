@@ -7,7 +7,8 @@ from dataclasses import asdict, dataclass
 from importlib import resources
 from typing import Any
 
-from mobilize.bundle.call_format import CallFormat
+from mobilize.bundle import regex_parser
+from mobilize.bundle.call_format import MINICPM5_FENCES, CallFormat
 from mobilize.chat.control_tokens import Breaks, ControlTokens
 from mobilize.errors import BadInputError
 from mobilize.export.template.marks import find_breaks
@@ -83,10 +84,9 @@ def _translated(reference: Reference) -> str:
 def set_template(
     metadata: Any, reference: Reference, tokens: ControlTokens, starts: bool, think: bool, notes: list[str]
 ) -> None:
-    """Give an LlmMetadata the template and the parser of calls. Call `set_thinking` first."""
+    """Give an LlmMetadata the template. Call `set_thinking` first."""
     tokenizer = reference.tokenizer
     controls = tokenizer.added_tokens_decoder
-    _set_tool_parser(metadata, reference, notes)
     stop = reference.end_of_turn()
     opening = reference.render([user(QUESTION)])
     opens_with_text = reference.encode(opening)[0] not in controls and not opening.startswith(" ")
@@ -146,16 +146,21 @@ def set_thinking(metadata: Any, reference: Reference, said_to_think: bool, notes
         metadata.channels.add(channel_name="thought", start=start, end=end, is_reasoning_channel=True)
 
 
-def _set_tool_parser(metadata: Any, reference: Reference, notes: list[str]) -> None:
+def set_tool_parser(
+    metadata: Any, reference: Reference, calls: CallFormat | None, on_gpu: bool, notes: list[str]
+) -> None:
     if "get_weather" not in reference.try_render([user(QUESTION)], [TOOL]):
         return
-    if (calls := reference.tool_use.calls) is None:
+    if calls is None:
         notes.append("Neither the runtime nor mobilize can parse this model's tool calls, so they come back as text.")
     elif calls.parser == "mobilize":
         notes.append(
-            "The runtime has no parser for this model's tool calls. mobilize's Chat parses them, and an app must do "
-            "so itself: `mobilize inspect` shows their format."
+            f"The runtime has no parser for this model's tool calls{' on a GPU' * on_gpu}. mobilize's Chat parses "
+            "them, and an app must do so itself: `mobilize inspect` shows their format."
         )
+    elif on_gpu:
+        regex_parser.declare(metadata, calls.syntax, *((calls.start, calls.end) if calls.end else MINICPM5_FENCES))
+        metadata.supports_function_calling = True
     else:
         _declare_parser(metadata.llm_model_type, calls)
         metadata.supports_function_calling = True

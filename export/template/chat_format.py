@@ -20,7 +20,13 @@ from mobilize.chat.control_tokens import MARK
 from mobilize.errors import BadInputError
 from mobilize.export.checkpoint.chat_files import ChatFiles
 from mobilize.export.checkpoint.json_files import read_json
-from mobilize.export.template.adapter import completion_template, first_prompts, set_template, set_thinking
+from mobilize.export.template.adapter import (
+    completion_template,
+    first_prompts,
+    set_template,
+    set_thinking,
+    set_tool_parser,
+)
 from mobilize.export.template.marks import control_tokens
 from mobilize.export.template.passages import sample_passages, sample_prompts
 from mobilize.export.template.reference import BORROW_FILES, Reference
@@ -92,7 +98,12 @@ class ChatFormat:
 
 
 def read_chat_format(
-    source: Path | ChatFiles, template: str | None, think: bool, context: int, vocabulary: int | None = None
+    source: Path | ChatFiles,
+    template: str | None,
+    think: bool,
+    context: int,
+    vocabulary: int | None = None,
+    on_gpu: bool = False,
 ) -> Iterator[ChatFormat]:
     """Yield the chat format, once, from a child process. `vocabulary` is the number of rows in the embedding."""
     files = ChatFiles.of(source)
@@ -108,7 +119,8 @@ def read_chat_format(
     stops = [*_ids(generation.eos_token_id), *_ids(tokenizer.eos_token_id)]
     starts = tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
     used = [tokenizer.vocab_size - 1]
-    controls = None
+    controls, calls = None, reference.tool_use.calls
+    calls = calls.on_gpu() if calls and on_gpu else calls
     if tokenizer.chat_template:
         prompts = first_prompts(reference)
         printed = starts or "bos_token" in str(tokenizer.chat_template)
@@ -117,6 +129,7 @@ def read_chat_format(
         used += reference.encode("".join(prompts))
         set_thinking(metadata, reference, think or bool(_THINKING_NAME.search(files.name)), notes)
         tokens = control_tokens(reference, metadata, stops)
+        set_tool_parser(metadata, reference, calls, on_gpu, notes)
         set_template(metadata, reference, tokens, starts, think, notes)
         controls = tokens.every
     else:
@@ -148,7 +161,7 @@ def read_chat_format(
         metadata=metadata.SerializeToString(deterministic=True),
         source_template=reference.save(),
         think=think if metadata.supports_thinking else None,
-        tool_calls=reference.tool_use.calls,
+        tool_calls=calls,
         leading_space=bool(tokenizer.chat_template) and strips_a_space(tokenizer.backend_tokenizer.to_str()),
         penalties=_penalties(generation, notes),
         part_separator=reference.part_separator(),

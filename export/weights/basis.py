@@ -15,6 +15,17 @@ from mobilize.export.arrays import Floats
 
 
 @dataclass(frozen=True)
+class Rotation:
+    """Which of a model's inputs are rotated. The others are only scaled."""
+
+    group: int  # the most channels that are rotated together
+    skipped: tuple[str, ...] = ()  # the names of matrices
+
+    def group_of(self, matrix: str) -> int:
+        return 1 if matrix in self.skipped else self.group
+
+
+@dataclass(frozen=True)
 class Basis:
     """The input is multiplied by `scale` and then rotated. The weights are divided by it, and rotated alike."""
 

@@ -49,8 +49,8 @@ def test_calibration_brings_int4_closer_on_both_backends(tmp_path, name):
     results = evaluate(*bundles, reference=folder, chunks=4, chunk_size=128).results
     plain, calibrated, on_gpu, mixed, xl, int8, int8_on_gpu = (result.fidelity.kld_mean.value for result in results)
     assert xl < mixed < calibrated < plain
-    # On a CPU, only the GPU's graph has its head's input rounded. That costs the same with any layers.
-    assert on_gpu - int8_on_gpu == pytest.approx(calibrated - int8, rel=0.15)
+    assert on_gpu < min(plain, 1.3 * calibrated)  # it rotates fewer inputs
+    assert int8_on_gpu < int8  # it rounds none
 
 
 def test_a_family_that_transformers_lacks_is_evaluated_without_its_code(tmp_path):

@@ -105,12 +105,14 @@ def tiny_minicpm5(folder, template=MINICPM5_TEMPLATES[0], **config):
     return folder
 
 
-def minicpm5_checkpoint(folder, size):
+def minicpm5_checkpoint(folder, size, **changes):
     """`size` is "1B" or "2B"."""
     folder.mkdir(parents=True, exist_ok=True)
     for name in ("config.json", "generation_config.json", "special_tokens_map.json", "chat_template.jinja"):
         (folder / name).write_bytes(shared_file(f"minicpm5/{size}/{name}").read_bytes())
-    config = json.loads((folder / "config.json").read_text("utf-8"))
+    config = json.loads((folder / "config.json").read_text("utf-8")) | changes
+    if changes:
+        write_json(folder / "config.json", config)
     write_weights(folder, config, shards={"1B": 1, "2B": 2}[size], spread=config["initializer_range"])
     tokenizers.save_tokenizer(folder, tokenizers.minicpm5(), None, pad_token="</s>", unk_token="<unk>")
     return folder

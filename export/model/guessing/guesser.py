@@ -1,6 +1,6 @@
 """A guesser writes a bundle's signatures. This one makes no guesses."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from mobilize.export.architecture.shape import Shape
 from mobilize.export.litert.flatbuffer import ModelFile
@@ -14,21 +14,24 @@ from mobilize.export.model.state import Carried
 class Guesser:
     """`prefill_N` puts N tokens in the state, and `decode` takes one token and returns logits."""
 
+    signature: ClassVar[type[Signature]] = Signature
+
     def graph(self, model: Model) -> ModelFile:
         file = ModelFile()
+        # The longest comes first: the GPU backend reuses a graph's working memory for later graphs that fit in it.
+        prefills = {length: Carried(Graph(file, f"prefill_{length}")) for length in model.form.prefill_lengths}
         decode = Carried(Graph(file, "decode"))
         self.write_decode(model, NewTokens.declare(decode.g, 1, model.form.slots), decode)
-        for length in model.form.prefill_lengths:
-            prefill = Carried(Graph(file, f"prefill_{length}"))
+        for length, prefill in prefills.items():
             new = NewTokens.declare(prefill.g, length, model.form.slots)
             for name, type in decode.types.items():
                 prefill.read(name, *type)
-            self.write_prefill(Signature(model, new, prefill))
+            self.write_prefill(self.signature(model, new, prefill))
             prefill.publish()
         return file
 
     def write_decode(self, model: Model, new: NewTokens, carried: Carried) -> None:
-        step = Signature(model, new, carried)
+        step = self.signature(model, new, carried)
         carried.publish(logits=step.logits(step.run()))
 
     def write_prefill(self, step: Signature) -> None:

@@ -17,6 +17,7 @@ from mobilize.export.checkpoint.tensors import Tensors
 from mobilize.export.child import in_child
 from mobilize.export.litert.matrix import Format
 from mobilize.export.template.chat_format import ChatFormat
+from mobilize.export.weights.basis import Rotation
 from mobilize.export.weights.budget import upgrades, weight_bytes
 from mobilize.export.weights.calibration import own_text, script
 from mobilize.export.weights.calibration.store import VERSION, Store, calibrated_weights, digest, locked, parts
@@ -50,27 +51,28 @@ class CalibrationJob:
         return -(-self.recipe.calibration_tokens // self.row_tokens)
 
 
-def calibrate(job: CalibrationJob, tensors: Tensors, identity: object) -> tuple[Weights, Calibration]:
+def calibrate(
+    job: CalibrationJob, tensors: Tensors, rotation: Rotation, identity: object
+) -> tuple[Weights, Calibration]:
     """Calibrate, or read the result from the cache. `identity` must change whenever the checkpoint's logits do."""
     formats = job.recipe.plan(job.shape)
-    group = job.recipe.rotation or 1
     written = sha256_file(job.text) + job.text.suffix.lower() if job.text else script.prompts_file()
     key = digest(identity, job.chat.tokenization, written, job.rows, job.row_tokens, job.recipe.seed)
     moved = dict[str, Format]()
     with locked(Store(key), "calibrating", job.progress) as texts:
         tokens = _tokens(job, tensors, texts)
         if job.recipe.upgrade:
-            if not texts.has(part := f"sensitivity-{group}"):
-                texts.save(part, _worker(job, tensors).sensitivity(tokens, group))
+            if not texts.has(part := f"sensitivity-{digest(rotation.group, rotation.skipped)}"):
+                texts.save(part, _worker(job, tensors).sensitivity(tokens, rotation))
             costs = {name: float(cost[0]) for name, cost in texts.load(part).items()}
             moved = upgrades(job.shape, formats, costs, job.spare_bytes)
     formats = formats | moved
     tokens_sha256 = hashlib.sha256(tokens.astype("<i4").tobytes()).hexdigest()
-    key = digest(identity, tokens_sha256, tokens.shape, formats, group)
+    key = digest(identity, tokens_sha256, tokens.shape, formats, rotation.group, *rotation.skipped)
     with locked(Store(key), "calibrating", job.progress) as store:
         if not all(map(store.has, parts(job.shape))):
             _require_space(job, store, formats, tokens.size)
-            _worker(job, tensors).quantize(tokens, formats, group, store)
+            _worker(job, tensors).quantize(tokens, formats, rotation, store)
     record = Calibration(
         method=VERSION,
         text=job.text.name if job.text else None,
@@ -78,7 +80,7 @@ def calibrate(job: CalibrationJob, tensors: Tensors, identity: object) -> tuple[
         tokens_sha256=tokens_sha256,
         upgraded=[name for name in formats if name in moved],
     )
-    return calibrated_weights(store, job.shape, Weights(tensors, formats), group), record
+    return calibrated_weights(store, job.shape, Weights(tensors, formats), rotation), record
 
 
 def _tokens(job: CalibrationJob, tensors: Tensors, store: Store) -> NDArray[np.int64]:

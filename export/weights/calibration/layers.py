@@ -11,6 +11,7 @@ from torch.nn import functional
 from mobilize.export.architecture import decoder
 from mobilize.export.architecture.shape import Block
 from mobilize.export.litert.matrix import Format
+from mobilize.export.weights.basis import Rotation
 from mobilize.export.weights.calibration.balancing import FittedBasis, round_inputs
 from mobilize.export.weights.calibration.correction import Moments, correction
 from mobilize.export.weights.calibration.gptq import Feedback, Rounded
@@ -60,7 +61,7 @@ class States:
 
 
 def quantize_block(
-    model: Original, spec: Block, states: States, formats: Formats, group: int
+    model: Original, spec: Block, states: States, formats: Formats, rotation: Rotation
 ) -> tuple[Quantized, Quantized]:
     """Quantize the two projections of a block, and move `states` past it."""
     first, second = model.stacked(spec)
@@ -70,7 +71,7 @@ def quantize_block(
     for x, ours in states.batches():
         seen = block.normed(ours)
         moments.add(seen, block.normed(x) - seen, states.token_weights)
-    new_first = _quantize(first, moments, first.weight @ moments.errors.mT, formats, group)
+    new_first = _quantize(first, moments, first.weight @ moments.errors.mT, formats, rotation)
 
     moments = Moments.zeros(second.weight.shape[1], model.shape.hidden, model.device)
     mixed = []
@@ -87,32 +88,37 @@ def quantize_block(
             wanted = (after - ours) / spec.multiplier
         moments.add(mixed[-1], wanted - second(mixed[-1]), states.token_weights / size)
         x.copy_(after)
-    new_second = _quantize(second, moments, moments.errors.mT, formats, group)
+    new_second = _quantize(second, moments, moments.errors.mT, formats, rotation)
 
     for (_, ours), seen in zip(states.batches(), mixed, strict=True):
         ours.copy_(decoder.add_output(block, ours, new_second(seen), spec))
     return new_first, new_second
 
 
-def quantize_head(model: Original, states: States, format: Format, group: int) -> Quantized:
+def quantize_head(model: Original, states: States, format: Format, rotation: Rotation) -> Quantized:
     (head,) = model.shape.head.linears
     moments = Moments.zeros(model.shape.hidden, 0, model.device)
     for _, ours in states.batches():
         moments.add(model.final_norm(ours), ours[..., :0], torch.ones_like(states.token_weights))
-    basis = choose_basis(moments, model.slices(head), group)
+    basis = choose_basis(moments, model.slices(head), rotation.group_of(head.weight))
     feedback = Feedback.of(torch.add(*moments.hessians(basis)), DAMPING)
     parts = [feedback.round(basis.weights(rows), format) for rows in model.slices(head)]
     rounded = Rounded(format, torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts]))
     return Quantized(basis, {head.weight: rounded}, None)
 
 
-def _quantize(stacked: Stacked, moments: Moments, errors: Tensor, formats: Formats, group: int) -> Quantized:
-    basis = choose_basis(moments, stacked.split(stacked.weight).values(), group)
+def _quantize(stacked: Stacked, moments: Moments, errors: Tensor, formats: Formats, rotation: Rotation) -> Quantized:
+    basis = stacked_basis(moments, stacked, rotation)
     hessians = moments.hessians(basis)
     weight = basis.weights(stacked.weight) + correction(hessians, basis.inputs(errors))
     feedback = Feedback.of(torch.add(*hessians), DAMPING)
     matrices = {name: feedback.round(rows, formats[name]) for name, rows in stacked.split(weight).items()}
     return Quantized(basis, matrices, stacked.bias)
+
+
+def stacked_basis(moments: Moments, stacked: Stacked, rotation: Rotation) -> FittedBasis:
+    group = rotation.group_of(stacked.projection.linears[0].weight)
+    return choose_basis(moments, stacked.split(stacked.weight).values(), group)
 
 
 def choose_basis(moments: Moments, weights: Iterable[Tensor], group: int) -> FittedBasis:

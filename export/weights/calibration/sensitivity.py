@@ -9,9 +9,10 @@ from torch import Tensor
 
 from mobilize.export.architecture import decoder
 from mobilize.export.architecture.shape import Block
+from mobilize.export.weights.basis import Rotation
 from mobilize.export.weights.calibration.correction import Moments
 from mobilize.export.weights.calibration.gptq import Feedback
-from mobilize.export.weights.calibration.layers import DAMPING, choose_basis
+from mobilize.export.weights.calibration.layers import DAMPING, stacked_basis
 from mobilize.export.weights.calibration.model import Original, Stacked
 from mobilize.progress import Progress
 
@@ -19,7 +20,7 @@ ROWS = 12
 INT4_NOISE = 0.006  # the variance of a weight's rounding error, over the mean square of its block
 
 
-def measure(model: Original, tokens: Tensor, group: int, seed: int, progress: Progress) -> dict[str, float]:
+def measure(model: Original, tokens: Tensor, rotation: Rotation, seed: int, progress: Progress) -> dict[str, float]:
     """Estimate the KLD that each matrix would add in int4, by the matrix's name."""
     costs = dict[str, float]()
     inputs = []
@@ -32,7 +33,7 @@ def measure(model: Original, tokens: Tensor, group: int, seed: int, progress: Pr
             advance(1)
         gradient = _output_gradient(model, x, seed)
         for spec in reversed(model.shape.blocks):
-            costs |= _back_through(model, spec, inputs.pop().float(), gradient, group)
+            costs |= _back_through(model, spec, inputs.pop().float(), gradient, rotation)
             advance(2)
     return costs
 
@@ -51,7 +52,7 @@ def _output_gradient(model: Original, x: Tensor, seed: int) -> Tensor:
     return torch.stack(parts)
 
 
-def _back_through(model: Original, spec: Block, x: Tensor, gradient: Tensor, group: int) -> dict[str, float]:
+def _back_through(model: Original, spec: Block, x: Tensor, gradient: Tensor, rotation: Rotation) -> dict[str, float]:
     """Return the costs of one block's matrices, and move `gradient` in place from the block's output to its input."""
     first, second = model.stacked(spec)
     block = model.block(spec, first, second)
@@ -67,13 +68,13 @@ def _back_through(model: Original, spec: Block, x: Tensor, gradient: Tensor, gro
         seen.append(tuple(part[0, 1:].detach() for part in (normed, at_first, mixed, at_second.clone())))
         after += before  # `at_second` may share its memory with `after`
     normed, at_first, mixed, at_second = map(torch.cat, zip(*seen, strict=True))
-    return _costs(first, normed, at_first, group) | _costs(second, mixed, at_second, group)
+    return _costs(first, normed, at_first, rotation) | _costs(second, mixed, at_second, rotation)
 
 
-def _costs(stacked: Stacked, inputs: Tensor, gradients: Tensor, group: int) -> dict[str, float]:
+def _costs(stacked: Stacked, inputs: Tensor, gradients: Tensor, rotation: Rotation) -> dict[str, float]:
     moments = Moments.zeros(inputs.shape[1], 0, inputs.device)
     moments.add(inputs, inputs[:, :0], torch.ones_like(inputs[:, :1]))
-    basis = choose_basis(moments, stacked.split(stacked.weight).values(), group)
+    basis = stacked_basis(moments, stacked, rotation)
     hessian = torch.add(*moments.hessians(basis))
     left = Feedback.of(hessian, DAMPING).cost.sum() / ((1 + DAMPING) * hessian.trace() + 1e-30)
     exposure = basis.inputs(inputs).square().sum(1) @ gradients.square() / len(inputs)

@@ -24,7 +24,7 @@ from mobilize.caches.folder import CALIBRATION, Claim, prune
 from mobilize.errors import PlatformError
 from mobilize.export.architecture.shape import Shape
 from mobilize.export.litert.matrix import Packed
-from mobilize.export.weights.basis import Basis
+from mobilize.export.weights.basis import Basis, Rotation
 from mobilize.export.weights.stream import Weights
 from mobilize.progress import Progress
 
@@ -94,13 +94,13 @@ def parts(shape: Shape) -> list[str]:
     return [*(f"block-{index}" for index in range(len(shape.blocks))), "head"]
 
 
-def calibrated_weights(store: Store, shape: Shape, weights: Weights, group: int) -> Weights:
+def calibrated_weights(store: Store, shape: Shape, weights: Weights, rotation: Rotation) -> Weights:
     """Return `weights` with the stored matrices and bases in place of those that calibration covered."""
     bases, matrices = {}, {}
     for part in parts(shape):
         with safe_open(store.path(part), "np") as file:
             for name in shape.matrices.keys() & file.keys():
-                bases[name] = Basis(file.get_tensor(f"{name}.basis"), group)
+                bases[name] = Basis(file.get_tensor(f"{name}.basis"), rotation.group_of(name))
                 matrices[name] = partial(_read_matrix, store, part, name)
     return replace(weights, bases=bases, calibrated=matrices)
 

@@ -12,6 +12,7 @@ from mobilize.errors import BadInputError
 from mobilize.export.architecture.shape import Shape
 from mobilize.export.checkpoint.tensors import Tensors
 from mobilize.export.litert.matrix import INT4_FORMATS, INTEGER_FORMATS, Format
+from mobilize.export.weights.basis import Rotation
 from mobilize.export.weights.calibration import sampling, sensitivity
 from mobilize.export.weights.calibration.layers import Quantized, States, quantize_block, quantize_head
 from mobilize.export.weights.calibration.model import Original, best_device
@@ -69,24 +70,24 @@ class Worker:
             self._saved = time.monotonic()
 
     @torch.no_grad()
-    def sensitivity(self, tokens: Tokens, group: int) -> Arrays:
-        costs = sensitivity.measure(self.model, torch.from_numpy(tokens), group, self.seed, self.progress)
+    def sensitivity(self, tokens: Tokens, rotation: Rotation) -> Arrays:
+        costs = sensitivity.measure(self.model, torch.from_numpy(tokens), rotation, self.seed, self.progress)
         return {name: np.array([cost]) for name, cost in costs.items()}
 
     @torch.no_grad()
-    def quantize(self, tokens: Tokens, formats: Mapping[str, Format], group: int, store: Store) -> None:
+    def quantize(self, tokens: Tokens, formats: Mapping[str, Format], rotation: Rotation, store: Store) -> None:
         shape = self.model.shape
         *blocks, head = parts(shape)
         start, states = self._resume(tokens, store)
         with self.progress.task("calibrate", len(blocks) - start + 1) as advance:
             for index in range(start, len(blocks)):
-                projections = quantize_block(self.model, shape.blocks[index], states, formats, group)
+                projections = quantize_block(self.model, shape.blocks[index], states, formats, rotation)
                 store.save(blocks[index], _arrays(*projections))
                 del projections
                 self._save_if_due(store, "states", partial(_snapshot, states, index + 1))
                 advance(1)
             format = formats[shape.head.linears[0].weight]
-            rounded = [quantize_head(self.model, states, format, group)] if format in INTEGER_FORMATS else []
+            rounded = [quantize_head(self.model, states, format, rotation)] if format in INTEGER_FORMATS else []
             store.save(head, _arrays(*rounded))
         store.path("states").unlink(missing_ok=True)
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from mobilize.bundle.reader import read_bundle
 from mobilize.errors import CheckFailedError
 from mobilize.export import export
 from mobilize.export.architecture.families import read_shape
@@ -110,7 +111,22 @@ def test_activations_that_overflow_a_gpus_float16_are_refused(tmp_path):
     options = {"backend": "gpu", "output": tmp_path, "ctx": 256}
     with pytest.raises(CheckFailedError, match="float16 ends at 65,504.*--activations fp32"):
         export(model, activations="fp16", **options)
-    assert export(model, **options).path.exists()
+    assert export(model, **options).manifest.activations == "fp32"
+
+
+def test_float16_is_the_default_only_where_the_check_finds_it_safe(tmp_path):
+    def chosen(name, factor, **options):
+        folder = tiny_checkpoint(tmp_path / f"{name}-{factor}", dtype="F32", attention_bias=True)
+        with edited_weights(folder) as weights:
+            weights[f"model.layers.0.{name}"] *= factor
+        done = export(folder, output=tmp_path, backend="gpu", ctx=256, **options)
+        assert read_bundle(done.path).decoder.items["prefer_activation_type"] == done.manifest.activations
+        return done.manifest.activations, done.manifest.kv
+
+    assert chosen("mlp.down_proj.weight", 1) == ("fp16", "f16")
+    assert chosen("mlp.down_proj.weight", 1, verify=False) == ("fp32", "f32")
+    assert chosen("mlp.down_proj.weight", 10_000) == ("fp32", "f32")  # it fits, but with little room
+    assert chosen("self_attn.k_proj.bias", 5_000) == ("fp32", "f32")  # the scores lose what tells keys apart
 
 
 @pytest.mark.parametrize(

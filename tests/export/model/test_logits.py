@@ -109,7 +109,7 @@ def test_logits_match_transformers(tmp_path, config):
     assert largest_error(tiny_checkpoint(tmp_path, **config), steps, ctx="1k") < TOLERANCE
 
 
-@pytest.mark.parametrize("name", ["8:1 grouped heads", "Qwen3", "Granite 4", "Gemma 3", "Phi-3", "Phi-4-mini", "LFM2"])
+@pytest.mark.parametrize("name", MODELS)
 def test_the_gpu_graph_matches_too(tmp_path, name):
     steps = [(0, 2), (5, 3), (170, 3), (600, 3)]
     assert largest_error(tiny_checkpoint(tmp_path, **MODELS[name]), steps, ctx="1k", backend="gpu") < TOLERANCE

@@ -141,8 +141,9 @@ def test_a_window_costs_the_same_memory_at_any_cap(tmp_path, backend):
     folder = tiny_checkpoint(tmp_path, **MODELS["Mistral with a window"])
     short, long = plan(folder, ctx=["2k", "8k"], quant=["fp32"], backend=backend).rows
     runner = GraphRunner(read_bundle(export(folder, output=tmp_path, quant="fp32", backend=backend, verify=False).path))
-    held = sum(4 * np.prod(buffer.get_tensor_details()["shape"]) for buffer in runner._cache.values())
-    assert short.kv_bytes == long.kv_bytes == held - 8 == 2 * 2 * 640 * 32 * 4  # less the record of the furthest write
+    caches = [buffer for name, buffer in runner._cache.items() if name[-1].isdigit() and "laps" not in name]
+    held = sum(4 * np.prod(buffer.get_tensor_details()["shape"]) for buffer in caches)
+    assert short.kv_bytes == long.kv_bytes == held == 2 * 2 * 640 * 32 * 4
 
 
 def test_a_window_that_is_kept_whole_still_reads_only_its_own_tiles(tmp_path):

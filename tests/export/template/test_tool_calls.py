@@ -39,10 +39,10 @@ EMPTY_THOUGHT = "<think>\n\n</think>\n\n"
 
 
 class Scripted:
-    def __init__(self, family, folder):
+    def __init__(self, family, folder, on_gpu=False):
         self.family, self.folder = family, family.checkpoint(folder)
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
-        (self.chat,) = read_chat_format(folder, None, False, SLOTS)
+        (self.chat,) = read_chat_format(folder, None, False, SLOTS, on_gpu=on_gpu)
 
     def engine(self, messages, reply):
         messages, variables = self.family.given(messages, TOOLS)
@@ -98,6 +98,21 @@ def test_an_app_gets_a_call_from_the_runtime_where_that_has_a_parser(model):
     with model.engine([QUESTION], text) as engine, AppChat(engine, tools=TOOLS) as app:
         reply = collect(app.send(QUESTION))[1:]
     assert reply == (("", [("weather", {"city": "Oslo"})]) if model.family.found[1] == "runtime" else (text, []))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_gpu_bundle_is_generic_and_still_gives_calls(tmp_path, name):
+    model = Scripted(FAMILIES[name], tmp_path, on_gpu=True)
+    calls = [("weather", {"city": '北京 "a\\b"\n}', "code": "007", "hours": [6, 18]}), ("clock", {})]
+    calls = calls[: model.family.most_calls]
+    in_runtime = model.family.found in (("json", "runtime"), ("minicpm5", "runtime"))
+    assert (model.chat.tool_calls.parser == "runtime") == in_runtime
+    assert any("an app must do so itself" in note for note in model.chat.notes) != in_runtime
+    with model.engine([QUESTION], text := model.family.write(calls)) as engine:
+        assert engine.bundle.metadata.llm_model_type.WhichOneof("model_type") == "generic_model"
+        assert collect(engine.chat(tools=TOOLS).send(QUESTION))[1:] == ("", calls)
+        with AppChat(engine, tools=TOOLS) as app:
+            assert collect(app.send(QUESTION))[1:] == (("", calls) if in_runtime else (text, []))
 
 
 PIECES = ["a", "7", " ", "\n", "é😊", *"\"'\\{}[]()<>&,", "true", "null", "</param>", "</parameter>", "</function>"]

@@ -80,14 +80,14 @@ def test_the_manifest_records_the_calibration(calibrated):
     assert (manifest.calibration.text, manifest.calibration.tokens, manifest.calibration.upgraded) == (None, 3072, [])
 
 
-def test_another_cap_or_backend_reuses_the_weights_without_loading_torch(model, calibrated, tmp_path):
+def test_another_cap_reuses_the_weights_without_loading_torch(model, calibrated, tmp_path):
     code = (
         "import sys; from mobilize.export import export; "
-        "export(sys.argv[1], quant=sys.argv[2], output=sys.argv[3], ctx='1k', backend='gpu', verify=False); "
+        "export(sys.argv[1], quant=sys.argv[2], output=sys.argv[3], ctx='2k', verify=False); "
         "sys.exit('torch' in sys.modules)"
     )
-    subprocess.run([sys.executable, "-c", code, model, quick(tmp_path, "int4"), tmp_path / "gpu.litertlm"], check=True)
-    first, second = klds(model, calibrated.path, tmp_path / "gpu.litertlm")
+    subprocess.run([sys.executable, "-c", code, model, quick(tmp_path, "int4"), tmp_path / "2k.litertlm"], check=True)
+    first, second = klds(model, calibrated.path, tmp_path / "2k.litertlm")
     assert second == pytest.approx(first, rel=0.05)
 
 

@@ -1,0 +1,136 @@
+"""GPU bundles over OpenCL, the path that phones take, through the runner and Google's Android library."""
+
+import numpy as np
+import pytest
+import torch
+
+from mobilize.device import bench, load
+from mobilize.export import export, plan
+from tests.export.model.test_logits import MODELS, TOLERANCE
+from tests.export.model.test_windows import WORDS
+from tests.export.weights.calibration.helpers import edited_weights
+from tests.support import training as known
+from tests.support.checkpoints import TINY, tiny_checkpoint, tiny_minicpm5
+from tests.support.opencl import count_work, forced_logits
+from tests.support.originals import transformers_model
+from tests.support.replies import collect
+
+MAKERS = ("adreno", "mali")
+SLOW = pytest.mark.slow
+FAMILIES = ["Qwen2", "Qwen3", "Mistral with a window", "Granite 3", "Granite 4", "SmolLM3", "Gemma 3", "Phi-3"]
+FAMILIES += ["Phi-4-mini", "MiniCPM4", "LFM2", "llama3"]
+# The heads of real models: their family, and the counts of queries, keys and channels.
+HEADS = {
+    "MiniCPM5": ("untied, f32", 16, 2, 128),
+    "SmolLM2-135M": ("untied, f32", 9, 3, 64),
+    "Gemma 3 1B": ("Gemma 3", 4, 1, 256),
+    "Phi-3": ("Phi-3", 32, 32, 96),
+    "SmolLM2-360M": ("untied, f32", 15, 5, 64),
+    "SmolLM2-1.7B": ("untied, f32", 32, 32, 64),
+    "SmolLM3": ("SmolLM3", 16, 4, 128),
+    "Granite 4": ("Granite 4", 16, 4, 64),
+    "Gemma 3 4B": ("Gemma 3", 8, 4, 256),
+    "Llama 3.2 3B": ("llama3", 24, 8, 128),
+    "Qwen2.5 0.5B": ("Qwen2", 14, 2, 64),
+    "Qwen2.5 1.5B": ("Qwen2", 12, 2, 128),
+    "Qwen3": ("Qwen3", 16, 8, 128),
+    "LFM2": ("LFM2", 32, 8, 64),
+}
+FOLLOWING = [70, 200, 81]
+# The first wraps every ring. The second rewinds into it, and the third is decoded from position 0.
+TEXTS = [(prompt, FOLLOWING) for prompt in (WORDS[:900], WORDS[:820] + "!", "Q")]
+
+
+def on_both(names, quick):
+    """Each name with each maker. Those in `quick` run in the default suite, each on one maker, in turn."""
+    chosen = {name: MAKERS[index % 2] for index, name in enumerate(quick)}
+    return [pytest.param(name, m, marks=() if chosen.get(name) == m else SLOW) for name in names for m in MAKERS]
+
+
+@pytest.fixture
+def phone(opencl, rig):
+    return rig.phone(opencl=opencl)
+
+
+def largest_error(phone, folder, texts=TEXTS, loaded=None, **options):
+    options = {"quant": "fp32", "ctx": "1k", "activations": "fp32"} | options
+    bundle = export(folder, output=folder, backend="gpu", verify=False, **options).path
+    model, errors = transformers_model(folder), []
+    for ids, logits in forced_logits(phone, bundle, TINY["vocab_size"], texts, **loaded or {}):
+        with torch.no_grad():
+            expected = model(torch.tensor([ids[:-1]])).logits[0, -len(logits) :].numpy()
+        errors.append(abs(logits - expected).max())
+    return np.max(errors)
+
+
+@pytest.mark.parametrize(("name", "maker"), on_both(MODELS, FAMILIES))
+def test_logits_match_transformers_past_a_window_and_across_a_rewind(phone, tmp_path, name, maker):
+    phone.gpu.pose_as(maker)
+    assert largest_error(phone, tiny_checkpoint(tmp_path, None, **MODELS[name])) < TOLERANCE
+
+
+@pytest.mark.parametrize(("name", "maker"), on_both(HEADS, [*HEADS][:4]))
+def test_every_shape_of_head(phone, tmp_path, name, maker):
+    family, heads, kv_heads, size = HEADS[name]
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": size, "hidden_size": 4 * heads}
+    phone.gpu.pose_as(maker)
+    folder = tiny_checkpoint(tmp_path, None, **MODELS[family] | sizes)
+    assert largest_error(phone, folder, [(WORDS[:300], FOLLOWING)]) < TOLERANCE
+
+
+@pytest.mark.parametrize(("name", "maker"), on_both(["Gemma 3", "LFM2", "yarn", "untied, f32"], ["yarn"]))
+def test_float16_holds_past_the_positions_that_it_can_count(phone, tmp_path, name, maker):
+    phone.gpu.pose_as(maker)
+    folder = tiny_checkpoint(tmp_path, None, **MODELS[name])
+    assert largest_error(phone, folder, [(WORDS[:3500], FOLLOWING)], ctx="4k", activations="fp16") < 0.05
+
+
+@pytest.mark.parametrize("cap", [pytest.param(200, marks=SLOW), 203])
+def test_an_app_may_lower_the_cap_to_any_number(phone, tmp_path, cap):
+    folder = tiny_checkpoint(tmp_path, None)
+    assert largest_error(phone, folder, [(WORDS[:150], FOLLOWING)], {"context": cap}) < TOLERANCE
+
+
+@pytest.mark.parametrize("maker", MAKERS)
+def test_a_layer_takes_few_launches_at_any_cap_and_plan_knows_its_memory(opencl, rig, tmp_path, maker):
+    def work(layers, cap):
+        sizes = {"num_hidden_layers": layers, "num_attention_heads": 8, "head_dim": 128, "hidden_size": 512}
+        folder = tiny_checkpoint(tmp_path / str(layers), None, intermediate_size=2048, **sizes)
+        bundle = export(folder, output=tmp_path, backend="gpu", ctx=cap, verify=False).path
+        (row,) = plan(folder, backend="gpu", ctx=[cap], quant=["int8"]).rows
+        return count_work(rig, opencl, bundle, maker), row
+
+    (small, _), (large, planned) = work(2, "4k"), work(6, "8k")
+    assert large.launches - small.launches <= 4 * 11
+    assert large.written_bytes < 1_000_000 < planned.kv_bytes / 50
+    assert planned.gpu_bytes == pytest.approx(large.held_bytes, rel=0.1)
+
+
+def test_a_parser_of_tool_calls_does_not_cost_a_mali_its_safe_settings(opencl, rig, tmp_path):
+    folder = tiny_minicpm5(
+        tmp_path / "model", template="1B/chat_template.jinja", hidden_size=512, intermediate_size=512
+    )
+    done = export(folder, output=tmp_path, backend="gpu", ctx=512, verify=False)
+    assert done.manifest.tool_calls.parser == "runtime"
+    work = count_work(rig, opencl, done.path, "mali")
+    assert work.waits
+    assert not any("src_quantized" in source for source in work.sources)
+
+
+def test_bench_runs_on_the_gpu_and_its_answers_are_the_cpus(opencl, trained_model, phone, tmp_path):
+    bundle = export(trained_model, output=tmp_path, ctx="1k", backend="gpu").path
+    with load(bundle, phone.serial, backend="gpu") as engine:
+        assert collect(engine.chat().send(known.QUESTION))[1] == known.ANSWER
+    (result,) = bench(bundle, phone.serial, backends=["gpu"], prompts=[64], decode=8, repeats=1)
+    assert (result.error, len(result.runs), len(phone.gpu.steps()) > 8) == (None, 1, True)
+
+
+def test_only_inputs_with_large_weights_are_rotated(opencl, rig, tmp_path):
+    def launches(outlier):
+        folder = tiny_checkpoint(tmp_path / str(outlier), None, dtype="F32", hidden_size=128, intermediate_size=256)
+        with edited_weights(folder) as weights:
+            np.fill_diagonal(weights["model.layers.0.mlp.down_proj.weight"], outlier)
+        bundle = export(folder, output=folder, backend="gpu", ctx=512, verify=False).path
+        return count_work(rig, opencl, bundle, "adreno").launches
+
+    assert launches(3.0) == launches(0.1) + 3
