@@ -39,10 +39,10 @@ LITERT_TORCH = (
 )
 THEIR_RECIPES = {"int8": "dynamic_wi8_afp32", "int4": "dynamic_wi4b32_afp32"}
 FIGURES = {"launches": 1, "written_bytes": 1e6, "held_bytes": 1e6, "prefill_launches": 1}  # with their units
-# The most of litert-torch's figure. Its int4 has a 4-bit embedding and head, so memory is compared in int8.
+# The most of litert-torch's figure. Its int4 has a 4-bit embedding and head, and so has mobilize's here.
 TARGETS = {
     "int8": {"launches": 0.7, "written_bytes": 1.1, "held_bytes": 1.0},
-    "int4": {"launches": 0.85, "written_bytes": 1.1},
+    "int4": {"launches": 0.85, "written_bytes": 1.1, "held_bytes": 1.0},
 }
 PLAN_TOLERANCE = 0.1
 MOST_KLD = {"int8": 0.003, "int4": 0.05}
@@ -72,11 +72,15 @@ class Model:
         path, depth = self.folder / f"{self.name}-{layers or 'all'}", {"num_hidden_layers": layers} if layers else {}
         return path if (path / "tokenizer.json").exists() else minicpm5_checkpoint(path, self.name, **depth)
 
+    def recipe(self, quant: str) -> str:
+        (path := self.folder / f"all-{quant}.toml").write_text(f'format = "{quant}"')
+        return str(path)
+
     def ours(self, quant: str, maker: str) -> np.ndarray:
         """In float16, as litert-torch's bundles run. Calibration changes no count."""
         if not (path := self.folder / f"{self.name}-{quant}.litertlm").exists():
             options = {"backend": "gpu", "activations": "fp16", "calibrate": False, "verify": False}
-            export(self.checkpoint(), output=path, quant=quant, ctx=CONTEXT, **options)
+            export(self.checkpoint(), output=path, quant=self.recipe(quant), ctx=CONTEXT, **options)
         return figures(path, maker)
 
     def theirs(self, quant: str, maker: str) -> np.ndarray:
@@ -94,7 +98,9 @@ class Model:
         return few + (more - few) * (layers - DEPTHS[0])
 
     def planned(self, quant: str) -> int:
-        (row,) = plan(self.checkpoint(), backend="gpu", activations="fp16", ctx=[CONTEXT], quant=[quant]).rows
+        (row,) = plan(
+            self.checkpoint(), backend="gpu", activations="fp16", ctx=[CONTEXT], quant=[self.recipe(quant)]
+        ).rows
         return row.gpu_bytes
 
 

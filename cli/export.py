@@ -36,7 +36,8 @@ def export(
     out.print(
         f"  {model}, {manifest.recipe['name']}{', calibrated' if manifest.calibration else ''}, "
         f"{format_tokens(manifest.context)} tokens, "
-        f"for the {manifest.backend.upper()}{f', with guesses ({manifest.draft})' if manifest.draft else ''}"
+        f"for the {f'GPU in {manifest.activations}' if manifest.backend == 'gpu' else 'CPU'}"
+        f"{f', with guesses ({manifest.draft})' if manifest.draft else ''}"
     )
     out.print(f"  Checked on this computer's CPU: {', '.join(passed)}" if passed else "  Not checked (--no-verify)")
     for check in done.checks:

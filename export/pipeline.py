@@ -1,5 +1,6 @@
 """One export from end to end."""
 
+import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -102,13 +103,16 @@ def run(settings: ExportSettings, progress: Progress = SILENT) -> Exported:
                 )
         manifest = _manifest(plan, _source(plan, hashes(), adapter), calibrated, trained, peak, rewind)
         partial = work / "partial.litertlm"
-        made_from = MadeFrom(folder, plan.shape and read_shape(plan.config, source.name), tensors)
-        candidate = Candidate(parts, plan.output, manifest, plan.recipe, made_from, progress)
         in_float16 = design is not None and settings.backend == "gpu" and settings.activations != "fp32"
+        scales = {name: basis.scale for name, basis in weights.bases.items()} if in_float16 else None
+        made_from = MadeFrom(folder, plan.shape and read_shape(plan.config, source.name), tensors, scales)
+        candidate = Candidate(parts, plan.output, manifest, plan.recipe, made_from, progress)
         sample = Sample(plan.chat.passages, SCORED_TOKENS, _trial(plan), in_float16)
         weights_check = candidate.check_weights(sample, usual) if settings.verify else None
         fidelity = candidate.hold_to_max_kld(plan.kld_sample, settings.max_kld or 0) if plan.kld_sample else None
-        if design and weights_check and weights_check.safe_in_fp16:  # the graph is the same in either precision
+        added = weights_check.float16_kld if weights_check else None
+        room = (settings.max_kld or 0) - fidelity.kld_mean.value if fidelity else math.inf
+        if design and added is not None and added <= room:  # the graph is the same in either precision
             peak = replace(design, form=replace(design.form, kv="f16")).footprint(weights.formats).peak_bytes
             manifest = manifest.model_copy(update={"activations": "fp16", "kv": "f16", "predicted_peak_bytes": peak})
         with progress.task("pack"):

@@ -1,5 +1,6 @@
 """What a bundle must pass before it is delivered."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -53,9 +54,7 @@ class Candidate:
             if self.source.shape:
                 raise
             return WeightsCheck("skipped", f"mobilize can't take logits from this graph: {error.why}.", usual_kld)
-        safe_in_fp16 = bool(
-            sample.in_float16 and measured.largest and self._judge_float16(measured.largest, measured.float16_kld)
-        )
+        safe = sample.in_float16 and measured.largest and self._judge_float16(measured.largest, measured.float16_kld)
         check = verdict.judge(measured.fidelity, usual_kld, self.recipe, self._remedy)
         if (kld := measured.fidelity.kld_mean.value) > max(verdict.WRECKED_KLD, self.manifest.max_kld or 0):
             raise CheckFailedError(
@@ -63,12 +62,14 @@ class Candidate:
                 f"{check.detail} To write it all the same, give a higher --max-kld."
             )
         chat = next((gain for gain in measured.gains if gain.kind == "chat"), None)
-        if chat and self.manifest.draft != "lookup" and chat.speedup < LEAST_SPEEDUP:
+        if sample.trial and not chat and self.manifest.draft != "lookup":
+            self.progress.note("The drafter's gain in chat is unknown: each reply looped, or no prompt fits the cap.")
+        elif chat and self.manifest.draft != "lookup" and chat.speedup < LEAST_SPEEDUP:
             self.progress.note(
                 f"This drafter doesn't pay: it yields {chat.tokens_a_step} tokens a step in chat, for about "
                 f"{chat.speedup} times the speed of none. --draft lookup is smaller, and likely no slower."
             )
-        return replace(check, guesses=measured.gains, safe_in_fp16=safe_in_fp16)
+        return replace(check, guesses=measured.gains, float16_kld=measured.float16_kld if safe else None)
 
     def _judge_float16(self, largest: Largest, kld: float | None) -> bool:
         """Whether float16 activations are safe. Refuses a bundle that asks for them and would be wrecked."""
@@ -86,7 +87,15 @@ class Candidate:
         return safe
 
     def _measure(self, original: MadeFrom, sample: Sample) -> Measured:
-        return measure(self.graphs, original, sample, rounds_inputs(self.manifest), self.progress)
+        """The graph runs in float32 here. For a bundle in float16, what that costs the checkpoint is added."""
+        in_float16 = self.manifest.activations == "fp16" and original.shape is not None
+        sample = replace(sample, in_float16=sample.in_float16 or in_float16)
+        measured = measure(self.graphs, original, sample, rounds_inputs(self.manifest), self.progress)
+        if not in_float16:
+            return measured
+        kld = measured.fidelity.kld_mean
+        total = replace(kld, value=kld.value + (math.inf if measured.float16_kld is None else measured.float16_kld))
+        return replace(measured, fidelity=replace(measured.fidelity, kld_mean=total))
 
     def hold_to_max_kld(self, sample: Sample, max_kld: float) -> Fidelity:
         """Require a KLD within `max_kld`. As in `eval`, the reference is the original as transformers would run it."""

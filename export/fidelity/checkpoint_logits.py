@@ -1,7 +1,7 @@
 """The checkpoint's own logits, computed in float32 with numpy. No weights are kept, so memory stays small."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,10 +23,19 @@ class Largest(NamedTuple):
 
 
 class CheckpointPass:
-    """Runs several passages at once, laid end to end, so that each weight is read one time."""
+    """Runs several passages at once, laid end to end, so that each weight is read one time.
 
-    def __init__(self, shape: Shape, tensors: Tensors, passages: Sequence[Sequence[int]]) -> None:
-        self.shape, self.tensors = shape, tensors
+    `scales` has what the graph multiplies a matrix's input by, which changes how large that gets.
+    """
+
+    def __init__(
+        self,
+        shape: Shape,
+        tensors: Tensors,
+        passages: Sequence[Sequence[int]],
+        scales: Mapping[str, Floats] | None = None,
+    ) -> None:
+        self.shape, self.tensors, self.scales = shape, tensors, scales or {}
         self.tokens = np.concatenate(passages)
         self.positions = np.concatenate([np.arange(len(passage)) for passage in passages])
         self.starts = np.flatnonzero(self.positions == 0)[1:]
@@ -54,6 +63,8 @@ class CheckpointPass:
 
     def project(self, x: Floats, projection: Projection) -> list[Floats]:
         x = self._watched(self.norm(x, projection.norm) if projection.norm else x)
+        if (scale := self.scales.get(projection.linears[0].weight)) is not None:
+            x = self._watched(x * scale) / scale
         return [self._linear(x[0], linear)[None] for linear in projection.linears]
 
     def _linear(self, x: Floats, linear: Linear) -> Floats:

@@ -85,8 +85,7 @@ def rounds_inputs(manifest: Manifest | None) -> bool:
     """Whether a bundle is measured with the CPU's rounding of activations. A GPU has none, but int4 needs it here."""
     if manifest is None or manifest.backend == "cpu":
         return True
-    recipe = Recipe(**{key: value for key, value in manifest.recipe.items() if key in Recipe.model_fields})
-    return bool(recipe.formats & INT4_FORMATS)
+    return bool(Recipe.of(manifest).formats & INT4_FORMATS)
 
 
 def _original(checkpoint: Path) -> Callable[[Sequence[int], int], Floats]:

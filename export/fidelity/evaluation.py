@@ -103,10 +103,7 @@ def remedy(bundle: Path) -> str:
     """What would bring a bundle closer to its original."""
     if (manifest := read_bundle(bundle).manifest) is None:
         return "Export its checkpoint with mobilize."
-    # A bundle from another version of mobilize may have keys that today's recipes lack.
-    known = {key: value for key, value in manifest.recipe.items() if key in Recipe.model_fields}
-    recipe = Recipe.model_validate(known | {"calibrate": manifest.calibration is not None})
-    return verdict.remedy(recipe, manifest.kv, manifest.engine == "direct", manifest.activations)
+    return verdict.remedy(Recipe.of(manifest), manifest.kv, manifest.engine == "direct", manifest.activations)
 
 
 def _note_unused(settings: EvalSettings, measures: bool, progress: Progress) -> None:

@@ -35,7 +35,8 @@ class Fidelity:
 
 def score_token(reference: Floats, logits: Floats, following: int) -> TokenScore:
     (p, log_p), (_, log_q) = _softmax(reference), _softmax(logits)
-    kld = max(0.0, float(np.einsum("i,i", p, log_p - log_q)))
+    kld = float(np.einsum("i,i", p, log_p - log_q))
+    kld = math.inf if math.isnan(kld) else max(0.0, kld)
     return TokenScore(-log_p[following], -log_q[following], kld, bool(reference.argmax() == logits.argmax()))
 
 

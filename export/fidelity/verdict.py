@@ -29,7 +29,7 @@ class WeightsCheck:
     same_top_token: float | None = None  # a share of `tokens`
     tokens: int = 0
     guesses: tuple[Gain, ...] = ()  # for a graph that guesses, whose logits were then those of plain steps too
-    safe_in_fp16: bool = False  # whether a GPU may compute in float16. False unless export had to decide that.
+    float16_kld: float | None = None  # what a GPU's float16 adds, if export had to decide on that and found it safe
 
 
 def usual_kld(shape: Shape, formats: Mapping[str, Format], calibrated: bool, kv: Precision) -> float:

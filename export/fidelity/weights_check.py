@@ -53,6 +53,7 @@ class MadeFrom:
     folder: Path
     shape: Shape | None
     tensors: Tensors
+    scales: Mapping[str, Floats] | None = None  # of each matrix's input, in a graph that may run in float16
 
     def for_length(self, tokens: int) -> "MadeFrom":
         """The model as it runs on a text of this length. Only LongRoPE depends on that."""
@@ -83,11 +84,11 @@ def _measure(
     counts = [min(sample.scored, len(tokens)) for tokens in fed]
     largest = float16_kld = None
     if source.shape:
-        run = CheckpointPass(source.shape, source.tensors, fed)
+        run = CheckpointPass(source.shape, source.tensors, fed, source.scales)
         expected = _logits(run, states := _last_states(run, counts))
         largest = run.largest
         if sample.in_float16 and max(largest) < FLOAT16_MAX:
-            half = Float16Pass(source.shape, source.tensors, fed)
+            half = Float16Pass(source.shape, source.tensors, fed, source.scales)
             both = zip(_logits(run, states), _logits(half, _last_states(half, counts)), strict=True)
             rows = [score_token(*row, 0) for passage in both for row in zip(*passage, strict=True)]
             float16_kld = summarize(np.array(rows)).kld_mean.value

@@ -177,6 +177,10 @@ class GpuForm(Form):
     def filter_inputs(self, ring: Ring, channels: int) -> FilterInputs:
         return in_place.InPlaceFilterInputs(ring, channels)
 
+    def _slot_bytes(self, mixer: Attention | ShortConv) -> int:
+        """A convolution's inputs are kept as values, beside keys that nothing reads."""
+        return super()._slot_bytes(mixer) * (2 if isinstance(mixer, ShortConv) else 1)
+
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         return composites.rms_norm(x, gain, eps)
 

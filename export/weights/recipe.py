@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
 from mobilize.base.data_files import lower_keys
 from mobilize.base.toml_files import load_toml, presets
 from mobilize.base.validation import AnyCase, suggestion, validate
+from mobilize.bundle.manifest import Manifest
 from mobilize.errors import BadInputError
 from mobilize.export.architecture.shape import Shape
 from mobilize.export.litert.matrix import BLOCK, INT4_FORMATS, INTEGER_FORMATS, Format
@@ -45,6 +46,12 @@ class Recipe(_Table, frozen=True):
     calibrate: bool | None = None  # unless set, whenever something is in int4
     calibration_tokens: Annotated[int, Field(ge=1024, le=1 << 20)] = 12288
     seed: Annotated[int, Field(ge=0, lt=1 << 32)] = 0
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> Self:
+        """The recipe that a bundle was made with. One from another version may have keys that today's lack."""
+        known = {key: value for key, value in manifest.recipe.items() if key in cls.model_fields}
+        return cls.model_validate(known | {"calibrate": manifest.calibration is not None})
 
     @property
     def formats(self) -> set[Format]:

@@ -44,6 +44,8 @@ def train(job: TrainingJob, tensors: Tensors, identity: object) -> tuple[Weights
             arguments = job.files, job.template
             reading = (own_text.cut_rows, job.text, *arguments, rows, length, 0, "training", "--draft-text")
             given = list(in_child("Reading the text", *reading)) if job.text else []
+            if len(given) == rows:
+                job.progress.note(f"Only {rows * length:,} tokens of {job.text} are used. --draft-tokens takes more.")
             writing = (prompts.write_script, *arguments, job.chat.stops, rows - len(given))
             (script,) = in_child("Reading the prompts", *writing)
             worker = Worker(job.head, tensors, store, job.progress)

@@ -138,6 +138,14 @@ class DSpark(Source):
         zero_points = 8 * sum({linear.rows for linear in self.shape.block_matrices})
         return super().weight_bytes + vectors + zero_points + GRAPH_FILE_BYTES * len(self.shape.attentions)
 
+    @property
+    def round_bytes(self) -> int:
+        """The Markov head is read for each guess. A head that is the model's own is counted as int8."""
+        shape = self.shape
+        formats: dict[Linear, Format] = {shape.lm_head: "int8", **self.formats}
+        reads = {shape.markov_head: shape.guesses} | dict.fromkeys(set(shape.looked_up) - {shape.lm_head}, 0)
+        return sum(reads.get(m, 1) * stored_bytes(m.rows, m.columns, format) for m, format in formats.items())
+
     def state_bytes(self, form: Form) -> int:
         """Its caches, the block's logits, and the float32 copies that the CPU makes of fp16 matrices."""
         shape = self.shape

@@ -15,7 +15,9 @@ from mobilize.export.architecture.families import read_shape
 from mobilize.export.checkpoint.json_files import read_json
 from mobilize.export.checkpoint.tensors import read_tensors
 from mobilize.export.fidelity.checkpoint_logits import CheckpointPass
+from mobilize.export.fidelity.scores import score_token
 from mobilize.export.fidelity.verdict import remedy
+from mobilize.export.fidelity.weights_check import FLOAT16_MAX
 from mobilize.export.template.passages import SCORED_TOKENS, sample_passages
 from mobilize.export.template.reference import Reference
 from mobilize.export.weights.recipe import Recipe
@@ -127,6 +129,24 @@ def test_float16_is_the_default_only_where_the_check_finds_it_safe(tmp_path):
     assert chosen("mlp.down_proj.weight", 1, verify=False) == ("fp32", "f32")
     assert chosen("mlp.down_proj.weight", 10_000) == ("fp32", "f32")  # it fits, but with little room
     assert chosen("self_attn.k_proj.bias", 5_000) == ("fp32", "f32")  # the scores lose what tells keys apart
+    assert chosen("mlp.down_proj.weight", 1, quant="fp32", max_kld=1e-9) == ("fp32", "f32")
+    with pytest.raises(CheckFailedError, match="--max-kld is 1e-09.*--activations fp32"):
+        chosen("mlp.down_proj.weight", 1, quant="fp32", max_kld=1e-9, activations="fp16")
+
+
+def test_an_inputs_scale_counts_towards_what_float16_must_hold(tiny_model):
+    shape = read_shape(json.loads((tiny_model / "config.json").read_bytes()), "tiny")
+    tensors, down = read_tensors(tiny_model), shape.blocks[1].output.linears[0]
+    runs = [
+        CheckpointPass(shape, tensors, [[5, 6, 7]], {down.weight: np.full(down.columns, s, "f4")}) for s in (1, 1e6)
+    ]
+    plain, scaled = (run.final_states()[0] for run in runs)
+    assert scaled == pytest.approx(plain, abs=1e-5)
+    assert max(runs[0].largest) < FLOAT16_MAX < max(runs[1].largest)
+
+
+def test_logits_that_are_no_numbers_are_infinitely_far_off():
+    assert score_token(np.zeros(3, "f4"), np.array([0, np.nan, 0], "f4"), 0).kld == np.inf
 
 
 @pytest.mark.parametrize(

@@ -106,6 +106,14 @@ def test_a_layer_takes_few_launches_at_any_cap_and_plan_knows_its_memory(opencl,
     assert planned.gpu_bytes == pytest.approx(large.held_bytes, rel=0.1)
 
 
+def test_plan_knows_the_memory_of_convolutions(opencl, rig, tmp_path):
+    folder = tiny_checkpoint(tmp_path / "model", None, **MODELS["LFM2"] | {"hidden_size": 1024})
+    options = {"backend": "gpu", "rewind": "all"}
+    bundle = export(folder, output=tmp_path, ctx="8k", verify=False, **options).path
+    (planned,) = plan(folder, ctx=["8k"], quant=["int8"], **options).rows
+    assert planned.gpu_bytes == pytest.approx(count_work(rig, opencl, bundle, "adreno").held_bytes, rel=0.1)
+
+
 def test_a_parser_of_tool_calls_does_not_cost_a_mali_its_safe_settings(opencl, rig, tmp_path):
     folder = tiny_minicpm5(
         tmp_path / "model", template="1B/chat_template.jinja", hidden_size=512, intermediate_size=512
