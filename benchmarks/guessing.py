@@ -23,6 +23,7 @@ from mobilize.export import export
 from tests.support.needs import shared_file
 
 THREADS, REPLY_TOKENS, ROUNDS, SEED = 2, 128, 7, 1
+CHAT_REPEATS = 3  # of each chat, whose median time counts. Its targets are closer to 1 than one run can tell.
 MOSTLY = 0.5  # of its phrases must be the prompt's, for a reply to count as a copy
 # The least gain, by the source of guesses, the kind of prompt and the temperature.
 TARGETS = {
@@ -69,8 +70,14 @@ def ask(engine: litert_lm.Engine, prompt: str, temperature: float) -> Reply:
     return Reply(chunks, timed[-1][0] - timed[0][0] if timed else 0)
 
 
+def in_turns(engines: dict[str, litert_lm.Engine], prompt: str, temperature: float, repeats: int) -> dict[str, Reply]:
+    """Each bundle's reply of median time. They take turns, so all meet the same load."""
+    rounds = [{draft: ask(engine, prompt, temperature) for draft, engine in engines.items()} for _ in range(repeats)]
+    by_time = {draft: sorted((each[draft] for each in rounds), key=lambda reply: reply.seconds) for draft in engines}
+    return {draft: replies[repeats // 2] for draft, replies in by_time.items()}
+
+
 def gains(bundles: dict[str, Path], context: int) -> bool:
-    """The bundles take turns at each prompt, so all meet the same load."""
     replies, met = defaultdict(list), []
     with ExitStack() as stack:
         engines = {draft: stack.enter_context(load(path)) for draft, path in bundles.items()}
@@ -83,7 +90,7 @@ def gains(bundles: dict[str, Path], context: int) -> bool:
         for temperature in (0,) if context else (0, 0.7):
             for prompt, kind in built_in_prompts().items():
                 if kind == "copy" or not context:
-                    each = {draft: ask(engine, before + prompt, temperature) for draft, engine in engines.items()}
+                    each = in_turns(engines, before + prompt, temperature, CHAT_REPEATS if kind == "chat" else 1)
                     met.append(all(reply.chunks == each["none"].chunks for reply in each.values()))
                     if each["none"].counts_as(kind, prompt):
                         replies[kind, temperature].append(each)

@@ -18,7 +18,7 @@ from typing import IO, Any
 import numpy as np
 
 from mobilize.base import native
-from mobilize.base.gpu_fallbacks import FALLBACK_WARNING, fallback_lines
+from mobilize.base.gpu_fallbacks import FALLBACK_WARNING, broken_kernel, fallback_lines
 from mobilize.base.native import Handle, NativeError, configured, library_path
 from mobilize.bundle.manifest import Penalties
 from mobilize.bundle.reader import Bundle, read_bundle
@@ -43,7 +43,7 @@ __all__ = ["Chat", "Chunk", "ContextFullError", "Engine", "Usage"]
 _NO_FILES = (":nocache", ":memory")  # the runtime's names for keeping the repacked weights in RAM
 _TOP_P = 2  # LiteRT-LM's number for this type of sampler
 _LLGUIDANCE = 1  # and for this provider of constraints
-_ALL_LOGS, _WARNINGS, _NO_LOGS = 0, 3, 1000
+_ALL_LOGS, _ERRORS, _NO_LOGS = 0, 4, 1000
 
 # Each path's first `file_label`. The runtime reads it once in a process, and keeps it even if the file is replaced.
 _labels: dict[Path, str] = {}
@@ -70,17 +70,20 @@ def native_logs_hidden(kept_in: IO[bytes] | None = None) -> Iterator[None]:
 
 
 @contextmanager
-def _warning_of_fallbacks() -> Iterator[None]:
-    """Warns if the GPU load in the block logs that work fell back to the CPU. --verbose shows the log instead."""
+def _watching_the_gpu() -> Iterator[None]:
+    """Reads the log of a GPU load for a broken kernel, and for work that fell back to the CPU. --verbose shows it."""
     with tempfile.TemporaryFile() as log:
-        _set_logging(_WARNINGS)  # LiteRT keeps this level for as long as the model is loaded
+        _set_logging(_ERRORS)  # LiteRT keeps this level for as long as the model is loaded
         try:
             with native_logs_hidden(log):
                 yield
         finally:
             _set_logging()
         log.seek(0)
-        if lines := fallback_lines(log.read().decode(errors="replace")):
+        text = log.read().decode(errors="replace")
+        if broken := broken_kernel(text):
+            raise NativeError(broken)
+        if lines := fallback_lines(text):
             warnings.warn(FALLBACK_WARNING.format(lines[0]), stacklevel=4)
 
 
@@ -116,7 +119,7 @@ class Engine(ChatEngine):
         library = library_path()
         path = bundle.path.absolute()
         _set_logging()
-        logs = _warning_of_fallbacks() if backend == "gpu" else native_logs_hidden()
+        logs = _watching_the_gpu() if backend == "gpu" else native_logs_hidden()
         with ExitStack() as stack:
             folder: AbstractContextManager[str] = nullcontext(str(cache))
             if str(cache) not in _NO_FILES:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Unpack
 
+from mobilize.base.gpu_fallbacks import broken_kernel
 from mobilize.base.phone_ram import APP_RAM_SHARE
 from mobilize.bundle.integrity import verified_sha256
 from mobilize.bundle.locate import locate
@@ -273,6 +274,8 @@ def conclude(result: Result) -> Result:
     """Add what follows from a whole result: the GPU's fallbacks, the top of a crash's backtrace, and the warnings."""
     if result.setup.backend == "gpu":
         result.fallbacks = find_fallbacks(result.log)
+        if broken := broken_kernel(result.log):
+            result.error = f"{result.device.serial} can't run {result.model.name}: {broken}."
     if result.error:
         frames = [line.strip() for line in result.crash if re.match(r"\s*(#\d+ pc |Abort message|Cause)", line)]
         result.error = "\n  ".join([result.error, *(frame[:300] for frame in frames[:SHOWN_FRAMES])])

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from mobilize.base.gpu_fallbacks import FALLBACK_WARNING
+from mobilize.base.gpu_fallbacks import FALLBACK_WARNING, broken_kernel
 from mobilize.bundle.integrity import verified_sha256
 from mobilize.bundle.locate import locate
 from mobilize.bundle.reader import Bundle, read_bundle
@@ -18,6 +18,7 @@ from mobilize.device.runner.live import LiveEngine
 from mobilize.device.targets.base import Device, PushedFile
 from mobilize.device.targets.discovery import using
 from mobilize.device.targets.readings import find_fallbacks
+from mobilize.errors import PlatformError
 from mobilize.progress import SILENT, Progress
 
 
@@ -67,6 +68,8 @@ def load(
             with progress.task("load"):
                 engine.start()
             log = _log(held, engine.job, time.monotonic() - began) if backend == "gpu" else ""
+            if broken := broken_kernel(log):
+                raise PlatformError(f"{held.serial} can't run {bundle.path}: {broken}.")
             if fallbacks := find_fallbacks(log):
                 progress.note(FALLBACK_WARNING.format(fallbacks[0]))
             yield engine

@@ -199,7 +199,9 @@ class GpuForm(Form):
         scores = max((spec.heads * (self.ring_size(spec) or self.slots) for spec in shape.attentions), default=0)
         widened = max(sum(m.rows * m.columns for m in each.linears) for each in shape.projections[:-1])
         weights = sum(stored.values()) + stored[shape.embedding.weight] * shape.tied
-        prefill = size * max(LONGEST_STEP * scores, widened) + 2 * self.mask_bytes
+        filters = {mixer for mixer in shape.stateful if isinstance(mixer, ShortConv)}
+        pickers = sum((mixer.window - 1) * (self.ring_size(mixer) or 0) for mixer in filters)  # of their inputs
+        prefill = size * (max(LONGEST_STEP * scores, widened) + LONGEST_STEP * pickers) + 2 * self.mask_bytes
         return weights + 2 * self.state_bytes(shape, self.slots) + prefill
 
 

@@ -10,6 +10,7 @@ from mobilize.base.toml_files import presets
 from mobilize.bundle.reader import read_bundle
 from mobilize.export import evaluate, export, plan
 from mobilize.export.litert.interpreter import GraphRunner
+from mobilize.export.weights.rotations import LEAST_INT8_GAIN
 from tests.export.model.test_logits import GEMMA, MODELS, PHI, TOLERANCE, largest_error, long_rope
 from tests.export.weights.calibration.helpers import Recorded, quick
 from tests.support import tokenizers
@@ -50,7 +51,7 @@ def test_calibration_brings_int4_closer_on_both_backends(tmp_path, name):
     plain, calibrated, on_gpu, mixed, xl, int8, int8_on_gpu = (result.fidelity.kld_mean.value for result in results)
     assert xl < mixed < calibrated < plain
     assert on_gpu < min(plain, 1.3 * calibrated)  # it rotates fewer inputs
-    assert int8_on_gpu < int8  # it rounds none
+    assert int8_on_gpu < LEAST_INT8_GAIN * int8  # it rounds none, but drops each rotation that gains less
 
 
 def test_a_family_that_transformers_lacks_is_evaluated_without_its_code(tmp_path):

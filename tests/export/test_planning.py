@@ -213,7 +213,7 @@ def test_each_recipe_has_its_usual_kld_and_int4_mix_its_size(two_b):
 
 def test_export_says_when_little_is_left_for_the_app(tiny_model, tmp_path):
     result = mobilize("export", tiny_model, "--ram", "200MB", "--ctx", "1k", "--no-verify", "-o", tmp_path)
-    assert (result.returncode, "leaves only 10." in result.stderr) == (0, True)
+    assert (result.returncode, "leaves only 11." in result.stderr) == (0, True)
 
 
 def test_the_command_needs_only_a_config(tmp_path):

@@ -37,11 +37,15 @@ class InPlaceCache:
     def span(self) -> Tensor:
         """The slots to write and to read. In a ring, the fourth number is the count of the new tokens."""
         given = self.g.inputs.get(SPAN) or self.g.input(SPAN, SPAN_DIMS, "int32")
-        # After a step at position 0, the GPU's sampler fails to advance the first number, so take the position itself.
         start = self.new.start.reshape(1, 1, 1, 1)
+        if self.new.count == 1:  # around a step at position 0, the runtime gives the numbers of another step or chat
+            end = start + 1
+        elif self.new.wraps:
+            end = given[..., 1:2]
+        else:
+            return given
         if not self.new.wraps:
-            return given.maximum(start)
-        end = given[..., 1:2]
+            return self.g.concat([start, end, end, given[..., 3:]], 3)
         filled = end.clip(high=self.new.slots)
         return self.g.concat([self.new.slot(start), filled, filled, end - start, given[..., 4:]], 3)
 
@@ -146,7 +150,8 @@ def rewound_too_far(rings: list[Ring], new: NewTokens, read: Read) -> tuple[Tens
         written.update(zip(names, cache, strict=True))
         return cache
 
-    positions = (new.start + new.order.depths).reshape(1, 1, -1, 1).padded(LANES)
+    # WebGPU can't compile a padding of integers, so this sum makes the lanes.
+    positions = (new.start + new.order.depths).reshape(1, 1, -1, 1) + np.zeros(LANES, np.int32)
     wrong = positions.cast("float32").clip(high=0)
     for ring in rings:
         layout, oldest = InPlaceCache(ring, 1, LANES), (new.start - (ring.window - 1)).clip(0).reshape(1, 1, 1, 1)

@@ -117,10 +117,12 @@ def test_activations_that_overflow_a_gpus_float16_are_refused(tmp_path):
 
 
 def test_float16_is_the_default_only_where_the_check_finds_it_safe(tmp_path):
-    def chosen(name, factor, **options):
+    def chosen(name, factor, offset=0, **options):
         folder = tiny_checkpoint(tmp_path / f"{name}-{factor}", dtype="F32", attention_bias=True)
         with edited_weights(folder) as weights:
             weights[f"model.layers.0.{name}"] *= factor
+            weights["model.layers.0.self_attn.o_proj.bias"] += offset
+            weights["model.layers.1.self_attn.o_proj.bias"] -= offset
         done = export(folder, output=tmp_path, backend="gpu", ctx=256, **options)
         assert read_bundle(done.path).decoder.items["prefer_activation_type"] == done.manifest.activations
         return done.manifest.activations, done.manifest.kv
@@ -128,7 +130,7 @@ def test_float16_is_the_default_only_where_the_check_finds_it_safe(tmp_path):
     assert chosen("mlp.down_proj.weight", 1) == ("fp16", "f16")
     assert chosen("mlp.down_proj.weight", 1, verify=False) == ("fp32", "f32")
     assert chosen("mlp.down_proj.weight", 10_000) == ("fp32", "f32")  # it fits, but with little room
-    assert chosen("self_attn.k_proj.bias", 5_000) == ("fp32", "f32")  # the scores lose what tells keys apart
+    assert chosen("mlp.down_proj.weight", 1, offset=500) == ("fp32", "f32")  # it fits, but rounds the rest away
     assert chosen("mlp.down_proj.weight", 1, quant="fp32", max_kld=1e-9) == ("fp32", "f32")
     with pytest.raises(CheckFailedError, match="--max-kld is 1e-09.*--activations fp32"):
         chosen("mlp.down_proj.weight", 1, quant="fp32", max_kld=1e-9, activations="fp16")

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from mobilize.base.gpu_fallbacks import broken_kernel
 from mobilize.bundle.reader import read_bundle
 from mobilize.export import export
 from mobilize.export.litert.interpreter import GraphRunner
+from mobilize.export.model.gpu.signature import FusedSignature
 from mobilize.runtime import Engine
 from tests.conftest import SMOL
 from tests.export.model.test_logits import MODELS
@@ -34,7 +36,7 @@ rules = [{ tensors = "*.[qg]*_proj", format = "int4-row" }, { tensors = "*.[vd]*
 def on_gpu(vulkan, bundle, *arguments, **options):
     """The answer, once the runtime's log has shown that the GPU took every node of every signature."""
     result = mobilize("chat", bundle, "--backend", "gpu", "--verbose", *arguments, env=vulkan, **options)
-    assert result.returncode == 0, result.stderr[-3000:]
+    assert (result.returncode, broken_kernel(result.stderr)) == (0, None), result.stderr[-3000:]
     shares = re.findall(r"Replacing (\d+) out of (\d+) node\(s\) with delegate \((\w+)\)", result.stderr)
     assert len(shares) >= 3  # the sampler has graphs too
     assert {(taken == total, delegate) for taken, total, delegate in shares} == {(True, "LITERT_WEBGPU")}
@@ -55,7 +57,7 @@ def test_the_gpu_holds_the_same_chat_as_the_cpu(vulkan, trained_model, tmp_path,
 def test_each_familys_parts_run_on_the_gpu(vulkan, tmp_path, name):
     config = MODELS[name] | {"tie_word_embeddings": False}  # a random tied model only repeats its last token
     folder = tiny_checkpoint(tmp_path / "model", dtype="F32", seed=1, **config)
-    bundle = export(folder, output=tmp_path, ctx=512, backend="gpu", quant="fp32").path
+    bundle = export(folder, output=tmp_path, ctx=512, backend="gpu", quant="fp32", activations="fp32").path
     arguments = ("-p", "Long enough for both prefills. " * 7, "--max-tokens", 16)
     answer = on_gpu(vulkan, bundle, *arguments)
     assert len(answer) > 8
@@ -150,6 +152,20 @@ def test_each_token_from_int4_weights_is_the_cpus_best_or_nearly(vulkan, tmp_pat
     assert found.max() < 0.3
     # The check is fine enough to tell these weights from the same ones in int8.
     assert shortfalls(export(folder, quant="int8", **options).path, replies).mean() > 0.1
+
+
+def test_a_kernel_that_does_not_compile_is_an_error_and_not_garbage(vulkan, tiny_model, tmp_path, monkeypatch):
+    run_block = FusedSignature.run_block
+
+    def with_a_padding_of_integers(signature, x, block):
+        padded = signature.new.positions.reshape(1, 1, -1, 1).padded(x.shape[-1]).cast("float32")
+        return run_block(signature, x + padded.reshape(*x.shape), block)
+
+    monkeypatch.setattr(FusedSignature, "run_block", with_a_padding_of_integers)
+    bundle = export(tiny_model, output=tmp_path, ctx=256, backend="gpu", verify=False).path
+    for where in ((), ("--device", "local")):
+        result = mobilize("chat", bundle, "--backend", "gpu", "-p", "Hi", "--max-tokens", 4, *where, env=vulkan)
+        assert (result.returncode, result.stdout) == (3, ""), result.stderr
 
 
 def test_a_cpu_bundle_says_that_it_is_one(tiny_bundle):

@@ -5,6 +5,7 @@ from copy import deepcopy
 import pytest
 import torch
 
+from mobilize.export.weights.basis import Rotation
 from mobilize.export.weights.calibration.sensitivity import INT4_NOISE, measure
 from mobilize.progress import SILENT
 from tests.export.weights.calibration.helpers import edited_weights, original
@@ -29,7 +30,9 @@ def test_every_matrix_costs_about_what_noise_on_it_does(tmp_path, embedding):
         weight += spread * torch.randn(weight.shape, generator=generator)
         return float((expected.exp() * (expected - noisy(tokens).logits.log_softmax(-1)))[:, 1:].sum(-1).mean())
 
-    ratios = {name: cost / kld(name) for name, cost in measure(original(tmp_path), tokens, 1, 0, SILENT).items()}
+    ratios = {
+        name: cost / kld(name) for name, cost in measure(original(tmp_path), tokens, Rotation(1), 0, SILENT).items()
+    }
     assert len(ratios) == 14
     # Predictions are lower by what error feedback removes. That is most for values: attention adds up the error that
     # all tokens share, which is the first that feedback cancels.
