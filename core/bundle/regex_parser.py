@@ -23,7 +23,7 @@ _Metadata: Any = message_factory.GetMessages([text_format.Parse(_SCHEMA, descrip
 
 # By the name of a layout. `call` finds the name and the arguments, which are JSON unless `argument` finds each one.
 SYNTAXES = {
-    "json": {"call": r'(?s)\{\s*"name"\s*:\s*"([^"]+)"\s*(?:,\s*"arguments"\s*:\s*(.*\S)\s*)?\}'},
+    "json": {"call": r'(?s)^[\s\[]*\{\s*"name"\s*:\s*"([^"]+)"\s*(?:,\s*"arguments"\s*:\s*(.*\S)\s*)?\}'},
     "minicpm5": {
         "call": r"""(?s)["']([^"']+)["']\s*>(.*)""",
         "argument": r"""(?s)<param\s+name\s*=\s*["']([^"']+)["']\s*>(?:<!\[CDATA\[)?(.*?)(?:\]\]>)?</param>""",

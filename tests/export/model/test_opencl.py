@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from mobilize.bundle import regex_parser
 from mobilize.device import bench, load
 from mobilize.export import export, plan
 from tests.export.model.test_logits import MODELS, TOLERANCE
@@ -114,15 +115,21 @@ def test_plan_knows_the_memory_of_convolutions(opencl, rig, tmp_path):
     assert planned.gpu_bytes == pytest.approx(count_work(rig, opencl, bundle, "adreno").held_bytes, rel=0.1)
 
 
-def test_a_parser_of_tool_calls_does_not_cost_a_mali_its_safe_settings(opencl, rig, tmp_path):
+def test_a_parser_of_tool_calls_does_not_cost_a_mali_its_safe_settings(opencl, rig, tmp_path, monkeypatch):
     folder = tiny_minicpm5(
         tmp_path / "model", template="1B/chat_template.jinja", hidden_size=512, intermediate_size=512
     )
-    done = export(folder, output=tmp_path, backend="gpu", ctx=512, verify=False)
-    assert done.manifest.tool_calls.parser == "runtime"
-    work = count_work(rig, opencl, done.path, "mali")
-    assert work.waits
-    assert not any("src_quantized" in source for source in work.sources)
+
+    def waits_and_rounds():
+        done = export(folder, output=tmp_path, backend="gpu", ctx=512, verify=False)
+        assert done.manifest.tool_calls.parser == "runtime"
+        work = count_work(rig, opencl, done.path, "mali")
+        return work.waits, any("src_quantized" in source for source in work.sources)
+
+    assert waits_and_rounds() == (True, False)
+    # The parser that a CPU bundle declares.
+    monkeypatch.setattr(regex_parser, "declare", lambda metadata, *_: metadata.llm_model_type.minicpm5.SetInParent())
+    assert waits_and_rounds() == (False, True)
 
 
 def test_bench_runs_on_the_gpu_and_its_answers_are_the_cpus(opencl, trained_model, phone, tmp_path):

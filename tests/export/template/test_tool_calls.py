@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 from mobilize.bundle.reader import read_bundle
 from mobilize.chat.calls.finder import with_calls
 from mobilize.chat.control_tokens import MARK
+from mobilize.errors import MobilizeError
 from mobilize.export import check, export
 from mobilize.export.template.chat_format import read_chat_format
 from mobilize.runtime import Chunk, Engine
@@ -113,6 +114,14 @@ def test_a_gpu_bundle_is_generic_and_still_gives_calls(tmp_path, name):
         assert collect(engine.chat(tools=TOOLS).send(QUESTION))[1:] == ("", calls)
         with AppChat(engine, tools=TOOLS) as app:
             assert collect(app.send(QUESTION))[1:] == (("", calls) if in_runtime else (text, []))
+
+
+def test_a_gpu_bundles_parser_never_takes_an_argument_for_the_call(tmp_path):
+    model = Scripted(FAMILIES["Granite 4"], tmp_path, on_gpu=True)
+    text = '<tool_call>\n{"arguments": {"name": "clock"}, "name": "weather"}\n</tool_call>'
+    refused = pytest.raises(MobilizeError, match="Failed to parse tool call")
+    with model.engine([QUESTION], text) as engine, AppChat(engine, tools=TOOLS) as app, refused:
+        collect(app.send(QUESTION))
 
 
 PIECES = ["a", "7", " ", "\n", "é😊", *"\"'\\{}[]()<>&,", "true", "null", "</param>", "</parameter>", "</function>"]
