@@ -1,7 +1,6 @@
 """The models that `benchmarks.speed` races: MiniCPM5's shapes with random weights, each made once in a folder."""
 
 import json
-import shlex
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -63,19 +62,9 @@ class LitertTorch:
 class Gguf:
     format: str
     head: str  # what llama-quantize gives the output head in that format
-    cache: str = "f16"
 
     def __str__(self) -> str:
-        return f"llama.cpp 1B {self.format}, {self.cache} cache"
-
-    def program(self, llama_bench: Path, folder: Path) -> Path:
-        """llama-bench, with this cache. A quantized one needs flash attention."""
-        if self.cache == "f16":
-            return llama_bench
-        command = shlex.join([str(llama_bench.absolute()), "-ctk", self.cache, "-ctv", self.cache, "-fa", "on"])
-        (script := folder / f"llama-bench-{self.cache}").write_text(f'#!/bin/sh\nexec {command} "$@"\n', "utf-8")
-        script.chmod(0o755)
-        return script
+        return f"llama.cpp 1B {self.format}, f16 cache"
 
     def file(self, folder: Path) -> Path:
         path = folder / f"1B-{self.format}.gguf"

@@ -2,7 +2,7 @@
 
     python -m benchmarks.speed FOLDER --llama-bench PATH [--only RACE ...]
 
-Takes 30 minutes on two cores, 16 GB of RAM and 25 GB of disk. FOLDER keeps the models and each finished race, so
+Takes 50 minutes on two cores, 16 GB of RAM and 25 GB of disk. FOLDER keeps the models and each finished race, so
 a second run goes on where the first stopped. Empty it after a change to the graph.
 """
 
@@ -24,7 +24,7 @@ from mobilize.export import plan
 
 THREADS, DECODE, CONTEXT = 2, 48, 8192
 INT8, INT4, THEIRS, Q8, Q4 = Ours(), Ours(quant="int4"), LitertTorch(), Gguf("Q8_0", "Q8_0"), Gguf("Q4_0", "Q6_K")
-ROW, Q8_CACHE = Ours(quant="int4-row"), Gguf("Q8_0", "Q8_0", "q8_0")
+ROW = Ours(quant="int4-row")
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,8 @@ RACES = {
     "short": Race((20, 256), 5, (INT8, THEIRS)),
     "llama": Race((256,), 5, (INT8, Q8, INT4, ROW, Q4)),
     "half": Race((4096,), 3, (INT8, THEIRS)),
-    "full": Race((8000,), 5, (INT8, THEIRS, Q8_CACHE)),
+    "full": Race((8000,), 5, (INT8, THEIRS)),
+    "llama-full": Race((8000,), 1, (INT8, Q8)),
     "caches": Race((256, 2048), 1, (INT8, Ours(kv="f16"), Ours(kv="f32"))),
     "caps": Race((256, 2048), 1, (Ours(ctx="32k"), Ours(ctx="128k"))),
     "2B": Race((256, 2048, 8000), 1, (Ours("2B"),)),
@@ -59,7 +60,7 @@ TARGETS = [
     ("half", 4096, "decode", INT8, THEIRS, 1.6),
     ("half", 4096, "peak", INT8, THEIRS, 1),
     ("full", 8000, "decode", INT8, THEIRS, 1.2),
-    ("full", 8000, "decode", INT8, Q8_CACHE, 1.2),
+    ("llama-full", 8000, "decode", INT8, Q8, 1.2),
     ("full", 8000, "peak", INT8, THEIRS, 1),
 ]
 UNITS = {"prefill": "tokens/s", "decode": "tokens/s", "first token": "s", "peak": "MB", "ceiling": "tokens/s"}
@@ -82,7 +83,7 @@ def run(race: Race, folder: Path, llama_bench: Path | None) -> list[dict]:
         for contender, file in files.items():
             limit, options = bandwidth(), {"check": False, "timeout": "1h"}
             if llama_bench and isinstance(contender, Gguf):
-                options["llama_bench"] = contender.program(llama_bench, folder)
+                options["llama_bench"] = llama_bench
             options |= {} if isinstance(contender, Ours) else {"ctx": CONTEXT}
             (result,) = bench(file, "local", prompts=race.prompts, decode=DECODE, repeats=1, threads=THREADS, **options)
             if result.error:
