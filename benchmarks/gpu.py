@@ -5,7 +5,8 @@
 
 Both run on the test rig, over software OpenCL, so there are counts and no speeds. FOLDER keeps the bundles.
 litert-torch needs more memory for MiniCPM5's shapes than most computers have. Its counts are the same for each layer,
-so they are extended from models of two and three layers.
+so they are extended from models of two and three layers. That doesn't hold for its peak of memory, so the target is
+for the memory that is kept.
 """
 
 import argparse
@@ -38,11 +39,18 @@ LITERT_TORCH = (
     f"output_dir=sys.argv[2], quantization_recipe=sys.argv[3], cache_length={CONTEXT}, apply_gpu_composites=True)"
 )
 THEIR_RECIPES = {"int8": "dynamic_wi8_afp32", "int4": "dynamic_wi4b32_afp32"}
-FIGURES = {"launches": 1, "written_bytes": 1e6, "held_bytes": 1e6, "prefill_launches": 1}  # with their units
+# Each with its unit.
+FIGURES = {
+    "launches": 1,
+    "written_bytes": 1e6,
+    "kept_bytes": 1e6,
+    "held_bytes": 1e6,
+    "prefill_launches": 1,
+}
 # The most of litert-torch's figure. Its int4 has a 4-bit embedding and head, and so has mobilize's here.
 TARGETS = {
-    "int8": {"launches": 0.7, "written_bytes": 1.1, "held_bytes": 1.0},
-    "int4": {"launches": 0.85, "written_bytes": 1.1, "held_bytes": 1.0},
+    "int8": {"launches": 0.7, "written_bytes": 1.1, "kept_bytes": 1.0},
+    "int4": {"launches": 0.85, "written_bytes": 1.1, "kept_bytes": 1.0},
 }
 PLAN_TOLERANCE = 0.1
 MOST_KLD = {"int8": 0.003, "int4": 0.05}
@@ -113,12 +121,14 @@ def work(arguments: argparse.Namespace) -> bool:
                 print(f"{model.name} in {quant}, as {maker}")
                 for (name, unit), own, other in zip(FIGURES.items(), ours, theirs, strict=True):
                     most = targets.get(name, np.inf)
+                    if name == "held_bytes":
+                        continue
                     met.append(own / other <= most)
                     target = f"(at most {most})" * (name in targets)
                     print(f"  {name:<17}{own / unit:9.5g} against {other / unit:9.5g}: {own / other:.3f} {target}")
                 error = model.planned(quant) / ours[list(FIGURES).index("held_bytes")] - 1
                 met.append(abs(error) <= PLAN_TOLERANCE)
-                print(f"  plan's memory is off by {error:+.1%}", flush=True)
+                print(f"  plan's memory is off the peak by {error:+.1%}", flush=True)
     return all(met)
 
 
@@ -132,7 +142,7 @@ def kld(arguments: argparse.Namespace) -> bool:
         phone = rig.phone(opencl=opencl)
         phone.gpu.pose_as(arguments.maker)
         found = kld_on_wikitext(phone, done.path, *original, arguments.chunks, arguments.scored)
-    print(f"{model} in {quant} and {done.manifest.activations}, as {arguments.maker}: mean KLD {found:.4f}")
+    print(f"{model} in {quant} and {done.manifest.activations}, as {arguments.maker}: mean KLD {found:.5f}")
     return found <= MOST_KLD.get(quant, np.inf)
 
 

@@ -9,6 +9,7 @@ from typing import ClassVar
 
 from mobilize.bundle.manifest import Precision
 from mobilize.export.architecture.shape import Attention, Linear, Shape, ShortConv
+from mobilize.export.arrays import Floats
 from mobilize.export.litert.graph import Dims, Tensor
 from mobilize.export.litert.matrix import Format, stored_bytes
 from mobilize.export.model import arithmetic
@@ -78,6 +79,9 @@ class Form(ABC):
 
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         return arithmetic.rms_norm(x, gain, eps)
+
+    def rotate(self, x: Tensor, rotation: Floats) -> Tensor:
+        return x.rotate_groups(rotation)
 
     def read_bytes(self, linear: Linear, format: Format) -> int:
         """The bytes that one product with this matrix reads from memory."""
@@ -184,6 +188,11 @@ class GpuForm(Form):
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         return composites.rms_norm(x, gain, eps)
 
+    def rotate(self, x: Tensor, rotation: Floats) -> Tensor:
+        if len(rotation) == 1:
+            return x
+        return composites.times(x.reshape(1, -1, len(rotation)), rotation).reshape(*x.shape)
+
     def file_bytes(self, shape: Shape) -> int:
         return 4 * (self.slots + 1) * sum(rope.width(size) for rope, size in composites.other_ropes(shape).items())
 
@@ -193,12 +202,13 @@ class GpuForm(Form):
     def gpu_bytes(self, shape: Shape, stored: dict[str, int]) -> int:
         """The backend also sets aside room for each cache as an input, though it never uses that.
 
-        For a prefill it needs the scores, or one matrix as floats. An Adreno holds a tied table twice.
+        For a prefill it needs the scores, or one matrix as floats. An Adreno holds the largest matrix twice and a Mali
+        doesn't, so half of that counts.
         """
         size = 2 if self.kv == "f16" else 4
         scores = max((spec.heads * (self.ring_size(spec) or self.slots) for spec in shape.attentions), default=0)
         widened = max(sum(m.rows * m.columns for m in each.linears) for each in shape.projections[:-1])
-        weights = sum(stored.values()) + stored[shape.embedding.weight] * shape.tied
+        weights = sum(stored.values()) + max(stored.values()) // 2
         filters = {mixer for mixer in shape.stateful if isinstance(mixer, ShortConv)}
         pickers = sum((mixer.window - 1) * (self.ring_size(mixer) or 0) for mixer in filters)  # of their inputs
         prefill = size * (max(LONGEST_STEP * scores, widened) + LONGEST_STEP * pickers) + 2 * self.mask_bytes

@@ -32,7 +32,7 @@ def embed(model: Model, ids: Tensor) -> Tensor:
     rows = ids.graph.lookup(ids, model.weights.matrix(table))
     x = rows.reshape(1, *rows.shape)
     if basis := model.weights.bases.get(table.weight):  # a tied table is stored in the head's basis, so undo that
-        return x.rotate_groups(basis.rotation) * (basis.scale * multiplier)
+        return model.form.rotate(x, basis.rotation) * (basis.scale * multiplier)
     return x if multiplier == 1 else x * multiplier
 
 
@@ -51,11 +51,14 @@ class Signature:
 
     def run(self, end: int | None = None) -> Tensor:
         """Embed the tokens and pass them through the blocks, or through those before `end`."""
-        x = embed(self.model, self.new.ids)
+        x = self.embedded()
         for block in self.shape.blocks[:end]:
             x = self.run_block(x, block)
             self.outputs.append(x)
         return x
+
+    def embedded(self) -> Tensor:
+        return embed(self.model, self.new.ids)
 
     def update_state(self) -> None:
         """Run only as far as the last layer's state, which is all that a step without logits needs."""
@@ -82,7 +85,7 @@ class Signature:
         norm = projection.norm
         if (basis := self.weights.bases.get(projection.linears[0].weight)) is None:
             return self.norm(x, norm) if norm else x
-        return (self.norm(x, norm, basis.scale) if norm else x * basis.scale).rotate_groups(basis.rotation)
+        return self.form.rotate(self.norm(x, norm, basis.scale) if norm else x * basis.scale, basis.rotation)
 
     def _linear(self, x: Tensor, linear: Linear) -> Tensor:
         y = self.g.fully_connected(x, self.weights.matrix(linear))

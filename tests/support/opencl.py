@@ -47,7 +47,8 @@ class Work:
     launches: int  # for one decoded token, with the sampler's
     written_bytes: int  # likewise
     prefill_launches: int  # for CHUNK tokens
-    held_bytes: int
+    held_bytes: int  # the most at any time
+    kept_bytes: int  # after the work
     waits: bool  # whether the runtime waits for each step to end
     sources: frozenset[str]  # of all the kernels that ran
 
@@ -60,15 +61,18 @@ def count_work(rig, opencl, bundle, maker, **options):
     with load(bundle, phone.serial, backend="gpu", **options) as engine:
         for digit, tokens in enumerate([2, CHUNK + 1, 2 * CHUNK + 1]):  # the last token is decoded
             prompt = engine.detokenize(engine.tokenize(f"{digit} " * 2 * tokens)[: tokens - len(engine.start_ids)])
-            with engine.chat(template=False, temperature=0) as chat:
+            with engine.chat(template=False, temperature=1, top_k=2, seed=1) as chat:  # a seed prevents any reuse
                 list(chat.send(prompt, max_tokens=3))
+        kept_bytes = phone.gpu.held_bytes()[-1]
     *_, short, _, _, long, _, step = steps = phone.gpu.steps()
+    assert len(steps) == 3 * 3 - 1
     launches = [launch for each in steps for launch in each]
     work = Work(
         launches=len(step),
         written_bytes=sum(launch.written for launch in step),
         prefill_launches=len(long) - len(short),
-        held_bytes=phone.gpu.held_bytes(),
+        held_bytes=max(phone.gpu.held_bytes()),
+        kept_bytes=kept_bytes,
         waits=any(launch.after_wait for launch in step),
         sources=frozenset(launch.source for launch in launches),
     )

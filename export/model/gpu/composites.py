@@ -23,6 +23,11 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     )[0]
 
 
+def times(x: Tensor, matrix: Floats) -> Tensor:
+    """x @ matrix.T. A Mali would lay out the float weights of a FULLY_CONNECTED anew at every step."""
+    return x.graph.matmul(x, x.graph.constant(np.ascontiguousarray(matrix.T)))
+
+
 def gated(both: Tensor, activation: str) -> Tensor:
     """activation(gate) * up, from a tensor whose halves are those two."""
     width = both.shape[-1] // 2

@@ -9,7 +9,7 @@ from mobilize.export.architecture import decoder
 from mobilize.export.architecture.rope import Rope
 from mobilize.export.architecture.shape import Attention, Block, GatedMlp, Projection
 from mobilize.export.litert.graph import Tensor
-from mobilize.export.litert.matrix import Matrix
+from mobilize.export.litert.matrix import INTEGER_FORMATS, Matrix
 from mobilize.export.model.cache import Cache
 from mobilize.export.model.gpu import composites
 from mobilize.export.model.guessing.guesser import Guesser
@@ -17,6 +17,16 @@ from mobilize.export.model.signatures import Signature
 
 
 class FusedSignature(Signature):
+    def embedded(self) -> Tensor:
+        """A workaround: the first graph also reads some rows of the head, to no effect.
+
+        An Adreno puts each graph's new weights in a pool, with a second copy of the largest. The head would get one.
+        """
+        x, head = super().embedded(), self.weights.matrix(self.head.linear)
+        if self.new.count != max(self.form.prefill_lengths) or self.shape.tied or head.format not in INTEGER_FORMATS:
+            return x
+        return x + self.g.lookup(self.new.ids, head).reshape(*x.shape) * 0
+
     def run_block(self, x: Tensor, block: Block) -> Tensor:
         (inputs,) = self.project(x, block.inputs)
         match block.mixer:
@@ -64,7 +74,7 @@ class FusedSignature(Signature):
         size = x.shape[-1]
         partners = np.r_[np.roll(np.arange(width := rope.width(size)), width // 2), width:size]
         cos, sin = self._angles[rope]
-        return self.g.fully_connected(x, np.eye(size, dtype=np.float32)[partners]) * sin + x * cos
+        return composites.times(x, np.eye(size, dtype=np.float32)[partners]) * sin + x * cos
 
     @cached_property
     def _angles(self) -> dict[Rope, list[Tensor]]:

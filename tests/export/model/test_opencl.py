@@ -7,6 +7,7 @@ import torch
 from mobilize.bundle import regex_parser
 from mobilize.device import bench, load
 from mobilize.export import export, plan
+from mobilize.export.weights import rotations
 from tests.export.model.test_logits import MODELS, TOLERANCE
 from tests.export.model.test_windows import WORDS
 from tests.export.weights.calibration.helpers import edited_weights
@@ -105,6 +106,16 @@ def test_a_layer_takes_few_launches_at_any_cap_and_plan_knows_its_memory(opencl,
     assert large.launches - small.launches <= 4 * 11
     assert large.written_bytes < 1_000_000 < planned.kv_bytes / 50
     assert planned.gpu_bytes == pytest.approx(large.held_bytes, rel=0.1)
+
+
+def test_a_mali_launches_no_more_than_an_adreno_and_an_adreno_copies_one_table(opencl, rig, tmp_path, monkeypatch):
+    monkeypatch.setattr(rotations, "LEAST_INT8_GAIN", 0)
+    folder = tiny_checkpoint(tmp_path / "model", hidden_size=512, vocab_size=32768, tie_word_embeddings=False)
+    bundle = export(folder, output=tmp_path, backend="gpu", ctx=512, verify=False).path
+    adreno, mali = (count_work(rig, opencl, bundle, maker) for maker in ("adreno", "mali"))
+    assert mali.launches == adreno.launches
+    assert adreno.prefill_launches < 2 * adreno.launches
+    assert round((adreno.kept_bytes - mali.kept_bytes) / (512 * 32768)) == 1
 
 
 def test_plan_knows_the_memory_of_convolutions(opencl, rig, tmp_path):

@@ -42,8 +42,8 @@ class Gpu:
         return np.fromfile(self.folder / "logits", np.float32).reshape(-1, vocabulary)
 
     def held_bytes(self):
-        """The most memory that the last load and its work held at once."""
-        return max(accumulate(int(amount) for (amount,) in self._events("hold")))
+        """The memory that was held after each allocation or release, since the last load."""
+        return list(accumulate(int(amount) for (amount,) in self._events("hold")))
 
     def steps(self):
         """The launches from each step's logits to the next one's. Those before the first logits are left out.
