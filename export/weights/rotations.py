@@ -13,7 +13,6 @@ from mobilize.export.checkpoint.tensors import Tensors
 from mobilize.export.litert.matrix import BLOCK, INT4_FORMATS, INTEGER_FORMATS, Format
 from mobilize.export.weights.basis import Basis, Rotation
 
-SAMPLED_ROWS = 128
 # An input is rotated if its matrices' squared error would otherwise be this many times as large.
 LEAST_INT8_GAIN, LEAST_INT4_GAIN = 1.7, 1.2
 
@@ -24,10 +23,14 @@ def needed_rotation(
     """`bases` has a rotated basis for each matrix of each projection that has integers."""
 
     def gain(linear: Linear) -> float:
-        tensor, basis = tensors[linear.weight], bases[linear.weight]
-        rows = np.concatenate([tensor.rows(row, 1) for row in range(0, linear.rows, -(-linear.rows // SAMPLED_ROWS))])
-        width = BLOCK if formats[linear.weight] == "int4" else linear.columns
-        return _steps(rows / basis.scale, width) / _steps(basis.weights(rows), width)
+        """Over all rows, since a single one with a huge weight can cause most of a model's loss."""
+        basis, width = bases[linear.weight], BLOCK if formats[linear.weight] == "int4" else linear.columns
+
+        def steps(rows: Floats) -> tuple[float, float]:
+            return _steps(rows / basis.scale, width), _steps(basis.weights(rows), width)
+
+        plain, rotated = np.sum(list(tensors[linear.weight].map_slices(steps)), axis=0)
+        return float(plain / rotated)
 
     skipped = list[str]()
     for projection in shape.projections:

@@ -153,10 +153,10 @@ def test_bench_runs_on_the_gpu_and_its_answers_are_the_cpus(opencl, trained_mode
 
 def test_only_inputs_with_large_weights_are_rotated(opencl, rig, tmp_path):
     def launches(outlier):
-        folder = tiny_checkpoint(tmp_path / str(outlier), None, dtype="F32", hidden_size=128, intermediate_size=256)
+        folder = tiny_checkpoint(tmp_path / str(outlier), None, dtype="F32", hidden_size=256, intermediate_size=256)
         with edited_weights(folder) as weights:
-            np.fill_diagonal(weights["model.layers.0.mlp.down_proj.weight"], outlier)
+            weights["model.layers.1.mlp.down_proj.weight"][77, 5] = outlier
         bundle = export(folder, output=folder, backend="gpu", ctx=512, verify=False).path
         return count_work(rig, opencl, bundle, "adreno").launches
 
-    assert launches(3.0) == launches(0.1) + 3
+    assert launches(30.0) == launches(0.1) + 3
