@@ -120,6 +120,7 @@ class Engine(ChatEngine):
         path = bundle.path.absolute()
         _set_logging()
         logs = _watching_the_gpu() if backend == "gpu" else native_logs_hidden()
+        self._held = ExitStack()  # a load that is refused for its log still has an engine to close
         with ExitStack() as stack:
             folder: AbstractContextManager[str] = nullcontext(str(cache))
             if str(cache) not in _NO_FILES:

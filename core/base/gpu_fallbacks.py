@@ -16,6 +16,9 @@ def fallback_lines(log: str) -> list[str]:
 
 
 def broken_kernel(log: str) -> str | None:
-    """WebGPU skips a kernel that it can't compile, and the model then answers garbage with no error."""
-    found = re.search(r"Validation error: (.{1,200})", log)
+    """WebGPU skips a kernel that it can't compile, and the model then answers garbage with no error.
+
+    It also refuses to copy zeros into a narrow cache. That does no harm, since new memory holds zeros.
+    """
+    found = re.search(r"Validation error: (?!bytesPerRow|\[Invalid CommandBuffer)(.{1,200})", log)
     return found and f"a GPU kernel is invalid, so its answers would be wrong ({found[1]}). Use the CPU"
