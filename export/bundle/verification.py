@@ -21,9 +21,10 @@ from mobilize.export.weights.recipe import Recipe
 from mobilize.progress import Progress
 
 LEAST_SPEEDUP = 1.05  # that a drafter must bring to chat, where lookup alone brings about 1
-# float16 is safe if it adds no more than this KLD, and has this many times the room that the sample needs. What a first
-# token needs depends on no other token, and varies little.
-FLOAT16_KLD, FIRST_MARGIN, LATER_MARGIN = 0.0002, 2, 8
+# float16 may add this KLD, which is about what int8 weights lose, or else this share of what the recipe usually loses.
+FLOAT16_KLD, FLOAT16_SHARE = 0.003, 0.2
+# It must have this many times the room that the sample needs. A first token depends on no other, and varies little.
+FIRST_MARGIN, LATER_MARGIN = 2, 8
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ class Candidate:
             if self.source.shape:
                 raise
             return WeightsCheck("skipped", f"mobilize can't take logits from this graph: {error.why}.", usual_kld)
-        safe = sample.in_float16 and measured.largest and self._judge_float16(measured.largest, measured.float16_kld)
+        largest, most = measured.largest, max(FLOAT16_KLD, FLOAT16_SHARE * usual_kld)
+        safe = sample.in_float16 and largest and self._judge_float16(largest, measured.float16_kld, most)
         check = verdict.judge(measured.fidelity, usual_kld, self.recipe, self._remedy)
         if (kld := measured.fidelity.kld_mean.value) > max(verdict.WRECKED_KLD, self.manifest.max_kld or 0):
             raise CheckFailedError(
@@ -71,10 +73,10 @@ class Candidate:
             )
         return replace(check, guesses=measured.gains, float16_kld=measured.float16_kld if safe else None)
 
-    def _judge_float16(self, largest: Largest, kld: float | None) -> bool:
+    def _judge_float16(self, largest: Largest, kld: float | None, most_kld: float) -> bool:
         """Whether float16 activations are safe. Refuses a bundle that asks for them and would be wrecked."""
         needed = max(largest.first * FIRST_MARGIN, largest.later * LATER_MARGIN)
-        safe = kld is not None and kld <= FLOAT16_KLD and needed <= FLOAT16_MAX
+        safe = kld is not None and kld <= most_kld and needed <= FLOAT16_MAX
         if self.manifest.activations == "fp16" and not safe:
             facts = f"The model's activations reach {max(largest):,.0f}, and float16 ends at 65,504"
             facts += "" if kld is None else f". It adds a KLD of about {kld:.1g}"

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +11,10 @@ from mobilize.export.architecture import decoder
 from mobilize.export.architecture.rope import Rope
 from mobilize.export.architecture.shape import Attention, Block, Linear, Norm, Projection, Shape, ShortConv
 from mobilize.export.arrays import Floats
-from mobilize.export.checkpoint.tensors import Tensors
+from mobilize.export.checkpoint.tensors import Tensors, WeightTensor
 
 SLICE_VALUES = 1 << 20  # enough rows for an efficient product
+FLOAT16_ERROR = 2.1e-4  # the root mean square of one rounding, as a share of the value
 
 
 class Largest(NamedTuple):
@@ -68,8 +70,11 @@ class CheckpointPass:
         return [self._linear(x[0], linear)[None] for linear in projection.linears]
 
     def _linear(self, x: Floats, linear: Linear) -> Floats:
-        y = np.hstack(list(self.tensors[linear.weight].map_slices(lambda rows: x @ rows.T, SLICE_VALUES)))
+        y = self._product(x, self.tensors[linear.weight])
         return self._watched(y + self.tensors[linear.bias].read() if linear.bias else y)
+
+    def _product(self, x: Floats, matrix: WeightTensor) -> Floats:
+        return np.hstack(list(matrix.map_slices(lambda rows: x @ rows.T, SLICE_VALUES)))
 
     def norm(self, x: Floats, norm: Norm) -> Floats:
         gain = norm.gain(self.tensors[norm.weight].read())
@@ -115,3 +120,15 @@ class Float16Pass(CheckpointPass):
 
     def _watched(self, x: Floats) -> Floats:
         return x.astype(np.float16).astype(np.float32)
+
+    def _product(self, x: Floats, matrix: WeightTensor) -> Floats:
+        """A GPU also sums in float16, which loses far more. Noise stands for the rounding after each term."""
+        squares = x * x
+        parts = matrix.map_slices(lambda rows: np.stack([x @ rows.T, squares @ (rows * rows).T]), SLICE_VALUES)
+        y, terms = np.concatenate(list(parts), -1)
+        spread = FLOAT16_ERROR * np.sqrt((y * y / 3 + terms / 6) * x.shape[-1])
+        return np.asarray(y + spread * self._random.standard_normal(y.shape, np.float32))
+
+    @cached_property
+    def _random(self) -> np.random.Generator:
+        return np.random.default_rng(0)

@@ -5,6 +5,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mobilize.device import load
 from mobilize.export import export
+from mobilize.export.bundle.verification import FLOAT16_KLD
 from tests.conftest import SMOL
 from tests.export.test_real_models import GRANITE, WEATHER, assert_uses_the_tool
 from tests.export.weights.calibration.helpers import quick
@@ -36,7 +37,8 @@ def test_smollm2_is_faithful_in_each_recipe(opencl, rig_image, tmp_path, recipe,
     with Rig(rig_image, tmp_path) as rig:
         phone = rig.phone(opencl=opencl)
         phone.gpu.pose_as(maker)
-        assert kld_on_wikitext(phone, bundle.path, *original, chunks=1, scored=32) < MOST_KLD[recipe]
+        found = kld_on_wikitext(phone, bundle.path, *original, chunks=1, scored=32)
+    assert found < MOST_KLD[recipe] + FLOAT16_KLD * (activations == "fp16")
 
 
 def test_float16_is_the_default_for_smollm2(tmp_path):

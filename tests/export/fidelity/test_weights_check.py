@@ -13,8 +13,8 @@ from mobilize.errors import CheckFailedError
 from mobilize.export import export
 from mobilize.export.architecture.families import read_shape
 from mobilize.export.checkpoint.json_files import read_json
-from mobilize.export.checkpoint.tensors import read_tensors
-from mobilize.export.fidelity.checkpoint_logits import CheckpointPass
+from mobilize.export.checkpoint.tensors import WeightTensor, read_tensors
+from mobilize.export.fidelity.checkpoint_logits import CheckpointPass, Float16Pass
 from mobilize.export.fidelity.scores import score_token
 from mobilize.export.fidelity.verdict import remedy
 from mobilize.export.fidelity.weights_check import FLOAT16_MAX
@@ -114,6 +114,15 @@ def test_activations_that_overflow_a_gpus_float16_are_refused(tmp_path):
     with pytest.raises(CheckFailedError, match="float16 ends at 65,504.*--activations fp32"):
         export(model, activations="fp16", **options)
     assert export(model, **options).manifest.activations == "fp32"
+
+
+@pytest.mark.parametrize("columns", [256, 4096])
+def test_the_estimate_of_float16_has_the_error_of_a_real_sum(columns):
+    random = np.random.default_rng(1)
+    x, rows = (random.standard_normal((count, columns), np.float32) for count in (8, 200))
+    real = np.cumsum((x[:, None] * rows).astype(np.float16), -1)[..., -1]
+    estimated = Float16Pass(None, {}, [[0]])._product(x, WeightTensor.of(rows))
+    assert np.std(estimated - x @ rows.T) == pytest.approx(np.std(real - x @ rows.T), rel=0.15)
 
 
 def test_float16_is_the_default_only_where_the_check_finds_it_safe(tmp_path):
