@@ -1,5 +1,7 @@
 """GPU bundles over OpenCL, the path that phones take, through the runner and Google's Android library."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -160,3 +162,16 @@ def test_only_inputs_with_large_weights_are_rotated(opencl, rig, tmp_path):
         return count_work(rig, opencl, bundle, "adreno").launches
 
     assert launches(30.0) == launches(0.1) + 3
+
+
+def test_int4_rotates_what_follows_a_norm(opencl, rig, tmp_path):
+    folder = tiny_checkpoint(tmp_path / "model", None, dtype="F32", hidden_size=256, intermediate_size=256)
+
+    def launches(quant):
+        (recipe := tmp_path / f"{quant}.toml").write_text(f'format = "{quant}"')
+        options = {"backend": "gpu", "ctx": 512, "calibrate": False, "verify": False}
+        bundle = export(folder, output=tmp_path / f"{quant}.litertlm", quant=str(recipe), **options).path
+        return count_work(rig, opencl, bundle, "adreno").launches
+
+    layers = json.loads((folder / "config.json").read_bytes())["num_hidden_layers"]
+    assert launches("int4") >= launches("int8") + 2 * 3 * layers
