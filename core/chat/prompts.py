@@ -20,10 +20,17 @@ VERBATIM_TEMPLATE = (
     "{% if add_generation_prompt %}{% set content = messages[-1].content %}"
     "{{ content if content is string else content[0].text }}{% endif %}"
 )
+# The runtime gives a template each text as a list of one part. With this before it, a template gets the text.
+AS_TEXTS = (
+    "{%- set mobilize = namespace(messages=[]) %}{% for message in messages %}{% set parts = message.content %}"
+    "{% set single = parts and parts is not string and parts | length == 1 and parts[0].type == 'text' %}"
+    "{% set mobilize.messages = (mobilize.messages + [dict(message, content=parts[0].text) if single else message])"
+    " | list %}{% endfor %}{% set messages = mobilize.messages %}\n"
+)
 MAX_KNOWN_SHAPES = 256
 # Export's template sets this flag to hide all thoughts where the original shows only the latest, because an app's
 # prompt can only grow. mobilize's chat renders each prompt anew, so it turns the flag off.
-_HIDES_THOUGHTS = "mobilize.drops_thoughts"
+HIDES_THOUGHTS = "mobilize.drops_thoughts"
 _MARKER = "mobilizemarker{}x"  # stands in for a text. Templates leave it alone.
 _NUL = _MARKER.format("nul")  # stands in for a NUL, at which the runtime's C string would end the prompt
 # A workaround: the runtime rounds long numbers. It is given stand-ins that count up from here, swapped back later.
@@ -81,12 +88,26 @@ class TemplateError(RefusedError):
 class Template:
     def __init__(self, model: Model) -> None:
         self.model = model
-        source = model.bundle.metadata.jinja_prompt_template
-        self._source = source.replace(_HIDES_THOUGHTS, "false") if _HIDES_THOUGHTS in source else ""
         self._shown: set[tuple[str, ...]] = set()  # the shapes of chat that have passed `require_shown`
+
+    @cached_property
+    def _source(self) -> str:
+        """The template to render with. An empty text stands for the bundle's own."""
+        bundle = self.model.bundle
+        own = bundle.metadata.jinja_prompt_template
+        if own and not bundle.manifest:  # other tools copy a checkpoint's template, which may only take texts
+            question = {"role": "user", "content": (marker := _MARKER.format("q"))}
+            with suppress(TemplateError):
+                if marker in self._render(AS_TEXTS + own, ChatSetup(bundle.sampler()), [question]):
+                    own = AS_TEXTS + own
+        source = own.replace(HIDES_THOUGHTS, "false")
+        return "" if source == bundle.metadata.jinja_prompt_template else source
 
     def render(self, setup: ChatSetup, messages: Sequence[Message]) -> str:
         """Has the runtime render the messages, in a conversation that is opened only for that."""
+        return self._render(self._source, setup, messages)
+
+    def _render(self, source: str, setup: ChatSetup, messages: Sequence[Message]) -> str:
         long_numbers: dict[str, int] = {}
 
         def passable(value: Any) -> Any:
@@ -95,7 +116,7 @@ class Template:
             return value.replace("\0", _NUL) if isinstance(value, str) else value
 
         tools, (*history, last) = mapped((setup.tools, self._joined(messages)), passable)
-        with closing(self.model.converse(replace(setup, tools=tools, template=self._source), history)) as conversation:
+        with closing(self.model.converse(replace(setup, tools=tools, template=source), history)) as conversation:
             try:
                 text = conversation.render(last).replace(_NUL, "\0")
             except RefusedError as error:

@@ -2,7 +2,9 @@
 
 import functools
 import json
+import shutil
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pytest
 from hypothesis import example, given, settings
@@ -14,6 +16,7 @@ from mobilize.errors import PlatformError
 from mobilize.export import export
 from mobilize.export.template.chat_format import read_chat_format
 from mobilize.runtime import Engine
+from tests.android_demo.bundles import foreign
 from tests.support import call_formats, tokenizers
 from tests.support.checkpoints import MINICPM5_TEMPLATES, tiny_checkpoint, tiny_minicpm5
 from tests.support.needs import shared_file
@@ -359,3 +362,21 @@ def test_json_tool_calls_and_a_think_block_on_the_last_reply(tmp_path):
         JsonTurn(user("Thanks"), "Welcome."),
     ]
     Stage(tiny_checkpoint(tmp_path, template)).check(turns, tools=TOOLS)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "'' + m['content']",
+        "m.content",
+        "m.content | trim",
+        "m.content[0].text",
+        "m.content | map(attribute='text') | join",
+    ],
+)
+def test_another_tools_template_gets_texts_or_parts_as_it_needs(tiny_bundle, tmp_path, content):
+    template = "  {% for m in messages %}[{{ m.role }}:{{ CONTENT }}]{% endfor %}".replace("CONTENT", content)
+    foreign(Path(shutil.copy(tiny_bundle, tmp_path)), tmp_path / "other.litertlm", jinja_prompt_template=template)
+    history = [{"role": "system", "content": "S"}, *user("a"), {"role": "assistant", "content": "b"}]
+    with Engine(tmp_path / "other.litertlm") as engine:
+        assert engine.chat(history).render("c") == "[system:S][user:a][assistant:b][user:c]"
