@@ -9,6 +9,7 @@ dependencyResolutionManagement {
     repositories {
         google()
         mavenCentral()
+        maven(url = file("maven")) // `mobilize library --out android_demo/maven` writes it
     }
 }
 

@@ -24,6 +24,10 @@ def app(
     tools: Annotated[str | None, typer.Option(metavar="NAME", help="calculator, the default, or none.")] = None,
     greedy: Annotated[bool, typer.Option("--greedy", help="Always take the likeliest token.")] = False,
     repetition_penalty: RepetitionPenaltyOption = None,
+    report_url: Annotated[
+        str | None, typer.Option(metavar="URL", help="Let users report a reply, which is posted here as JSON.")
+    ] = None,
+    privacy_url: Annotated[str | None, typer.Option(metavar="URL", help="Your privacy policy, for the menu.")] = None,
     name: Annotated[str, typer.Option(help="The name under the app's icon.")] = "Mobilize Chat",
     package: Annotated[str, typer.Option(help="The application id.")] = "mobilize.chat",
     version_code: Annotated[int, typer.Option(metavar="N", help="Google Play needs a higher one each time.")] = 1,
@@ -57,6 +61,8 @@ def app(
         tools=tools,
         greedy=greedy,
         repetition_penalty=repetition_penalty,
+        report_url=report_url,
+        privacy_url=privacy_url,
         keystore=keystore,
         key_alias=key_alias,
         password=typer.prompt(f"Password of {keystore}", hide_input=True, err=True) if ask else None,

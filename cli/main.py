@@ -17,7 +17,7 @@ from mobilize.cli.flags import Command, with_flags
 from mobilize.errors import MobilizeError, PlatformError
 
 # Each is a function in the module of its name.
-VERBS = "plan export inspect chat serve eval devices doctor push bench compare report farm app clean".split()  # noqa: SIM905
+VERBS = "plan export inspect chat serve eval devices doctor push bench compare report farm app library clean".split()  # noqa: SIM905
 
 
 def _print_version(asked: bool) -> None:

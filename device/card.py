@@ -11,7 +11,6 @@ import jinja2
 from pydantic import BaseModel
 
 from mobilize.base.estimate import Estimate
-from mobilize.base.native import RUNTIME_VERSION
 from mobilize.base.printable import printable
 from mobilize.bundle.integrity import verified_sha256
 from mobilize.bundle.manifest import Adapter, Source
@@ -90,7 +89,7 @@ def model_card(
         progress.note(f"Another tool made {read.path.name}. Add `base_model` and `license` to the card's header.")
 
     environment = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
-    environment.filters |= {"md": escape, "kotlin": _kotlin_string, "name": lambda path: PureWindowsPath(path).name}
+    environment.filters |= {"md": escape, "name": lambda path: PureWindowsPath(path).name}
     card = environment.from_string(Path(__file__).with_name("card.md.jinja").read_text("utf-8")).render(
         header={key: json.dumps(value) for key, value in _metadata(origins, licences).items()},
         bundle=read,
@@ -102,16 +101,11 @@ def model_card(
         scored=scored,
         results=results,
         backends=[backend for backend in read.backends if backend in ("cpu", "gpu")],
-        runtime=RUNTIME_VERSION,
         gallery_tokens=min(read.context or GALLERY_MAX_TOKENS, GALLERY_MAX_TOKENS),
         scoring=SCORING,
         t=tables,
     )
     return printable(re.sub(r"\n{3,}", "\n\n", card))
-
-
-def _kotlin_string(text: str) -> str:
-    return json.dumps(text).replace("$", "\\$").replace("`", "\\u0060")
 
 
 def _licence(origin: Source | Adapter, progress: Progress) -> dict[str, Any]:

@@ -48,10 +48,9 @@ DEV_JOBS = runpy.run_path(str(ROOT / "dev.py"))["JOBS"]
 
 # The commands that are checked as far as they can be without running them, and why.
 NOT_RUN = {
-    r"mobilize app ": "it needs Android's build tools, and tests/android_demo runs it",
+    r"mobilize (app|library) ": "it needs Android's build tools, and tests/android_demo runs it",
     r"mobilize .* --(in-app|test-lab|suite)": "it needs the app, and tests/android_demo/benchmark runs it",
     r"gcloud ": "it needs an account",
-    r"unzip .*\.apk ": "it needs the APK of `mobilize app`",
     r"mobilize .* --llama-bench ": "it needs llama.cpp, and tests/device/benchmarking/test_llama_bench.py runs it",
     r"mobilize serve ": "it runs until it is stopped, and tests/server runs it",
     r"lm_eval ": "it needs that harness, and tests/server/test_harness.py runs it",

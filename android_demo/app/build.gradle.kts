@@ -12,10 +12,14 @@ android {
         minSdk = 26
         targetSdk = 36
         versionCode = 1
-        ndk { abiFilters += "arm64-v8a" }
     }
 
-    androidResources { noCompress += "litertlm" }
-    sourceSets["main"].java.srcDir("../library/src/main/java")
-    externalNativeBuild { cmake { path = file("../library/src/main/cpp/CMakeLists.txt") } }
+    compileOptions {
+        sourceCompatibility = JavaVersion.VERSION_17
+        targetCompatibility = JavaVersion.VERSION_17
+    }
+}
+
+dependencies {
+    implementation("mobilize:mobilize-android:0.3.0")
 }

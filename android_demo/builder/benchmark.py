@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from mobilize.android_demo.builder import apk, signing
+from mobilize.android_demo.builder import apk, shared, signing
 from mobilize.android_demo.builder.jni import APP, HERE, LIBRARY
 from mobilize.android_demo.builder.toolchain import find_toolchain
 from mobilize.base.files import cache_dir, replacing
@@ -24,7 +24,8 @@ def benchmark_apk(abi: str, progress: Progress = SILENT) -> Path:
     with FileLock(folder / "benchmark.lock"):
         sources = sorted(file for root in (APP, LIBRARY) for file in root.rglob("*") if file.is_file())
         digest = hashlib.sha256(repr([file.name for file in apk.libraries(app, runtimes).values()]).encode())
-        for file in (*sources, HERE / "apk.py", HERE / "benchmark.py"):
+        digest.update(shared.source().encode())
+        for file in (*sources, *sorted(HERE.glob("*.py"))):
             digest.update(file.name.encode() + file.read_bytes())
         built = folder / f"benchmark-{abi}-{digest.hexdigest()[:12]}.apk"
         if not built.exists():

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mobilize.android_demo.builder import aab as play
-from mobilize.android_demo.builder import apk, folder, signing
+from mobilize.android_demo.builder import apk, folder, packs, signing
 from mobilize.android_demo.builder.apk import App
 from mobilize.android_demo.builder.bot import Bot, require_system_is_seen
 from mobilize.android_demo.builder.install import install as install_on
@@ -21,8 +21,8 @@ from mobilize.base.native import RUNTIME_VERSION
 from mobilize.base.phone_ram import APP_RAM_SHARE
 from mobilize.base.units import format_bytes
 from mobilize.bundle.integrity import verified_sha256
-from mobilize.bundle.reader import BACKENDS, Bundle, read_bundle
-from mobilize.caches.weights_size import cache_bytes
+from mobilize.bundle.reader import Bundle, read_bundle
+from mobilize.catalog import Entry
 from mobilize.chat.chat import penalties_for
 from mobilize.device.runner.library import android_library
 from mobilize.device.targets.base import Device
@@ -31,7 +31,9 @@ from mobilize.device.targets.phone import MIN_API_LEVEL, Phone
 from mobilize.errors import BadInputError
 from mobilize.progress import SILENT, Progress
 
-MAX_EMBEDDED_BYTES = 1_000_000_000  # a phone holds it three times: in the APK, as a file, and as a weight cache
+MAX_EMBEDDED_BYTES = (
+    1_000_000_000  # a phone holds it in the downloaded APK, in the installed one, and as a weight cache
+)
 README = "README.txt"
 
 
@@ -58,6 +60,8 @@ def build_app(
     tools: str | None = None,
     greedy: bool = False,
     repetition_penalty: float | None = None,
+    report_url: str | None = None,
+    privacy_url: str | None = None,
     keystore: str | os.PathLike[str] | None = None,
     key_alias: str | None = None,
     password: str | None = None,
@@ -71,6 +75,7 @@ def build_app(
     `system` is the system message of every chat, and `tools` is "calculator", the default, or "none".
     With `greedy`, replies ignore the bundle's sampling settings.
     `repetition_penalty` takes the place of the bundle's own; 1 is none.
+    With `report_url`, a user can report a reply, which is posted there. The menu links to `privacy_url`.
     `abis` is arm64-v8a by default, and with `install` it includes the phone's own. The keystore's
     `password` is MOBILIZE_KEYSTORE_PASSWORD by default. Without a keystore, the user's debug key signs.
     """
@@ -78,7 +83,8 @@ def build_app(
     out = Path(out)
     bot = Bot.read(system, tools, greedy, repetition_penalty)
     abis = tuple(dict.fromkeys(abis or ["arm64-v8a"]))
-    app = App(name, package, abis, read.path, embed, aab, version_code, bot)
+    urls = (report_url or "").strip(), (privacy_url or "").strip()
+    app = App(name, package, abis, read.path, embed, aab, version_code, bot, report_url=urls[0], privacy_url=urls[1])
     _require_usable(app, read)
     penalties_for(read, repetition_penalty)  # refuses one that is out of range
     if device is not None and not install:
@@ -93,37 +99,28 @@ def build_app(
     if password and keystore is None:
         progress.note("A password was given with no keystore, so the debug key signs the app.")
     key = None if keystore is None else signing.own_key(Path(keystore), key_alias, password)
-    if tools and bot.tools != "none" and not read.metadata.supports_function_calling:
-        progress.note(f"The runtime can't read the tool calls of {read.path}, so the app will offer no tool.")
-    if read.has_unguarded_state:
-        progress.note(
-            f"{read.path} has layers with a running state, which LiteRT-LM never clears, so the app's replies may "
-            "depend on an earlier chat. Export the model with this version of mobilize."
-        )
+    if tools and bot.tools != "none" and not read.call_format:
+        progress.note(f"{read.path} can't call tools, so the app will offer no tool.")
     with ExitStack() as stack:
         phone = _require_phone(stack.enter_context(using(device, progress)), read, progress) if install else None
         if phone:
             app = replace(app, abis=tuple(dict.fromkeys([*app.abis, phone.require_supported()])))
-        sha256 = verified_sha256(read, progress)
-        # The app may use any of the bundle's backends, so it needs room for the largest weight cache.
-        cache = max(cache_bytes(read, backend) for backend in read.backends if backend in BACKENDS)
-        app = replace(app, sha256=sha256, cache_bytes=cache)
-        built = _build(app, read, key, out, progress)
+        entry = Entry.of(read, verified_sha256(read, progress))
+        app = replace(app, entry=entry)
+        built = _build(app, entry, read, key, out, progress)
         for obstacle in play_obstacles(app, debug_key=key is None) if aab else ():
             progress.note(obstacle)
         if phone is None:
             return built
-        on_phone = install_on(phone, app, built.apk, built.manifest["app"]["sha256"], progress)
+        on_phone = install_on(phone, app, entry, built.apk, built.manifest["app"]["sha256"], progress)
         return replace(built, serial=phone.serial, bundle_on_phone=on_phone)
 
 
 def _require_usable(app: App, bundle: Bundle) -> None:
-    if not {"cpu", "gpu"} & set(bundle.backends):
-        raise BadInputError(f"{bundle.path} runs only on the {bundle.backends[0]}. The app needs a CPU or GPU bundle.")
     if app.aab and app.embed:
         raise BadInputError("--embed is for an APK. --aab puts the bundle in packs, so leave --embed out.")
     if app.aab:
-        play.require_fit(bundle)
+        packs.require_fit(bundle)
     if app.embed and bundle.size > MAX_EMBEDDED_BYTES:
         raise BadInputError(
             f"{bundle.path} is {format_bytes(bundle.size)}, and --embed takes {format_bytes(MAX_EMBEDDED_BYTES)} at "
@@ -148,8 +145,8 @@ def _require_phone(device: Device, bundle: Bundle, progress: Progress) -> Phone:
     return device
 
 
-def _build(app: App, bundle: Bundle, key: signing.Key | None, out: Path, progress: Progress) -> BuiltApp:
-    beside = {} if app.holds_bundle else {bundle.path.name: app.sha256}
+def _build(app: App, entry: Entry, bundle: Bundle, key: signing.Key | None, out: Path, progress: Progress) -> BuiltApp:
+    beside = {} if app.holds_bundle else {bundle.path.name: entry.sha256}
     present = folder.require_replaceable(out, {app.file_name: None, README: None, **beside})
     copy = not app.holds_bundle and bundle.path.name not in present
     tools = find_toolchain(progress, app.aab)
@@ -162,7 +159,7 @@ def _build(app: App, bundle: Bundle, key: signing.Key | None, out: Path, progres
 
     with tempfile.TemporaryDirectory(prefix="mobilize-") as work:
         file, certificate = _signed(app, tools, runtimes, key or signing.debug_key(tools), Path(work), progress)
-        packs = play.parts(bundle.size) if app.aab else {}
+        parts = packs.parts(bundle.size) if app.aab else {}
         document: dict[str, Any] = {
             "schema": folder.SCHEMA,
             "app": {
@@ -179,20 +176,22 @@ def _build(app: App, bundle: Bundle, key: signing.Key | None, out: Path, progres
                 "certificate_sha256": certificate,
                 "debug_key": key is None,
                 "tools": tools.origin,
+                "report_url": app.report_url or None,
+                "privacy_url": app.privacy_url or None,
             },
             "bot": asdict(app.bot),
             "bundle": {
                 "file": bundle.path.name,
                 "size_bytes": bundle.size,
-                "sha256": app.sha256,
+                "sha256": entry.sha256,
                 "embedded": app.holds_bundle,
-                "packs": [{"name": name, "size_bytes": len(part)} for name, part in packs.items()],
+                "packs": [{"name": name, "size_bytes": len(part)} for name, part in parts.items()],
                 "manifest": bundle.manifest.model_dump(mode="json") if bundle.manifest else None,
             },
         }
         with progress.task("write"), folder.staging(out) as staged:
             shutil.move(file, staged / app.file_name)
-            (staged / README).write_text(instructions(app, bundle, debug_key=key is None), encoding="utf-8")
+            (staged / README).write_text(instructions(app, entry, debug_key=key is None), encoding="utf-8")
             written = {app.file_name: document["app"]["sha256"], README: sha256_file(staged / README)}
             if copy:
                 shutil.copyfile(bundle.path, staged / bundle.path.name)

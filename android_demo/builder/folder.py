@@ -1,4 +1,4 @@
-"""The folder that goes to a tester. Only the files that its manifest lists are ever replaced."""
+"""The folder of an app or of the library. Only the files that its manifest lists are ever replaced."""
 
 import json
 import tempfile
@@ -23,7 +23,7 @@ def require_replaceable(folder: Path, names: Mapping[str, str | None]) -> set[st
     blocker = next(path for path in (folder, *folder.absolute().parents) if path.exists() or path.is_symlink())
     if not blocker.is_dir():
         raise BadInputError(f"{blocker} is not a folder. Give another --out.")
-    written = _written(folder / MANIFEST)
+    written = written_in(folder)
     there = {name: file.is_file() and sha256_file(file) for name in names if (file := folder / name).exists()}
     for name, sha256 in there.items():
         if sha256 not in (names[name], written.get(name)):
@@ -31,21 +31,24 @@ def require_replaceable(folder: Path, names: Mapping[str, str | None]) -> set[st
     return {name for name, sha256 in there.items() if sha256 == names[name]}
 
 
-def _written(manifest: Path) -> dict[str, str]:
+def written_in(folder: Path) -> dict[str, str]:
+    """The SHA-256 of each file that mobilize has written there, by its name."""
+    manifest = folder / MANIFEST
     if not manifest.exists():
         return {}
-    with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         if manifest.stat().st_size <= MAX_MANIFEST_BYTES:
             document = json.loads(manifest.read_bytes())
-            if document["schema"] > SCHEMA and document["app"]:
+            built = document.get("library") or document["app"]
+            if document["schema"] > SCHEMA and built:
                 raise BadInputError(f"{manifest} was written by a newer mobilize. Upgrade, or give another --out.")
-            if document["app"]["package"]:
+            if built["package"]:
                 return dict(document["written"])
     raise _in_the_way(manifest)
 
 
 def _in_the_way(file: Path) -> BadInputError:
-    return BadInputError(f"{file} is in the way, and `mobilize app` didn't write it. Move it, or give another --out.")
+    return BadInputError(f"{file} is in the way, and mobilize didn't write it. Move it, or give another --out.")
 
 
 @contextmanager
@@ -54,11 +57,13 @@ def staging(folder: Path) -> Iterator[Path]:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".mobilize-") as temporary:
         yield Path(temporary)
-        for file in sorted(Path(temporary).iterdir(), key=lambda file: file.name == MANIFEST):
-            file.replace(folder / file.name)
+        files = [file.relative_to(temporary) for file in Path(temporary).rglob("*") if file.is_file()]
+        for name in sorted(files, key=lambda name: name == Path(MANIFEST)):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (temporary / name).replace(folder / name)
 
 
 def write_manifest(document: Mapping[str, Any], written: Mapping[str, str], folder: Path, staged: Path) -> None:
-    earlier = {name: sha256 for name, sha256 in _written(folder / MANIFEST).items() if (folder / name).exists()}
+    earlier = {name: sha256 for name, sha256 in written_in(folder).items() if (folder / name).exists()}
     text = json.dumps({**document, "written": earlier | dict(written)}, indent=2)
     (staged / MANIFEST).write_text(text + "\n", encoding="utf-8")

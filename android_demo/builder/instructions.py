@@ -3,7 +3,7 @@
 from mobilize.android_demo.builder.apk import JAVA_PACKAGE, App
 from mobilize.base.phone_ram import APP_RAM_SHARE
 from mobilize.base.units import format_bytes
-from mobilize.bundle.reader import Bundle
+from mobilize.catalog import Entry
 
 UNVERIFIED = (
     'If the phone says "App developer unverified", it enforces developer verification. Ask whoever sent you this to\n'
@@ -11,26 +11,27 @@ UNVERIFIED = (
 )
 
 
-def instructions(app: App, bundle: Bundle, debug_key: bool) -> str:
-    peak = bundle.manifest and bundle.manifest.predicted_peak_bytes
-    ram = f", {format_bytes(peak / APP_RAM_SHARE)} of RAM," if peak else ""
+def instructions(app: App, entry: Entry, debug_key: bool) -> str:
+    ram = f", {format_bytes(entry.ram_bytes / APP_RAM_SHARE)} of RAM,"
     # The download, which Android copies if it is an APK, then the app's copy and the cache.
-    storage = format_bytes((3 if app.embed else 2) * bundle.size + app.cache_bytes)
+    storage = format_bytes((3 if app.embed else 2) * entry.size_bytes + entry.cache_bytes)
     steps = [*play_obstacles(app, debug_key), *_play_steps(app)] if app.aab else _tester_steps(app)
     return (
         f"{app.name}: a chat with a language model that runs on the phone, with no network.\n"
-        f"It needs Android 8 or later{ram} and {storage} of free storage for the model.\n\n"
+        f"It needs Android 8 or later{ram} and {storage} of free storage to set the model up.\n\n"
         + "".join(f"{number}. {step}\n" for number, step in enumerate(steps, 1))
         + f"\n{_try_first(app) if app.aab else UNVERIFIED}"
     )
 
 
 def play_obstacles(app: App, debug_key: bool) -> list[str]:
-    """Why the Play Console would refuse an app bundle that a phone would take."""
+    """Why Google Play would refuse an app bundle that a phone would take."""
     borrowed_name = app.package == JAVA_PACKAGE or app.package.startswith("com.example.")
     obstacles = {
         "Google Play refuses the debug key. To upload the app, build it with --keystore.": debug_key,
         f"Google Play needs a name of your own in place of {app.package}. Give it as --package.": borrowed_name,
+        "Google Play requires a way to report a reply in the app. Give --report-url.": not app.report_url,
+        "Google Play requires a privacy policy in the app. Give its address as --privacy-url.": not app.privacy_url,
     }
     return [text for text, applies in obstacles.items() if applies]
 

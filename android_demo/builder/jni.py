@@ -1,4 +1,4 @@
-"""Builds the app's JNI libraries. setup.py runs this file, so it may import only mobilize's runner/build.py."""
+"""Builds the JNI libraries. setup.py runs this file, so it may import only mobilize's runner/build.py."""
 
 import re
 from pathlib import Path
@@ -9,7 +9,7 @@ HERE = Path(__file__).resolve().parent  # through the links of a strict editable
 APP = HERE.parent / "app/src"
 LIBRARY = HERE.parent / "library/src"
 HEADER = SOURCE / "litert_lm.h"
-JNI_SOURCE = LIBRARY / "main/cpp/chat_jni.c"
+JNI_SOURCE = LIBRARY / "main/cpp/mobilize_jni.c"
 BENCHMARK_SOURCE = APP / "benchmark/cpp/benchmark_jni.c"
 FLAGS = [*WARNINGS, "-Wno-unused-parameter", "-Wl,-z,defs", "-I", str(HERE / "no_ndk"), "-I", str(SOURCE)]
 FLAGS += [f"-Wl,-z,{kind}-page-size={PAGE_BYTES}" for kind in ("max", "common")]
@@ -23,7 +23,8 @@ def jni_library(abi: str) -> Path:
 def _build(zig: Compiler) -> Path:
     functions = re.findall(r"^ +F\([^,]+, (\w+)", HEADER.read_text(encoding="utf-8"), re.MULTILINE)
     runtime = zig.stub("liblitert-lm.so", [f"litert_lm_{function}" for function in functions])
-    return zig.library("libchat_jni.so", *FLAGS, JNI_SOURCE, runtime)
+    libc = zig.stub("libc.so", ["pthread_key_create", "pthread_setspecific"])
+    return zig.library("libmobilize_jni.so", *FLAGS, JNI_SOURCE, runtime, libc)
 
 
 def benchmark_library(abi: str) -> Path:

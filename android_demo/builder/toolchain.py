@@ -1,4 +1,4 @@
-"""The programs that build the app: the Android SDK's, or else Debian's with Google's from Maven."""
+"""The programs that build the app and the library: the Android SDK's, or else Debian's with Google's from Maven."""
 
 import logging
 import os
@@ -41,6 +41,7 @@ class ToolError(PlatformError):
 @dataclass(frozen=True)
 class Toolchain:
     origin: str
+    java: str
     javac: str
     keytool: str
     jarsigner: str
@@ -106,7 +107,7 @@ def find_toolchain(progress: Progress = SILENT, aab: bool = False) -> Toolchain:
     d8 += ("--release", "--min-api", str(MIN_API_LEVEL), "--lib", android_jar, "--output", ".")
     # bundletool writes its output to the temporary folder first. In its own folder, it then only renames it.
     main = (*with_jars, "-Djava.io.tmpdir=.", "com.android.tools.build.bundletool.BundleToolMain") if jars else ()
-    return Toolchain(origin, javac, keytool, jarsigner, aapt2, zipalign, signer, d8, android_jar, main)
+    return Toolchain(origin, java, javac, keytool, jarsigner, aapt2, zipalign, signer, d8, android_jar, main)
 
 
 def _sdk_folder() -> Path:
@@ -150,20 +151,26 @@ def _bundletool_jars(progress: Progress) -> list[Path]:
     if setting := os.environ.get(BUNDLETOOL_SETTING):
         _d8_class(jar := Path(setting).expanduser().absolute())
         return [jar]
-    folder = cache_dir("android")
-    pins = _pins("bundletool")
-    jars = {artifact: folder / f"{artifact.split(':')[1]}-{sha256[:12]}.jar" for artifact, sha256 in pins.items()}
     advice = (
         "It comes from Google's Maven repository, so add that to Maven's settings. Or download bundletool-all.jar "
         f"from the releases of google/bundletool on GitHub, and set {BUNDLETOOL_SETTING} to its path."
     )
+    return list(cached_jars("bundletool", advice, progress).values())
+
+
+def cached_jars(name: str, advice: str, progress: Progress) -> dict[str, Path]:
+    """The file of each artifact in a table of jars.toml, fetched at its first use."""
+    folder = cache_dir("android")
+    jars = {
+        artifact: folder / f"{artifact.split(':')[1]}-{sha256[:12]}.jar" for artifact, sha256 in _pins(name).items()
+    }
     with FileLock(folder / "maven.lock"):
         if not all(jar.exists() for jar in jars.values()):
-            with progress.task("fetch tools"), _fetched("bundletool", advice) as files:
+            with progress.task("fetch tools"), _fetched(name, advice) as files:
                 for artifact, file in files.items():
                     with replacing(jars[artifact]) as partial:
                         shutil.copyfile(file, partial)
-    return list(jars.values())
+    return jars
 
 
 def _d8_class(bundletool: Path) -> str:

@@ -20,13 +20,13 @@ from mobilize.errors import BadInputError
 MAX_CHARACTERS = 200_000
 
 # The keywords whose value is a schema or a list of schemas, and those whose value is a table of them.
-_DIRECT = (
+HOLD_SCHEMAS = (
     *("items", "additionalItems", "prefixItems", "contains", "unevaluatedItems"),
     *("additionalProperties", "propertyNames", "unevaluatedProperties"),
     *("anyOf", "oneOf", "allOf", "not", "if", "then", "else"),
 )
-_TABLES = ("$defs", "definitions", "properties", "patternProperties", "dependentSchemas")
-_KEYWORDS = {*_DIRECT, "properties", "patternProperties", "type", "enum", "const", "$ref"}
+HOLD_TABLES = ("$defs", "definitions", "properties", "patternProperties", "dependentSchemas")
+_KEYWORDS = {*HOLD_SCHEMAS, "properties", "patternProperties", "type", "enum", "const", "$ref"}
 
 _YEAR = r"(?:[1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
 _FOURTH = r"(?:0[48]|[2468][048]|[13579][26])"
@@ -97,8 +97,10 @@ def subschemas(schema: Any) -> Iterator[Mapping[str, Any]]:
         for each in schema:
             yield from subschemas(each)
     elif isinstance(schema, Mapping):
-        yield from subschemas([schema.get(key) for key in _DIRECT])
-        yield from subschemas([list(schema[key].values()) for key in _TABLES if isinstance(schema.get(key), Mapping)])
+        yield from subschemas([schema.get(key) for key in HOLD_SCHEMAS])
+        yield from subschemas(
+            [list(schema[key].values()) for key in HOLD_TABLES if isinstance(schema.get(key), Mapping)]
+        )
         yield schema
 
 

@@ -87,9 +87,9 @@ class CallFormat(BaseModel, frozen=True):
     @classmethod
     def declared(cls, model_type: Any) -> Self | None:
         """The format of the runtime's parser that a bundle's `LlmModelType` names, if it names one."""
-        if (kind := model_type.WhichOneof("model_type")) not in _PARSERS:
+        if (kind := model_type.WhichOneof("model_type")) not in PARSERS:
             return None
-        syntax, _, end, changes = _PARSERS[kind]
+        syntax, _, end, changes = PARSERS[kind]
         if syntax == "minicpm5":  # the runtime's markers are parts of the call itself
             return cls(syntax=syntax, start="", end="", parser="runtime")
         given = {field.name: value for field, value in getattr(model_type, kind).ListFields()}
@@ -106,14 +106,14 @@ def fence_of(metadata: Any) -> str:
 
 
 def _fence_of_type(model_type: Any) -> str:
-    if (kind := model_type.WhichOneof("model_type")) not in _PARSERS:
+    if (kind := model_type.WhichOneof("model_type")) not in PARSERS:
         return ""
-    return str(getattr(getattr(model_type, kind), "code_fence_start", "") or _PARSERS[kind][1])
+    return str(getattr(getattr(model_type, kind), "code_fence_start", "") or PARSERS[kind][1])
 
 
 # LiteRT-LM's defaults for each type of model: the syntax, the markers, and how the layout differs from the usual one.
 _PRINTED: dict[str, Any] = {"fillers": (",", ";", "print (", "default_api.", ")")}
-_PARSERS: dict[str, tuple[str, str, str, dict[str, Any]]] = {
+PARSERS: dict[str, tuple[str, str, str, dict[str, Any]]] = {
     "qwen3": ("json", "<tool_call>", "</tool_call>", {}),
     "qwen2p5": ("json", "<tool_call>", "</tool_call>", {}),
     "lfm2": ("python", "<|tool_call_start|>", "<|tool_call_end|>", {}),

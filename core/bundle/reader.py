@@ -29,6 +29,7 @@ MAX_TOKENIZER_BYTES = 200_000_000
 DECODER = "tf_lite_prefill_decode"
 EMBEDDER = "tf_lite_embedder"
 BACKENDS = ("cpu", "gpu")
+SAMPLING_TOP_K = 50
 QUIET_TOKENS = 8  # a text that begins with so many gets no guesses, if from the third on they only alternate
 _VALUE_TYPES = {number: name for name, number in vars(schema.VData).items() if isinstance(number, int)}
 
@@ -131,8 +132,8 @@ class Bundle:
         own = self.metadata.sampler_params
         if temperature == 0 or top_p == 0:
             return Sampler(1, own.p or 1.0, own.temperature or 1.0)
-        # With a greedy bundle's top_k of 1, a temperature or a top_p would change nothing, so either raises it to 50.
-        top_k = top_k or (own.k if own.k > 1 else 1 if temperature is None and top_p is None else 50)
+        # With a greedy bundle's top_k of 1, a temperature or a top_p would change nothing, so either raises it.
+        top_k = top_k or (own.k if own.k > 1 else 1 if temperature is None and top_p is None else SAMPLING_TOP_K)
         return Sampler(top_k, top_p or own.p or 1.0, temperature or own.temperature or 1.0)
 
     @property

@@ -37,10 +37,10 @@ SEED_FOR_1 = 0x5EED5EED  # a workaround: the runtime's generator gives the same 
 
 # The ways in which LiteRT-LM says that the context is full.
 CONTEXT_FULL = re.compile(r"Max number of tokens reached|exceeds available state entries|too long|Not enough space")
-_BAD_CONSTRAINT = "Failed to create LLGuidance constraint: "
+BAD_CONSTRAINT = "Failed to create LLGuidance constraint: "
 _TRY_AGAIN = "Ask again, or reword the prompt."
 # LiteRT-LM's errors for a fault in the model's own tokens, and how to tell the user of each.
-_BAD_REPLY = {
+BAD_REPLIES = {
     "Failed to commit token": "broke its constraint",
     "Failed to compute mask": "broke its constraint",
     "Stable text shrunk": "has bytes that are no text",
@@ -67,12 +67,6 @@ class ChatEngine(Model):
         self.closed = False
         self.template = Template(self)
         self.prefix_cache = PrefixCache(self, bundle.rewind)
-        if bundle.has_unguarded_state:
-            warnings.warn(
-                f"{bundle.path} has layers with a running state, which LiteRT-LM never clears, so a reply may depend "
-                "on what an earlier chat left there. Export the model with this version of mobilize.",
-                stacklevel=3,
-            )
 
     @cached_property
     def spelling(self) -> Spelling:
@@ -265,11 +259,11 @@ class Chat(AbstractContextManager["Chat"]):
                 self._running = None
             if isinstance(error, RefusedError) and CONTEXT_FULL.search(error.reason):
                 raise self._full(refused=not generation.given) from error
-            if isinstance(error, RefusedError) and _BAD_CONSTRAINT in error.reason:
-                why = error.reason.partition(_BAD_CONSTRAINT)[2].strip().partition("\n")[0]
+            if isinstance(error, RefusedError) and BAD_CONSTRAINT in error.reason:
+                why = error.reason.partition(BAD_CONSTRAINT)[2].strip().partition("\n")[0]
                 raise _RefusedGrammarError(f"LiteRT-LM can't hold a reply to this constraint: {why}") from error
-            if isinstance(error, RefusedError) and (sign := next((s for s in _BAD_REPLY if s in error.reason), None)):
-                raise CheckFailedError(f"The reply {_BAD_REPLY[sign]}. {_TRY_AGAIN}") from error
+            if isinstance(error, RefusedError) and (sign := next((s for s in BAD_REPLIES if s in error.reason), None)):
+                raise CheckFailedError(f"The reply {BAD_REPLIES[sign]}. {_TRY_AGAIN}") from error
             raise
         else:
             self.usage = usage

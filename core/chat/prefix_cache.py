@@ -32,7 +32,7 @@ MIN_REUSED_TOKENS = 8  # rewinding costs a step of decoding
 PART_TOKENS = 1024
 # Cloning a conversation that allows constraints takes about as long as prefilling this many tokens on a small model.
 CONSTRAINED_CLONE_TOKENS = 256
-_STEPS_BACK = (*range(8), *(round(8 * 1.5**power) for power in range(20)))  # distances at which to try a split
+STEPS_BACK = (*range(8), *(round(8 * 1.5**power) for power in range(20)))  # distances at which to try a split
 
 
 @dataclass(eq=False)
@@ -246,4 +246,4 @@ class PrefixCache:
 
 
 def _back_from(end: int) -> Iterable[int]:
-    return (end - steps for steps in _STEPS_BACK)
+    return (end - steps for steps in STEPS_BACK)

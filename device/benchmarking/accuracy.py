@@ -44,7 +44,7 @@ def planned(settings: BenchSettings, bundles: Iterable[Bundle], progress: Progre
 def require_shown(bundle: Bundle, tasks: Tasks, progress: Progress) -> None:
     """Refuse a task if the bundle's chat template would leave out one of its messages.
 
-    The app can't notice that, so this computer checks it beforehand.
+    The app would notice that only after the rest of its benchmark, so this computer checks it beforehand.
     """
     if not (doubtful := {line: task.chat for line, task in tasks.items() if task.chat[1:]}):
         return

@@ -54,6 +54,7 @@ class Job(Record):
 
     name: str  # a key of jobs.JOBS
     actions: list[Action]  # from "load" to "quit"
+    uses_library: bool = False  # the app asks its questions through the Android library, and not through the worker
 
     @property
     def runs(self) -> list[Action]:

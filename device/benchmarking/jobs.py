@@ -51,6 +51,7 @@ class Kind(NamedTuple):
     label: str  # of the job's progress bar and of its questions on the timeline
     plan: Callable[[Case, Planner], Planned]  # also puts into the case whatever `read` will need
     read: Callable[[JobReader], None] = lambda reader: None  # adds the job's own figures, after each reply
+    uses_library: bool = False  # in an app
 
 
 def add_jobs(case: Case, planner: Planner) -> Case:
@@ -58,6 +59,7 @@ def add_jobs(case: Case, planner: Planner) -> Case:
     for name, kind in JOBS.items():
         for actions in kind.plan(case, planner):
             job = Job(name=name, actions=[Action(name="load", cool_first=not case.jobs), *actions, Action(name="quit")])
+            job.uses_library = kind.uses_library and case.in_app
             # In an app, the window counts as GPU memory too, so a model on the CPU would seem to use some.
             job.actions[-1].graphics_first = bool(job.runs) and (case.setup.backend == "gpu" or not case.in_app)
             case.jobs.append(job)
@@ -177,5 +179,5 @@ JOBS = {
     "real prompts": Kind("real prompts", _plan_real_prompts, _read_real_prompts),
     "questions with thinking": Kind("think", _plan_thinking, _read_thinking),
     "warm load": Kind("warm load", _plan_warm_loads),
-    "tasks": Kind("tasks", _plan_tasks, _read_tasks),
+    "tasks": Kind("tasks", _plan_tasks, _read_tasks, uses_library=True),
 }

@@ -75,6 +75,8 @@ class JobReader:
             self.clock.require_awake(*span)
         if action.name == "load" and self.is_cold:
             self.result.load.cold_s = self.clock.phase("cold load", *span)
+        elif action.name == "load" and self.job.uses_library:  # which builds a weight cache of its own
+            self.clock.phase("library's load", *span)
         elif action.name == "load":
             self.result.load.warm_runs_s.append(self.clock.phase("warm load", *span))
         elif action.name == "warm-up":

@@ -1,5 +1,5 @@
-/* The part of LiteRT-LM's C API that the runner and the app call: result, name without `litert_lm_`, and parameters.
-   The library ships with no header, so tests compare this list with the declarations of Google's Python binding.
+/* The part of LiteRT-LM's C API that the runner and the Android library call: result, name without `litert_lm_`, and
+   parameters. It ships with no header, so tests compare this list with the declarations of Google's Python binding.
 
    A function returns 0 or an error's status, gives its result through its last parameter, and after an error leaves a
    message for its thread. A null handle is such an error, and deleting one does nothing. */
@@ -10,7 +10,7 @@
 typedef void *Handle;
 typedef void (*StreamCallback)(void *data, Handle chunk);
 
-enum { INPUT_TEXT = 0, MODALITY_TEXT = 0, SAMPLER_TOP_P = 2, LLGUIDANCE = 1 };
+enum { INPUT_TEXT = 0, SAMPLER_TOP_P = 2, LLGUIDANCE = 1 };
 
 /* The release that this header is for, and the version that its C API reports. */
 #define RUNTIME_VERSION "0.20.1"
@@ -19,15 +19,6 @@ enum { API_MAJOR = 1, API_MINOR = 1 };
 #define LITERT_LM_FUNCTIONS(F)                                                                                         \
     F(const char *, get_last_error_message, void)                                                                      \
     F(int, get_api_version, int *major, int *minor, int *patch)                                                        \
-    F(int, loaded_file_create, const char *path, Handle *)                                                             \
-    F(int, loaded_file_max_context_tokens, Handle, unsigned *)                                                         \
-    F(int, loaded_file_supports_thinking, Handle, bool *)                                                              \
-    F(int, loaded_file_supports_function_calling, Handle, bool *)                                                      \
-    F(int, loaded_file_sampler_top_k, Handle, int *)                                                                   \
-    F(int, loaded_file_sampler_top_p, Handle, float *)                                                                 \
-    F(int, loaded_file_sampler_temperature, Handle, float *)                                                           \
-    F(int, loaded_file_modality_supported_backends, Handle, int modality, int *backends, size_t room, size_t *)        \
-    F(void, loaded_file_delete, Handle)                                                                                \
     F(int, engine_settings_create, const char *model, const char *backend, const char *, const char *, Handle *)       \
     F(int, engine_settings_set_cache_dir, Handle, const char *)                                                        \
     F(int, engine_settings_set_max_num_tokens, Handle, int)                                                            \
@@ -63,7 +54,6 @@ enum { API_MAJOR = 1, API_MINOR = 1 };
     F(int, session_get_benchmark_info, Handle, Handle *)                                                               \
     F(int, benchmark_info_get_prefill_token_count_at, Handle, size_t turn, size_t *)                                   \
     F(int, benchmark_info_get_decode_token_count_at, Handle, size_t turn, size_t *)                                    \
-    F(int, benchmark_info_get_num_decode_turns, Handle, size_t *)                                                      \
     F(int, benchmark_info_get_decode_tokens_per_sec_at, Handle, size_t turn, double *)                                 \
     F(void, benchmark_info_delete, Handle)                                                                             \
     F(void, session_delete, Handle)                                                                                    \
@@ -109,7 +99,7 @@ enum { API_MAJOR = 1, API_MINOR = 1 };
     F(int, stream_chunk_get_error, Handle, const char **)                                                              \
     F(int, stream_chunk_is_final, Handle, bool *)
 
-/* The app links the library. The runner opens it at run time, so there each name is a pointer that it fills in. */
+/* The Android library links LiteRT-LM. The runner opens it at run time, so there each name is a pointer that it fills in. */
 #ifdef LITERT_LM_AT_RUN_TIME
 #define DECLARE(result, name, ...) static result (*litert_lm_##name)(__VA_ARGS__);
 #else
@@ -137,21 +127,51 @@ static int set_thinking(int (*set)(Handle, Handle), Handle target, int think, in
     return failed;
 }
 
-/* Makes a conversation's config. `history` and `tools` are JSON arrays, or empty. The caller deletes `*config`, even
-   after a failure. */
-static int configure_conversation(const char *history, const char *tools, int top_k, float top_p, float temperature,
-                                  int seed, Handle *config) {
-    Handle sampler = NULL, session = NULL;
-    int failed = litert_lm_sampler_params_create(SAMPLER_TOP_P, &sampler) ||
-                 litert_lm_sampler_params_set_top_k(sampler, top_k) ||
-                 litert_lm_sampler_params_set_top_p(sampler, top_p) ||
-                 litert_lm_sampler_params_set_temperature(sampler, temperature) ||
-                 litert_lm_sampler_params_set_seed(sampler, seed) || litert_lm_session_config_create(&session) ||
-                 litert_lm_session_config_set_sampler_params(session, sampler) ||
-                 litert_lm_conversation_config_create(config) ||
-                 litert_lm_conversation_config_set_session_config(*config, session) ||
-                 (*history && litert_lm_conversation_config_set_messages(*config, history)) ||
-                 (*tools && litert_lm_conversation_config_set_tools(*config, tools));
+/* Tokenizes a text. The ids last until `*result` is deleted. */
+static int tokens_of(Handle engine, const char *text, const int **ids, size_t *count, Handle *result) {
+    return litert_lm_engine_tokenize(engine, text, result) || litert_lm_tokenize_result_get_tokens(*result, ids) ||
+           litert_lm_tokenize_result_get_num_tokens(*result, count);
+}
+
+/* Detokenizes ids. The text lasts until `*result` is deleted. */
+static int text_of(Handle engine, const int *ids, size_t count, const char **text, Handle *result) {
+    return litert_lm_engine_detokenize(engine, ids, count, result) ||
+           litert_lm_detokenize_result_get_string(*result, text);
+}
+
+#define CALL_CHANNEL "mobilize.call" /* as in conversation.py */
+
+/* What is fixed for the life of a conversation. conversation.py describes the fields. */
+typedef struct {
+    int top_k;
+    float top_p, temperature;
+    int seed;
+    const char *history, *tools; /* JSON arrays, or empty */
+    int think;
+    const char *template;
+    bool constrained, streams_calls;
+} ChatSetup;
+
+static int create_conversation(Handle engine, const ChatSetup *setup, Handle *conversation) {
+    Handle sampler = NULL, session = NULL, config = NULL;
+    int failed =
+        litert_lm_sampler_params_create(SAMPLER_TOP_P, &sampler) ||
+        litert_lm_sampler_params_set_top_k(sampler, setup->top_k) ||
+        litert_lm_sampler_params_set_top_p(sampler, setup->top_p) ||
+        litert_lm_sampler_params_set_temperature(sampler, setup->temperature) ||
+        litert_lm_sampler_params_set_seed(sampler, setup->seed) || litert_lm_session_config_create(&session) ||
+        litert_lm_session_config_set_sampler_params(session, sampler) ||
+        litert_lm_conversation_config_create(&config) ||
+        litert_lm_conversation_config_set_session_config(config, session) ||
+        (*setup->history && litert_lm_conversation_config_set_messages(config, setup->history)) ||
+        (*setup->tools && litert_lm_conversation_config_set_tools(config, setup->tools)) ||
+        set_thinking(litert_lm_conversation_config_set_thinking_config, config, setup->think, 0) ||
+        (*setup->template && (litert_lm_conversation_config_set_prompt_template(config, setup->template) ||
+                              litert_lm_conversation_config_set_filter_channel_content_from_kv_cache(config, false))) ||
+        (setup->constrained && litert_lm_conversation_config_set_constraint_provider(config, LLGUIDANCE)) ||
+        litert_lm_conversation_config_set_stream_tool_calls(config, setup->streams_calls, CALL_CHANNEL) ||
+        litert_lm_conversation_create(engine, config, conversation);
+    litert_lm_conversation_config_delete(config);
     litert_lm_session_config_delete(session);
     litert_lm_sampler_params_delete(sampler);
     return failed;

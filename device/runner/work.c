@@ -8,7 +8,6 @@
 #define POLL_MS 20
 #define REPLY_POLL_MS 2 /* the step after a reply waits this long at most */
 #define SLOTS 8
-#define CALL_CHANNEL "mobilize.call" /* as in conversation.py */
 
 static Handle engine, conversations[SLOTS];
 static _Atomic bool streaming;
@@ -96,18 +95,6 @@ static bool load(char **field) {
     return succeeded(failed);
 }
 
-/* Tokenizes a text. The ids last until `*result` is deleted. */
-static int tokens_of(const char *text, const int **ids, size_t *count, Handle *result) {
-    return litert_lm_engine_tokenize(engine, text, result) || litert_lm_tokenize_result_get_tokens(*result, ids) ||
-           litert_lm_tokenize_result_get_num_tokens(*result, count);
-}
-
-/* Detokenizes ids. The text lasts until `*result` is deleted. */
-static int text_of(const int *ids, size_t count, const char **text, Handle *result) {
-    return litert_lm_engine_detokenize(engine, ids, count, result) ||
-           litert_lm_detokenize_result_get_string(*result, text);
-}
-
 /* Makes a prompt of `count` tokens by repeating or cutting the passage. */
 static int make_prompt(const char *passage, size_t count, Handle *input) {
     Handle tokenized = NULL, detokenized = NULL;
@@ -115,9 +102,9 @@ static int make_prompt(const char *passage, size_t count, Handle *input) {
     const char *text;
     size_t period;
     int *ids = allocate(count * sizeof *ids);
-    int failed = tokens_of(passage, &source, &period, &tokenized) || !period;
+    int failed = tokens_of(engine, passage, &source, &period, &tokenized) || !period;
     for (size_t i = 0; !failed && i < count; i++) ids[i] = source[i % period];
-    failed = failed || text_of(ids, count, &text, &detokenized) ||
+    failed = failed || text_of(engine, ids, count, &text, &detokenized) ||
              litert_lm_input_data_create(INPUT_TEXT, text, length(text), input);
     litert_lm_detokenize_result_delete(detokenized);
     litert_lm_tokenize_result_delete(tokenized);
@@ -176,19 +163,11 @@ static bool close_slot(char **field) {
    and keeps the runtime from taking thoughts back out of the cache. */
 static bool converse(char **field) {
     close_slot(field);
-    float top_p = fraction(field[2]), temperature = fraction(field[3]);
-    int top_k = number(field[1]), seed = number(field[4]);
-    Handle config = NULL;
-    int failed =
-        configure_conversation(field[5], field[6], top_k, top_p, temperature, seed, &config) ||
-        set_thinking(litert_lm_conversation_config_set_thinking_config, config, number(field[7]), 0) ||
-        (*field[8] && (litert_lm_conversation_config_set_prompt_template(config, field[8]) ||
-                       litert_lm_conversation_config_set_filter_channel_content_from_kv_cache(config, false))) ||
-        (number(field[9]) && litert_lm_conversation_config_set_constraint_provider(config, LLGUIDANCE)) ||
-        litert_lm_conversation_config_set_stream_tool_calls(config, number(field[10]), CALL_CHANNEL) ||
-        litert_lm_conversation_create(engine, config, slot(field[0]));
-    litert_lm_conversation_config_delete(config);
-    return succeeded(failed);
+    ChatSetup setup = {
+        number(field[1]), fraction(field[2]), fraction(field[3]), number(field[4]), field[5],
+        field[6],         number(field[7]),   field[8],           number(field[9]), number(field[10]),
+    };
+    return succeeded(create_conversation(engine, &setup, slot(field[0])));
 }
 
 /* clone SLOT ORIGINAL_SLOT */
@@ -221,7 +200,7 @@ static bool report_tokens(const char *text) {
     Handle result = NULL;
     const int *ids;
     size_t count;
-    if (tokens_of(text, &ids, &count, &result)) return runtime_failed();
+    if (tokens_of(engine, text, &ids, &count, &result)) return runtime_failed();
     Event tokens = event("tokens");
     put_numbers(&tokens, "ids", ids, count);
     report(&tokens);
@@ -234,7 +213,7 @@ static bool report_text(const char *listed) {
     const char *text;
     int *ids;
     size_t count = numbers(listed, &ids);
-    int failed = text_of(ids, count, &text, &result);
+    int failed = text_of(engine, ids, count, &text, &result);
     release(ids);
     if (failed) return runtime_failed();
     say("text", text);

@@ -1,8 +1,8 @@
 """Corrections to how litert-torch 0.10.0 exports a layer with a running state, such as Qwen3.5's gated delta net.
 
-LiteRT-LM treats such a state as it does a cache of keys and values. To start a chat or to rewind one, it only sets the
-position, and the state stays as the last token left it. So the graph itself clears the state at position 0, and fails
-at any other position than the one that the state has reached. Only litert-torch's child process imports this module.
+LiteRT-LM treats such a state as it does a cache of keys and values. To rewind a chat, it only sets the position, and
+the state stays as the last token left it. So the graph itself clears the state at position 0, and fails at any other
+position than the one that the state has reached. Only litert-torch's child process imports this module.
 """
 
 from collections.abc import Callable

@@ -6,8 +6,10 @@ import shutil
 import litert_lm_builder as lm
 from transformers import AutoTokenizer
 
+from mobilize.base.files import sha256_file
 from mobilize.bundle.reader import BACKENDS, read_bundle
 from mobilize.caches.weights_size import cache_bytes
+from mobilize.catalog import Entry, catalog_text
 from mobilize.export import export
 from mobilize.export.template.chat_format import read_chat_format
 from mobilize.runtime import Engine
@@ -44,7 +46,6 @@ CHATS = {
     ],
     "mistake": [turn("Half?", "0.5", rounds=[("", [("1/0", "Error: division by zero")]), ("", [("1/2", "0.5")])])],
     "silence": [turn("Hush", ""), turn("Hush", ""), turn("Now?", "Yes.")],
-    "long thought": [turn("Hm?", "Ready.", "Soon."), turn("Ponder!", "Never reached.", "7" * SLOTS)],
     "endless": [turn("Loop!", "Never reached.", rounds=[("", [("1+1", "2")])] * 6)],
 }
 # A product's own bot has no tools.
@@ -78,38 +79,6 @@ def _puppet(folder, path, scripts):
     shutil.move(puppet_bundle(folder / "puppet.litertlm", chat, *scripts), path)
 
 
-def _answering_puppet(folder, path, template, options):
-    """It answers "a" with "First.", "b" with "Second." and so on. `options` are the template's, for each message."""
-    tokenizer, messages, scripts = AutoTokenizer.from_pretrained(tiny_checkpoint(folder, template)), [], []
-    for question, answer, each in zip("abcd", ("First.", "Second.", "Third.", "Fourth."), options, strict=False):
-        messages.append({"role": "user", "content": question})
-        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **each)
-        scripts.append(tokenizer(f"{prompt}{answer}<|im_end|>", add_special_tokens=False)["input_ids"])
-        messages.append({"role": "assistant", "content": answer})
-    _puppet(folder, path, scripts)
-
-
-def _moving_puppet(folder, path, tool):
-    """Like Mistral's, its template lists the tools in the last turn of the user's."""
-    template = (
-        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
-        "{% if tools and loop.last and m.role == 'user' %}{{ tools[0].function.name }}: {% endif %}{{ m.content }}"
-        "{% for call in m.tool_calls %}<tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endfor %}"
-        "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-    )
-    _answering_puppet(folder, path, template, [{"tools": [tool]}] * 2)
-
-
-def _header_puppet(folder, path):
-    """Like SmolLM3's, its thinking switch also changes the system header."""
-    template = (
-        "<|im_start|>system\n{{ '/think' if enable_thinking else '/no_think' }}<|im_end|>\n"
-        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-    )
-    _answering_puppet(folder, path, template, [{"enable_thinking": think} for think in (False, True, True, False)])
-
-
 def _windowed(folder, path):
     """An LFM2 whose thoughts are random words, 200 on average. Its convolutions can't be rewound by more than 256."""
     tokenizer = AutoTokenizer.from_pretrained(tiny_minicpm5(folder, "2B/chat_template.jinja", **MODELS["LFM2"]))
@@ -121,10 +90,11 @@ def _windowed(folder, path):
     export(folder, output=path, ctx="8k", rewind=256, verify=False)
 
 
-def _foreign(source, path):
-    """As another tool would pack it: no manifest, no cap, and no word on backends."""
+def foreign(source, path, **fields):
+    """As another tool would pack it: no manifest, no cap, and no word on backends. `fields` go in its metadata."""
     bundle, builder = read_bundle(source), lm.LitertLmFileBuilder()
     bundle.metadata.ClearField("max_num_tokens")
+    bundle.metadata.MergeFrom(type(bundle.metadata)(**fields))
     parts = {"metadata.pb": bundle.metadata.SerializeToString(), "tokenizer.json": bundle.tokenizer().encode()}
     for name, content in (parts | {"graph.tflite": bundle.read(bundle.decoder)}).items():
         source.with_name(name).write_bytes(content)
@@ -146,10 +116,6 @@ def write_bundles(folder, declaration):
     generation = folder / "minicpm5/generation_config.json"
     write_json(generation, json.loads(generation.read_bytes()) | {"temperature": 10_000, "top_k": 256, "top_p": 1})
     _puppet(folder / "minicpm5", folder / "hot puppet.litertlm", scripts)
-    dropping = AutoTokenizer.from_pretrained(tiny_minicpm5(folder / "dropping", "1B/chat_template.jinja"))
-    _puppet(folder / "dropping", folder / "dropping.litertlm", _scripts(dropping, CHATS["long thought"], [tool]))
-    _moving_puppet(folder / "moving", folder / "moving.litertlm", tool)
-    _header_puppet(folder / "header", folder / "header.litertlm")
     _windowed(folder / "windowed", folder / "windowed.litertlm")
 
     # A model that never ends a reply, and writes no half characters.
@@ -158,6 +124,9 @@ def write_bundles(folder, declaration):
     for name, cap, backend in (("talker", 32768, "cpu"), ("short", 256, "cpu"), ("gpu", 4400, "gpu")):
         export(talker, output=folder / f"{name}.litertlm", ctx=cap, backend=backend, verify=False)
     export(talker, output=folder / "wide.litertlm", ctx=256, quant="fp16", verify=False)
+    larger = tiny_checkpoint(folder / "larger", hidden_size=128, intermediate_size=256)
+    shutil.copy(talker / "generation_config.json", larger)
+    export(larger, output=folder / "int4.litertlm", ctx=256, quant="int4", kv="int8", calibrate=False, verify=False)
     retuned = tiny_checkpoint(folder / "retuned/talker", seed=1, max_position_embeddings=32768)
     shutil.copy(talker / "generation_config.json", retuned)
     export(retuned, output=folder / "retuned.litertlm", ctx=256, verify=False)
@@ -171,7 +140,8 @@ def write_bundles(folder, declaration):
     assert penalized["0"] != penalized["1"]
     shutil.copy(RELEASES[1] / "bundles/cpu-int8.litertlm", folder / "released.litertlm")
     shutil.copy(RELEASES[1] / "bundles/cpu-drafted.litertlm", folder / "released with a drafter.litertlm")
-    _foreign(folder / "gpu.litertlm", folder / "foreign.litertlm")
+    foreign(folder / "gpu.litertlm", folder / "foreign.litertlm")
+    foreign(folder / "short.litertlm", folder / "future.litertlm", min_runtime_version="0.100.0")
 
     peak = read_bundle(folder / "short.litertlm").manifest.predicted_peak_bytes
     sizes = {
@@ -179,4 +149,9 @@ def write_bundles(folder, declaration):
         for path in folder.glob("*.litertlm")
     }
     known = {"chats": CHATS, "short_peak_bytes": peak, "cache_bytes": sizes, "penalized": penalized}
+    listed = folder / "released with a drafter.litertlm"
+    known |= {
+        "calculator": json.dumps(declaration),
+        "catalog": catalog_text([Entry.of(read_bundle(listed), sha256_file(listed))]),
+    }
     (folder / "known.json").write_text(json.dumps(known | {"released": {"message": GREET, "answer": GREETING}}))

@@ -7,6 +7,7 @@ import pytest
 from mobilize.android_demo.builder import signing
 from mobilize.android_demo.builder.toolchain import run
 from mobilize.base.files import cache_dir
+from tests.android_demo.jvm import Desktop
 from tests.android_demo.tools import app_tools, without_sdk
 from tests.rig.fixtures import any_rig, rig, rig_image  # noqa: F401
 from tests.rig.image import RigUnavailableError
@@ -33,6 +34,11 @@ def debian(tools, tmp_path_factory):
         for name in ("ANDROID_SERIAL", "MOBILIZE_KEYSTORE_PASSWORD", "MOBILIZE_KEY_PASSWORD"):
             os.environ.pop(name, None)
         yield home
+
+
+@pytest.fixture(scope="module")
+def desktop(tools, debian, tmp_path_factory):
+    return Desktop(tools, tmp_path_factory.mktemp("desktop"))
 
 
 @pytest.fixture(scope="session")

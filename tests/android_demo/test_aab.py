@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from mobilize import BadInputError, PlatformError
 from mobilize.android_demo import build_app
-from mobilize.android_demo.builder import aab, signing, toolchain
+from mobilize.android_demo.builder import aab, packs, signing, toolchain
 from mobilize.android_demo.builder.toolchain import find_toolchain
 from mobilize.base.files import sha256_file
 from mobilize.bundle.reader import read_bundle
@@ -34,6 +34,7 @@ def built(debian, tiny_bundle, keystore, tmp_path_factory):
     out = tmp_path_factory.mktemp("play") / "out"
     options = ["--package", "org.bakery.chat", "--version-code", 7, "--abi", "arm64-v8a", "--abi", "x86_64"]
     options += ["--keystore", keystore, "--key-alias", "release"]
+    options += ["--report-url", "https://example.com/report", "--privacy-url", "https://example.com/privacy"]
     env = PASSWORDS | {"JAVA_TOOL_OPTIONS": "-Duser.language=de"}
     done = mobilize("app", tiny_bundle, "--aab", "--out", out, *options, env=env)
     assert done.returncode == 0, done.stderr
@@ -72,7 +73,7 @@ def test_an_arm64_phone_gets_its_libraries_aligned_and_the_model_uncompressed(bu
     badging = tool("aapt2", "dump", "badging", apks / "splits/base-master.apk")
     assert "name='org.bakery.chat' versionCode='7'" in badging
     assert "targetSdkVersion:'36'" in badging
-    assert "uses-permission" not in badging
+    assert re.findall("uses-permission: name='(.*)'", badging) == ["android.permission.INTERNET"]
     with zipfile.ZipFile(split := apks / "splits/base-arm64_v8a.apk") as archive:
         libraries = [entry for entry in archive.infolist() if entry.filename.endswith(".so")]
     content = split.read_bytes()
@@ -81,21 +82,21 @@ def test_an_arm64_phone_gets_its_libraries_aligned_and_the_model_uncompressed(bu
     assert parts == [(zipfile.ZIP_STORED, tiny_bundle.read_bytes())]
 
 
-@given(st.integers(1, aab.MAX_BUNDLE_BYTES))
-@example(aab.MAX_PART_BYTES)
-@example(aab.MAX_PART_BYTES + 1)
-@example(aab.MAX_BUNDLE_BYTES)
+@given(st.integers(1, packs.MAX_BUNDLE_BYTES))
+@example(packs.MAX_PART_BYTES)
+@example(packs.MAX_PART_BYTES + 1)
+@example(packs.MAX_BUNDLE_BYTES)
 def test_the_parts_cover_the_bundle_and_each_fits_a_pack(size):
-    parts = list(aab.parts(size).values())
+    parts = list(packs.parts(size).values())
     assert (parts[0].start, parts[-1].stop) == (0, size)
     assert all(before.stop == after.start for before, after in pairwise(parts))
     assert all(0 < len(part) * 1.001 < PLAY_PACK_BYTES for part in parts)  # deflating can add 0.03%
-    assert size > (len(parts) - 1) * aab.MAX_PART_BYTES
+    assert size > (len(parts) - 1) * packs.MAX_PART_BYTES
 
 
 def test_the_largest_bundle_leaves_room_for_the_app():
     largest_library = max(android_library(abi).stat().st_size for abi in SHA256)
-    assert aab.MAX_BUNDLE_BYTES * 1.0004 + largest_library + 1_000_000 < PLAY_APP_BYTES
+    assert packs.MAX_BUNDLE_BYTES * 1.0004 + largest_library + 1_000_000 < PLAY_APP_BYTES
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["untied", "tied"])
@@ -110,7 +111,7 @@ def recipes(request, tmp_path_factory):
 
 def test_the_sizes_in_the_advice_are_those_that_export_gives(recipes):
     for source in recipes.values():
-        estimates = aab.estimate_sizes(source)
+        estimates = packs.estimate_sizes(source)
         assert estimates == pytest.approx({name: recipes[name].size for name in ("int8", "int4")}, rel=0.04)
 
 
@@ -120,7 +121,7 @@ def test_a_bundle_past_the_limit_is_refused_with_the_recipe_that_fits(recipes, t
         (recipes["int4"].size * 1.1, r"--quant int4, .* --quant int4-mix --max-size [\d.]+MB"),
         (recipes["int4"].size * 0.9, "No recipe would fit"),
     ):
-        monkeypatch.setattr(aab, "MAX_BUNDLE_BYTES", limit)
+        monkeypatch.setattr(packs, "MAX_BUNDLE_BYTES", limit)
         with pytest.raises(BadInputError, match=f"Google Play installs 4 GB at most.*\n.*{advice}"):
             build_app(recipes["fp16"].path, tmp_path / "out", aab=True)
     assert not list(tmp_path.iterdir())
@@ -138,9 +139,11 @@ def no_compiling(monkeypatch):
 
 def test_the_defaults_build_and_say_why_play_would_refuse_them(tiny_bundle, tmp_path, no_compiling):
     build_app(tiny_bundle, tmp_path, aab=True, progress=(notes := Notes()))
-    key, package = (note for note in notes if "ANDROID_HOME" not in note)
+    key, package, report, privacy = (note for note in notes if "ANDROID_HOME" not in note)
     assert "--keystore" in key
     assert "--package" in package
+    assert re.match("Google Play requires .* --report-url", report)
+    assert re.match("Google Play requires .* --privacy-url", privacy)
 
 
 @pytest.mark.parametrize(

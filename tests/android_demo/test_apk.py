@@ -15,7 +15,7 @@ import pytest
 
 from mobilize import BadInputError, PlatformError
 from mobilize.android_demo import build_app
-from mobilize.android_demo.builder import apk, delivery, jni, signing, toolchain
+from mobilize.android_demo.builder import apk, delivery, jni, shared, signing, toolchain
 from mobilize.android_demo.builder.toolchain import find_toolchain, run
 from mobilize.base.files import sha256_file
 from mobilize.bundle.reader import read_bundle
@@ -176,7 +176,7 @@ def test_the_libraries_can_be_mapped_from_the_apk_on_16_kb_pages(built, tmp_path
         mapped = [each for each in archive.infolist() if each.filename.endswith((".so", ".arsc", ".litertlm"))]
         abis = manifest_of(built.parent)["app"]["abis"]
         archive.extractall(tmp_path)
-    libraries = {f"lib/{abi}/lib{name}.so" for abi in abis for name in ("chat_jni", "litert-lm")}
+    libraries = {f"lib/{abi}/lib{name}.so" for abi in abis for name in ("mobilize_jni", "litert-lm")}
     assert {entry.filename for entry in mapped} - {"assets/model.litertlm"} == libraries | {"resources.arsc"}
     for entry in mapped:
         start = data_offset(content, entry)
@@ -193,10 +193,11 @@ def test_the_manifest(built):
     assert "sdkVersion:'26'\ntargetSdkVersion:'36'" in badging
     assert "launchable-activity: name='mobilize.chat.ChatActivity'" in badging
     tree = tool("aapt2", "dump", "xmltree", "--file", "AndroidManifest.xml", built)
-    assert "permission" not in tree
+    assert "uses-permission" not in tree
     assert "debuggable" not in tree
-    # No other app can start the benchmark: the one component is the chat, and the dex has only the main sources.
-    assert re.findall(r"E: (activity|activity-alias|service|receiver|provider) ", tree) == ["activity"]
+    # No other app can start the benchmark: only the chat is exported, and the dex has only the main sources.
+    assert re.findall(r"E: (activity|activity-alias|service|receiver|provider) ", tree) == ["activity", "service"]
+    assert re.findall(r"exported\S*=(\w+)", tree) == ["true", "false"]
     assert not re.search("TEST_LOOP|benchmark", tree + str(zipfile.ZipFile(built).namelist()))
     assert re.search(r"extractNativeLibs\S*=false", tree)
     optional = re.findall(r'E: uses-native-library.*\n.*name\S*="(\S+?)".*\n.*required\S*=false', tree)
@@ -210,9 +211,12 @@ def test_the_dex_is_whole_and_every_native_method_has_its_symbol(built, tmp_path
     assert "DEX version '038'" in dump  # that of Android 8
     assert "invoke-custom" not in dump  # a lambda that was not made into a class, which Android can't run
     classes = set(re.findall(r"Class descriptor +: 'L(\S+);'", dump))
-    roots = apk.SOURCES / "java", apk.LIBRARY / "main/java"
+    roots = apk.SOURCES / "java", jni.LIBRARY / "main/java"
     sources = {file.relative_to(root).with_suffix("").as_posix() for root in roots for file in root.rglob("*.java")}
-    assert {name.partition("$")[0] for name in classes} == sources | {"mobilize/chat/R"}
+    assert {re.split(r"-?\$", name)[0] for name in classes} == sources | {
+        "mobilize/chat/R",
+        shared.PATH.removesuffix(".java"),
+    }
 
     natives = re.findall(r"\(in L(\S+);\)\n +name +: '(\w+)'\n.*\n +access .*NATIVE", dump)
     wanted = {f"Java_{owner.replace('/', '_')}_{name}" for owner, name in natives}
@@ -225,22 +229,19 @@ def test_the_dex_is_whole_and_every_native_method_has_its_symbol(built, tmp_path
         return {name for section, name in lines if (section != "UND") == defined}
 
     for folder in (tmp_path / "lib").iterdir():
-        assert symbols(folder / "libchat_jni.so", True) == wanted | {"JNI_OnLoad"}
-        assert set() < symbols(folder / "libchat_jni.so", False) <= symbols(folder / "liblitert-lm.so", True)
-        assert re.findall(r"NEEDED.*\[(.+)\]", tool("readelf", "-d", folder / "libchat_jni.so")) == ["liblitert-lm.so"]
+        assert symbols(folder / "libmobilize_jni.so", True) == wanted | {"JNI_OnLoad"}
+        from_libc = symbols(folder / "libmobilize_jni.so", False) - symbols(folder / "liblitert-lm.so", True)
+        assert from_libc == {"pthread_key_create", "pthread_setspecific"}
+        assert re.findall(r"NEEDED.*\[(.+)\]", tool("readelf", "-d", folder / "libmobilize_jni.so")) == [
+            "liblitert-lm.so",
+            "libc.so",
+        ]
 
 
-def test_the_cmake_project_links_the_runtime_by_name_with_a_real_jni_header(from_sdk, tmp_path):
-    """As far as Android Studio's build can be followed here: the host's compiler, and the JDK's jni.h."""
-    for part in ("android_demo/library/src/main/cpp", "device/runner"):
-        shutil.copytree(ROOT / part, tmp_path / part)
-    with zipfile.ZipFile(next(from_sdk.glob("*.apk"))) as archive:
-        archive.extract("lib/x86_64/liblitert-lm.so", tmp_path / "android_demo/app")
+def test_the_jni_layer_compiles_with_a_real_jni_header():
     include = Path(shutil.which("javac")).resolve().parents[1] / "include"
-    flags = f"-DCMAKE_C_FLAGS=-Wall -Werror -I{include} -I{include}/linux"
-    tool("cmake", "-S", "android_demo/library/src/main/cpp", "-B", "build", "-DANDROID_ABI=x86_64", flags, cwd=tmp_path)
-    tool("cmake", "--build", "build", cwd=tmp_path)
-    assert "Shared library: [liblitert-lm.so]" in tool("readelf", "-d", tmp_path / "build/libchat_jni.so")
+    folders = (f"-I{folder}" for folder in (include, include / "linux", jni.HEADER.parent))
+    assert not tool("cc", "-fsyntax-only", "-Wall", "-Werror", *folders, jni.JNI_SOURCE)
 
 
 def test_gradle_and_the_sources_state_what_the_builder_does():
@@ -341,6 +342,11 @@ def test_a_key_that_cannot_sign_is_bad_input(
         *(({"version_code": code}, "Give 1 to 2100000000") for code in (0, 2**31)),
         *(({"system": text}, "--system takes a text") for text in (" ", "a\0b", "x" * 100_001)),
         ({"system": "caf\udce9"}, "not valid UTF-8"),
+        *(
+            ({"report_url": url}, "--report-url is .* https://")
+            for url in ("http://a.b/", "a.b", "https://", "https://a/ b")
+        ),
+        ({"privacy_url": "https://a.b/" + "c" * 2000}, "--privacy-url is"),
         ({"tools": "search"}, "Give --tools calculator or none"),
         ({"embed": True}, "--embed takes 1.0 kB at most"),
         ({"out": __file__}, "is not a folder"),

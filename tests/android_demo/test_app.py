@@ -1,9 +1,9 @@
 """The app's Java and JNI code, run. Most cases are JUnit tests under java/; the calculator's are here."""
 
-import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 from decimal import Decimal
 from fractions import Fraction
@@ -15,31 +15,24 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from mobilize.android_demo import build_app
-from mobilize.android_demo.builder import aab
+from mobilize.android_demo.builder import jni, packs
 from mobilize.export import export
 from tests.android_demo.bundles import SYSTEM, write_bundles
-from tests.android_demo.jvm import Desktop, junit_tests
+from tests.android_demo.jvm import junit_tests
 from tests.android_demo.play import apks_for_a_phone, assets, bundletool
 from tests.conftest import SMOL
 from tests.support.checkpoints import minicpm5_checkpoint
 
 
 @pytest.fixture(scope="module")
-def desktop(tools, debian, tmp_path_factory):
-    return Desktop(tools, tmp_path_factory.mktemp("desktop"))
-
-
-@pytest.fixture(scope="module")
 def calculate(desktop):
-    command, pipe = desktop.java("mobilize.chat.engine.CalculatorShell"), subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, encoding="utf-8") as shell:
+    with desktop.shell("mobilize.chat.CalculatorShell") as shell:
 
         def ask(expression):
-            print(json.dumps({"expression": expression}), file=shell.stdin, flush=True)
-            answer = json.loads(shell.stdout.readline())
+            answer = shell(expression=expression)
             return answer.get("value") or answer["error"].replace("IllegalArgumentException", "refused")
 
-        ask.declaration = json.loads(shell.stdout.readline())
+        ask.declaration = shell()
         yield ask
 
 
@@ -54,8 +47,8 @@ def app(desktop, calculate, smol_bundle):
             shutil.copy(picture, screenshots)
 
 
-@pytest.mark.parametrize("test", junit_tests("ChatTest", "ControllerTest", "WeightCacheTest", "PackedBundleTest"))
-def test_the_chat(app, test):
+@pytest.mark.parametrize("test", junit_tests("ChatTest", "LoadTest", "PacksTest", "DownloadTest"))
+def test_the_library(app, test):
     app.check(test)
 
 
@@ -64,8 +57,8 @@ def test_the_gpu(app, vulkan, test):
     app.check(test, vulkan)
 
 
-@pytest.mark.parametrize("test", junit_tests("ActivityTest"))
-def test_the_screen(app, test):
+@pytest.mark.parametrize("test", junit_tests("ControllerTest", "ActivityTest"))
+def test_the_app(app, test):
     app.check(test)
 
 
@@ -96,10 +89,13 @@ def from_play(desktop, debian, bundle, name, **options):
 @pytest.fixture(scope="module")
 def bot_from_play(app, debian):
     bundle = app.bundles / "hot puppet.litertlm"
-    with mock.patch.object(aab, "MAX_PART_BYTES", bundle.stat().st_size // 3 + 1):
-        *installed, parts = from_play(app, debian, bundle, "play", system=SYSTEM, tools="none", greedy=True)
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    urls = {"report_url": f"https://127.0.0.1:{port}/report", "privacy_url": "https://example.com/p?a=1&b=%20"}
+    with mock.patch.object(packs, "MAX_PART_BYTES", bundle.stat().st_size // 3 + 1):
+        env, classes, parts = from_play(app, debian, bundle, "play", system=SYSTEM, tools="none", greedy=True, **urls)
     assert len(parts) == 3
-    return installed
+    return env | {"REPORT_PORT": str(port)}, classes
 
 
 @pytest.mark.parametrize("test", junit_tests("PlayTest"))
@@ -118,9 +114,15 @@ def test_the_2b_shape_from_google_play(desktop, debian, tmp_path, test):
     desktop.check(test, env | {"JAVA_TOOL_OPTIONS": "-Xmx8g"}, classes)  # Robolectric reads an asset whole
 
 
+def test_the_app_uses_only_the_librarys_public_package():
+    sources = list(jni.APP.rglob("*.java"))
+    assert any("import mobilize.android.Model;" in source.read_text("utf-8") for source in sources)
+    assert [source.name for source in sources if "android.internal" in source.read_text("utf-8")] == []
+
+
 def test_only_the_guarded_class_needs_more_than_android_8(desktop, tools):
     """Against the public API of level 26, so a hidden API or one of the desktop JDK's fails too."""
-    checker = desktop.java("mobilize.chat.engine.ApiCheck")
+    checker = desktop.java("mobilize.support.ApiCheck")
     report = subprocess.run(
         [*checker, *tools.glob("other/*.signature"), desktop.classes], capture_output=True, text=True
     )

@@ -5,7 +5,7 @@ import pytest
 from mobilize import BadInputError
 from mobilize.android_demo import build_app
 from mobilize.android_demo.builder.bot import Bot, require_system_is_seen
-from mobilize.bundle.reader import Bundle, read_bundle
+from mobilize.bundle.reader import read_bundle
 from mobilize.export import export
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.notes import Notes
@@ -41,11 +41,3 @@ def test_a_message_has_to_leave_room_for_a_chat(tiny_bundle):
     assert "leaves little" in notes[0]
     with pytest.raises(BadInputError, match=r"starts at 1\d\d\d tokens, and .* holds 1024"):
         require_system_is_seen("7" * 1100, bundle, notes)
-
-
-@pytest.mark.parametrize("unguarded", [True, False])
-def test_a_bundle_that_would_carry_one_chat_into_the_next_is_pointed_out(tiny_bundle, tmp_path, monkeypatch, unguarded):
-    monkeypatch.setattr(Bundle, "has_unguarded_state", unguarded)  # litert-torch takes minutes to write such a bundle
-    with pytest.raises(BadInputError, match="can't be installed on this computer"):
-        build_app(tiny_bundle, tmp_path / "out", install=True, device="local", progress=(notes := Notes()))
-    assert sum("depend on an earlier chat" in note for note in notes) == unguarded

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from mobilize import PlatformError
+from mobilize import PlatformError, catalog
 from mobilize.android_demo import build_app
-from mobilize.android_demo.builder import apk, delivery, signing
+from mobilize.android_demo.builder import apk, signing
 from mobilize.base.files import sha256_file
 from mobilize.device import connect, push
 from mobilize.device.targets import transfer
@@ -65,7 +65,7 @@ def bundle(tiny_bundle, tmp_path, monkeypatch, small_apk):
     """Ten pieces long."""
     monkeypatch.setattr(transfer, "PIECE_BYTES", PIECE)
     os.truncate(shutil.copy(tiny_bundle, tmp_path), 10 * PIECE)
-    monkeypatch.setattr(delivery, "cache_bytes", lambda bundle, backend: bundle.size)
+    monkeypatch.setattr(catalog, "cache_bytes", lambda bundle, backend: bundle.size)
     return tmp_path / tiny_bundle.name
 
 

@@ -11,6 +11,7 @@ from unittest import mock
 
 from mobilize.android_demo.builder import toolchain
 from mobilize.device.runner.library import SHA256, android_library
+from mobilize.progress import SILENT
 from tests.rig.image import RigUnavailableError, cached, run, unpack_packages
 
 HERE = Path(__file__).parent
@@ -57,6 +58,7 @@ def _build(image, scratch):
     _add_jars(image, scratch)
     with mock.patch.dict(os.environ, without_sdk(scratch, image), MOBILIZE_CACHE=str(image / "cache")):
         toolchain.find_toolchain()
+        toolchain.cached_jars("kotlin", "", SILENT)
         for abi in SHA256:
             android_library(abi)
 

@@ -81,7 +81,7 @@ def test_the_card_shows_what_eval_and_bench_measured(tiny_bundle, tiny_model, me
     speeds = [row for row in page.rows if "Rig phone" in row[0]]
     assert [row[1:3] for row in speeds] == [[b, p] for b in ("cpu", "gpu: wrong answers") for p in ("32", "1,004")]
     assert float(speeds[0][4].split()[0].replace(",", "")) == pytest.approx(measured.speeds[0].decode_tps.median, 0.01)
-    assert "Backend.CPU(),\n        maxNumTokens = 1024," in done.stdout
+    assert f'"{sha256_file(tiny_bundle)}", {tiny_bundle.stat().st_size})' in done.stdout
     assert not [private for private in (measured.device.serial, str(tiny_model), "Other") if private in done.stdout]
 
 
@@ -124,10 +124,9 @@ def test_a_computers_figures_are_not_a_phones_and_names_stay_text(tiny_bundle, m
     assert not {"script", "b"} & set(page.tags)
     assert page.rows[1][1].startswith(name)
     assert page.rows[-1][0].startswith("A computer, not a phone, <b>|")
-    assert r'"a|b <script> \u0060c\u0060 \$d \"e\" [f](g).litertlm"' in card
 
 
 def test_a_released_gpu_bundle():
     card = model_card(Path(RELEASE, "bundles/gpu-fp16.litertlm"))
-    assert ("Backend.GPU()" in card, "libOpenCL.so" in card) == (True, True)
+    assert "GPU and CPU" in card
     assert ModelCard(card).data.base_model is None

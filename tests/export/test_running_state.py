@@ -173,5 +173,6 @@ def test_a_convolution_is_guarded_too_and_litert_torchs_own_bundle_is_not(tmp_pa
     theirs = tmp_path / "model.litertlm"
     for result in evaluate(ours.path, theirs, reference=model, chunks=3, chunk_size=8).results:
         assert result.fidelity.kld_mean.value < 1e-8
-    with pytest.warns(UserWarning, match="what an earlier chat left"):
-        Engine(theirs).close()
+    with Engine(theirs) as engine:  # the runtime clears the state for each new conversation
+        first, other, again = (say(engine.chat(temperature=0, template=False), text) for text in "aba")
+    assert first == again != other

@@ -19,7 +19,7 @@ from mobilize.export import export
 from tests.android_demo.benchmark.conftest import phone  # noqa: F401
 from tests.android_demo.benchmark.suites import game_loop
 from tests.android_demo.conftest import debian, tools  # noqa: F401
-from tests.android_demo.test_app import app, calculate, desktop  # noqa: F401
+from tests.android_demo.test_app import app, calculate  # noqa: F401
 from tests.release import surface
 from tests.release.surface import ANSWER, BUNDLE, FOLLOW_UP, QUESTION, RELEASE, SECOND_ANSWER
 from tests.support.call_formats import FAMILIES, hermes

@@ -17,8 +17,8 @@ from mobilize.export.litert.graph import Graph
 SLOTS = 4096
 
 
-def puppet_bundle(path, chat, *scripts):
-    """`chat` is a ChatFormat, as export derives it."""
+def puppet_bundle(path, chat, *scripts, unsure=False):
+    """`chat` is a ChatFormat, as export derives it. If `unsure`, a token's logit is 4, and its neighbours' 3, 2..."""
     stop = llm_metadata_pb2.LlmMetadata.FromString(chat.metadata).stop_tokens[0].token_ids.ids[0]
     scripts = [script[: SLOTS + 1] for script in scripts]
     table = np.array([np.pad(script, (0, SLOTS + 1 - len(script)), constant_values=stop) for script in scripts])
@@ -28,13 +28,13 @@ def puppet_bundle(path, chat, *scripts):
     folder.mkdir(exist_ok=True)
     parts = {DECODER: folder / DECODER}
     with parts[DECODER].open("wb") as file:
-        _decoder(table, stop, vocabulary).write(file, lambda amount: None)
+        _decoder(table, stop, vocabulary, unsure).write(file, lambda amount: None)
     source = Source(model="puppet", revision=None, architecture="Puppet", weights={})
     pack(folder / path.name, parts, chat, Manifest(source=source, context=SLOTS, **chat.for_manifest, **fields))
     return (folder / path.name).replace(path)
 
 
-def _decoder(table, stop, vocabulary):
+def _decoder(table, stop, vocabulary, unsure):
     model = ModelFile()
     for name, count in {"prefill_64": 64, "decode": 1}.items():
         g = Graph(model, name)
@@ -52,6 +52,7 @@ def _decoder(table, stop, vocabulary):
             following = g.constant(table[None, :, 1:, None]).narrow(2, start, count)
             known = g.reduce("REDUCE_MAX", right * following, axis=1)
             choice = (known - stop) * g.reduce("REDUCE_MAX", right, axis=1) + stop
-            outputs["logits"] = g.unary("ABS", choice.reshape(1, count, 1) - np.arange(vocabulary)) * -100
+            distances = g.unary("ABS", choice.reshape(1, count, 1) - np.arange(vocabulary))
+            outputs["logits"] = (distances - 4) * -1 if unsure else distances * -100
         g.publish(outputs)
     return model

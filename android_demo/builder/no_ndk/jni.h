@@ -1,4 +1,4 @@
-/* What chat_jni.c uses of JNI on a 64-bit system, so that building needs no NDK and no JDK.
+/* What mobilize uses of JNI on a 64-bit system, so that building needs no NDK and no JDK.
    Each function is at the index that the JNI specification gives it. */
 #pragma once
 #include <stdint.h>
@@ -8,8 +8,7 @@ typedef int8_t jbyte;
 typedef int32_t jint, jsize;
 typedef int64_t jlong;
 typedef float jfloat;
-typedef double jdouble;
-typedef void *jobject, *jclass, *jbyteArray, *jdoubleArray, *jmethodID;
+typedef void *jobject, *jclass, *jbyteArray, *jintArray, *jmethodID;
 typedef const union JniFunctions *JNIEnv;
 typedef const union VmFunctions *JavaVM;
 
@@ -30,17 +29,20 @@ union JniFunctions {
     AT(23, void, DeleteLocalRef, JNIEnv *, jobject);
     AT(113, jmethodID, GetStaticMethodID, JNIEnv *, jclass, const char *, const char *);
     AT(141, void, CallStaticVoidMethod, JNIEnv *, jclass, jmethodID, ...);
+    AT(171, jsize, GetArrayLength, JNIEnv *, jobject);
     AT(176, jbyteArray, NewByteArray, JNIEnv *, jsize);
-    AT(182, jdoubleArray, NewDoubleArray, JNIEnv *, jsize);
+    AT(179, jintArray, NewIntArray, JNIEnv *, jsize);
     AT(184, jbyte *, GetByteArrayElements, JNIEnv *, jbyteArray, jboolean *);
+    AT(187, jint *, GetIntArrayElements, JNIEnv *, jintArray, jboolean *);
     AT(192, void, ReleaseByteArrayElements, JNIEnv *, jbyteArray, jbyte *, jint);
+    AT(195, void, ReleaseIntArrayElements, JNIEnv *, jintArray, jint *, jint);
     AT(208, void, SetByteArrayRegion, JNIEnv *, jbyteArray, jsize, jsize, const jbyte *);
-    AT(214, void, SetDoubleArrayRegion, JNIEnv *, jdoubleArray, jsize, jsize, const jdouble *);
+    AT(211, void, SetIntArrayRegion, JNIEnv *, jintArray, jsize, jsize, const jint *);
     AT(228, jboolean, ExceptionCheck, JNIEnv *);
 };
 
 union VmFunctions {
-    AT(4, jint, AttachCurrentThread, JavaVM *, JNIEnv **, void *);
     AT(5, jint, DetachCurrentThread, JavaVM *);
     AT(6, jint, GetEnv, JavaVM *, void **, jint);
+    AT(7, jint, AttachCurrentThreadAsDaemon, JavaVM *, JNIEnv **, void *);
 };

@@ -21,8 +21,8 @@ MAX_COUNTED_CHARACTERS = 100_000  # no reply is longer, so a higher bound on a s
 MAX_EXACT = 2**53  # LLGuidance holds numbers as doubles
 
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
-_OWN_FORMATS = ("duration", "ipv6")  # LLGuidance knows these, and `FORMATS` doesn't
-_NOTES = {"title", "description", "default", "examples", "$schema", "$id", "$comment", "$defs", "definitions"}
+OWN_FORMATS = ("duration", "ipv6")  # LLGuidance knows these, and `FORMATS` doesn't
+NOTES = {"title", "description", "default", "examples", "$schema", "$id", "$comment", "$defs", "definitions"}
 _ANY = "#/$defs/any"
 
 # The grammars to offer, in order, since LLGuidance refuses one that is too much work. It gives up on combining a long
@@ -58,7 +58,7 @@ class Grammar:
         schema = {} if schema is True else schema
         if schema is False or schema.get("not") in ({}, True):
             return False
-        if self._no_stop and not self._merges and schema.keys() <= _NOTES:
+        if self._no_stop and not self._merges and schema.keys() <= NOTES:
             return {"$ref": _ANY}
         node = ({"type": schema["type"]} if "type" in schema else {}) | ({} if self._loose else _bounds(schema))
         if "$ref" in schema:
@@ -119,7 +119,7 @@ class Grammar:
         if pattern := pattern_of(schema):
             with suppress(InexpressibleError):
                 yield {"pattern": self._pattern(pattern)}
-        elif schema.get("format") in _OWN_FORMATS:
+        elif schema.get("format") in OWN_FORMATS:
             yield {"format": schema["format"]}
 
     def _pattern(self, pattern: str) -> str:

@@ -3,6 +3,7 @@
 It holds the cases, with the worker's steps written out for each action. Benchmark.java and Job.java read it.
 """
 
+import json
 import secrets
 from collections.abc import Iterator
 from contextlib import closing
@@ -11,6 +12,7 @@ from typing import Any
 from pydantic import ConfigDict, Field
 
 from mobilize.base.native import RUNTIME_VERSION
+from mobilize.bundle.reader import Bundle
 from mobilize.caches.weights_size import cache_bytes
 from mobilize.chat.conversation import ChatSetup, Decoding
 from mobilize.device.benchmarking.asking import Request
@@ -24,7 +26,7 @@ from mobilize.device.runner.library import SHA256
 from mobilize.device.targets.phone import HOME
 from mobilize.tasks.scoring import THOUGHT_START
 
-SCHEMA = 1
+SCHEMA = 2
 PLAN_PATH = f"{HOME}/jobs/plan.json"  # as in BenchmarkActivity.java. Every run begins by removing that folder.
 CACHE = "../cache"  # the weight cache, from a job's folder
 
@@ -68,8 +70,39 @@ def plan_for_app(case: Case, planner: Planner) -> Case:
     script = _Script(DeviceEngine(planner.bundle, case.path, setup.backend, setup.threads, setup.context))
     for job in add_jobs(case, planner).jobs:
         for action in job.actions:
-            action.steps = script.steps_of(action, case.decode_tokens(job))
+            if job.uses_library:
+                action.steps = [_library_step(action, case, planner.bundle)]
+            else:
+                action.steps = script.steps_of(action, case.decode_tokens(job))
     return case
+
+
+def _library_step(action: Action, case: Case, bundle: Bundle) -> str:
+    """An action as LibraryWorker.java reads it."""
+    step: dict[str, Any] = {"verb": action.name}
+    if request := action.request:
+        step = {
+            "verb": "send",
+            "messages": [json.dumps(message) for message in request.messages],
+            "think": request.think,
+            "temperature": request.temperature,
+            "max_tokens": request.max_tokens or 2**31 - 1,
+            "shows_prompt": _has_inline_thoughts(bundle),
+        }
+    elif action.name == "load":
+        setup = case.setup
+        step |= {
+            "path": case.path,
+            "backend": setup.backend,
+            "threads": setup.threads or None,
+            "context": setup.context,
+        }
+    return json.dumps({key: value for key, value in step.items() if value is not None}) + "\n"
+
+
+def _has_inline_thoughts(bundle: Bundle) -> bool:
+    """If so, only the rendered prompt tells whether a reply begins inside a thought."""
+    return not bundle.metadata.channels and THOUGHT_START in str(bundle.metadata)
 
 
 class _Script:
@@ -95,12 +128,11 @@ class _Script:
         return self._steps
 
     def _ask(self, request: Request) -> None:
-        """Have the runtime render the messages itself, as an app does. mobilize's own chat needs a live link."""
+        """Have the runtime render the messages itself. mobilize's own chat needs a live link."""
         engine, bundle = self.engine, self.engine.bundle
         *history, question = request.messages
         setup = ChatSetup(bundle.sampler(request.temperature), 0, (), request.think)
-        has_inline_thoughts = not bundle.metadata.channels and THOUGHT_START in str(bundle.metadata)
-        if has_inline_thoughts:  # only the rendered prompt tells whether the reply begins inside a thought
+        if _has_inline_thoughts(bundle):
             with closing(engine.converse(setup, history)) as conversation:
                 conversation.render(question)
         engine.limit_s = request.limit_s

@@ -218,13 +218,14 @@ class _CaseReader:
         latest = {event["kind"]: event for event in steps[-1]}
         ending = latest.get("failed") or latest["decoded"]
         counts = {key: latest.get("counts", {}).get(key) or 0 for key in ("context", "prompt", "decoded")}
+        stated = latest.get("ending", {}).get("text")  # by the library. The worker only counts.
         if "failed" in latest or ending["text"]:
             answer.error = clean_reason(ending["text"])
             answer.ending = "context full" if CONTEXT_FULL.search(answer.error) else "error"
         # The runtime has dropped the reply's thought from the context by the time that the worker counts it.
-        elif cap and max(counts["context"], counts["prompt"] + counts["decoded"]) >= cap:
+        elif stated == "CONTEXT_FULL" or (cap and max(counts["context"], counts["prompt"] + counts["decoded"]) >= cap):
             answer.ending, answer.error = "context full", f"The context of {cap} tokens is full."
-        return Reply(answer, tasks is not None and counts["decoded"] >= tasks.max_tokens)
+        return Reply(answer, stated == "MAX_TOKENS" or (tasks is not None and counts["decoded"] >= tasks.max_tokens))
 
     def _require_clean_ending(self, peak_rss: int) -> None:
         ending = self._ending or {}

@@ -6,6 +6,7 @@ import static org.robolectric.Shadows.shadowOf;
 import android.app.ActivityManager;
 import android.app.Application;
 import android.app.ApplicationExitInfo;
+import android.content.Context;
 import android.content.Intent;
 import android.content.ServiceConnection;
 import android.content.pm.PackageManager;
@@ -52,11 +53,15 @@ public class DesktopPhone {
     @Implements(value = Worker.class, isInAndroidSdk = false)
     public static class InAnotherProcess {
         @Implementation
-        protected static void run(String folder, String[] sensors, int idleSeconds) {
-            List<String> command = new ArrayList<>(List.of(System.getProperty("worker").split("\n")));
-            command.addAll(List.of(folder, String.valueOf(idleSeconds)));
+        protected static void run(String folder, String[] sensors, int idleSeconds, Context app) {
+            String[] words = System.getProperty(app == null ? "worker" : "library_worker").split("\n");
+            List<String> command = new ArrayList<>(List.of(words));
+            command.addAll(1, List.of("-Dfolder=" + folder, "-Didle=" + idleSeconds));
             try {
-                child = new ProcessBuilder(command).redirectError(ProcessBuilder.Redirect.INHERIT).start();
+                child = new ProcessBuilder(command)
+                        .redirectOutput(ProcessBuilder.Redirect.INHERIT)
+                        .redirectError(ProcessBuilder.Redirect.INHERIT)
+                        .start();
             } catch (Exception e) {
                 throw new AssertionError(e);
             }

@@ -46,7 +46,8 @@ class DesktopPhone:
         for name in ("native", "tests", "jobs"):
             (folder / name).mkdir()
         with zipfile.ZipFile(self.apk) as archive:
-            (folder / "native/libbenchmark_jni.so").write_bytes(archive.read("lib/x86_64/libbenchmark_jni.so"))
+            for name in ("libbenchmark_jni.so", "libmobilize_jni.so"):
+                (folder / "native" / name).write_bytes(archive.read(f"lib/x86_64/{name}"))
         for name in ("libc.so", "libdl.so"):  # empty, so that the functions are found in this computer's C library
             run("stand in", "cc", "-shared", "-nostdlib", "-x", "c", os.devnull, "-o", folder / "native" / name)
         own = f"{folder / 'tests'}:{folder / 'classes'}"
@@ -55,11 +56,16 @@ class DesktopPhone:
         run("compile the tests", chain.javac, f"-J{QUICK_START}", *options, *HERE.glob("*.java"))
 
         java = [str(Path(chain.javac).with_name("java")), QUICK_START, "-XX:+UseSerialGC"]
-        worker = "\n".join([*java, "-Xcheck:jni", "-cp", own, "mobilize.chat.benchmark.WorkerProcess"])
-        options = [*robolectric_options(tools), f"-Djava.io.tmpdir={folder}", f"-Dworker={worker}", "-cp", path]
+        worker = "\n".join(
+            [*java, "-Xcheck:jni", "-cp", f"{own}:{chain.android_jar}", "mobilize.chat.benchmark.WorkerProcess"]
+        )
+        java += [*robolectric_options(tools), f"-Djava.io.tmpdir={folder}", "-cp", path]
+        junit = "org.junit.runner.JUnitCore"
+        library_worker = "\n".join([*java, junit, "mobilize.chat.benchmark.LibraryProcess"])
+        options = [f"-Dworker={worker}", f"-Dlibrary_worker={library_worker}"]
         libraries = [str(folder / "native"), str(library_path().parent), env.get("LD_LIBRARY_PATH")]
         env = os.environ | env | {"LD_LIBRARY_PATH": ":".join(filter(None, libraries))}
-        command = [*java, *options, "org.junit.runner.JUnitCore", "mobilize.chat.benchmark.DesktopPhone"]
+        command = [*java, *options, junit, "mobilize.chat.benchmark.DesktopPhone"]
         with (folder / "log").open("wb") as log:
             streams = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
             self.jvm = subprocess.Popen(command, cwd=folder, env=env, text=True, **streams)

@@ -16,7 +16,7 @@ import pytest
 import yaml
 
 from mobilize import BadInputError
-from mobilize.android_demo.builder import jni
+from mobilize.android_demo.builder import apk, jni
 from mobilize.android_demo.builder.toolchain import find_toolchain, run
 from mobilize.bundle.reader import DECODER, read_bundle
 from mobilize.device import bench, compare, farm, prepare_test_lab, read_results, read_test_lab
@@ -69,6 +69,10 @@ def returned(lab, tmp_path):
     return shutil.copytree(lab / "returned", tmp_path / "returned")
 
 
+def stored(phone):
+    return [file for file in (phone.folder / "private").rglob("*") if not file.is_dir() and file.suffix != ".lock"]
+
+
 def test_the_app_measures_what_a_shell_does(lab, phone, tiny_bundle):
     result, skipped = read_test_lab(lab / "returned")
     assert (result.status, skipped.status) == ("passed", "skipped"), result.error
@@ -97,7 +101,7 @@ def test_the_app_measures_what_a_shell_does(lab, phone, tiny_bundle):
 
     seen = events(lab / "returned" / PIXEL / RECORD)
     assert len({event["pid"] for event in seen if event["kind"] == "start"}) == 4  # a new process for each load
-    assert not list((phone.folder / "private").iterdir())  # the weight cache is gone
+    assert stored(phone) == []  # the weight cache is gone
 
     (mixed,) = compare([shell], [result])
     assert (mixed.mismatches, mixed.changes) == (["One was measured inside an app and the other in a shell."], [])
@@ -143,14 +147,16 @@ def test_what_is_uploaded(lab):
     tools = find_toolchain()
     run("verify", *tools.apksigner, "verify", arguments["app"])
     tree = run("dump", tools.aapt2, "dump", "xmltree", "--file", "AndroidManifest.xml", arguments["app"])
-    assert not re.search("permission|debuggable", tree)
+    assert not re.search("uses-permission|debuggable", tree)
     assert f'package="{in_app.PACKAGE}"' in tree
     assert re.search(r'ModelService.*\n.*exported\S*=false\n.*process\S*=":model"', tree)
     header = run("read", "readelf", "-hdl", "--dyn-syms", "-W", jni.benchmark_library("arm64-v8a"))
     assert "AArch64" in header
     assert set(re.findall(r"LOAD .* (0x\w+)$", header, re.MULTILINE)) == {"0x4000"}
     assert re.findall(r"NEEDED.*\[(.+)\]", header) == ["libc.so", "libdl.so"]
-    assert re.findall(r"GLOBAL +\w+ +\d+ (\w+)", header) == ["Java_mobilize_chat_benchmark_Worker_work"]
+    natives = re.findall(r"native \S+ (\w+)\(", next(apk.SOURCES.parent.rglob("Worker.java")).read_text("utf-8"))
+    exported = re.findall(r"GLOBAL +\w+ +\d+ (\w+)", header)
+    assert set(exported) == {f"Java_mobilize_chat_benchmark_Worker_{name}" for name in natives}
 
 
 def test_only_guarded_classes_need_more_than_android_8(phone, tools):
@@ -256,7 +262,7 @@ def test_a_record_as_other_programs_save_it_gives_the_same_result(returned):
         (b'"kind":"counts"', b'"kind":"coun', "damaged at line"),
         (b'{"kind":"action","index":2}\n', b"", "damaged at line"),
         (b'"kind":"exit"', b'"kind":"idle"', "damaged at line"),
-        (b'"schema":1', b'"schema":2', "newer mobilize"),
+        (b'"schema":2', b'"schema":3', "newer mobilize"),
     ],
 )
 def test_a_damaged_record_is_refused(returned, old, new, message):
@@ -294,7 +300,7 @@ def test_a_failure_ends_only_its_own_case(phone, tiny_bundle, tmp_path):
     assert killed.load.cold_s
     assert "made no progress for 4 s" in hung.error
     assert "stopped by another run" in stopped.error
-    assert not list((phone.folder / "private").iterdir())
+    assert stored(phone) == []
 
 
 def test_the_app_scores_tasks_for_the_budget(phone, trained_bundle, tmp_path):

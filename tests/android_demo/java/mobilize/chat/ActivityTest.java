@@ -8,7 +8,6 @@ import static org.junit.Assert.assertTrue;
 import static org.robolectric.Shadows.shadowOf;
 
 import android.app.Activity;
-import android.app.ActivityManager;
 import android.app.AlertDialog;
 import android.app.Application;
 import android.content.ClipboardManager;
@@ -30,9 +29,9 @@ import java.io.File;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.List;
-import mobilize.chat.engine.Known;
-import mobilize.chat.engine.State;
-import mobilize.chat.engine.State.Phase;
+import mobilize.support.Known;
+import mobilize.chat.State.Phase;
+import mobilize.support.Phone;
 import org.junit.Before;
 import org.junit.Test;
 import org.junit.runner.RunWith;
@@ -52,14 +51,8 @@ public class ActivityTest {
     @Before
     public void newPhone() throws Exception {
         app = RuntimeEnvironment.getApplication();
-        setRam(8L << 30);
+        Phone.setRam(8L << 30);
         Files.deleteIfExists(pushed());
-    }
-
-    static void setRam(long bytes) {
-        ActivityManager.MemoryInfo memory = new ActivityManager.MemoryInfo();
-        memory.totalMem = bytes;
-        shadowOf(RuntimeEnvironment.getApplication().getSystemService(ActivityManager.class)).setMemoryInfo(memory);
     }
 
     private Path pushed() {
@@ -86,7 +79,8 @@ public class ActivityTest {
             assertTrue(text(screen.last(R.id.answer)).contains("Paris"));
             screen.send("Write one sentence about the sea.", false);
             assertTrue(text(screen.last(R.id.stats)).matches("[0-9.]+ tokens/s · first token in [0-9.]+ s"));
-            assertEquals(screen.controller.state().contextTokens() + " / 8,192 tokens", text(screen.view(R.id.context)));
+            assertEquals(
+                    screen.controller.state().contextTokens() + " / 8,192 tokens", text(screen.view(R.id.context)));
             assertEquals("", text(screen.view(R.id.input)));
             assertTrue(Color.luminance(screen.shoot("light").getPixel(2, 400)) > 0.9);
         }
@@ -240,10 +234,10 @@ public class ActivityTest {
 
     @Test
     public void aSmallPhoneIsWarnedAndAMissingGpuIsReported() throws Exception {
-        setRam(64_000_000);
+        Phone.setRam(64_000_000);
         try (Screen screen = launch("gpu")) {
             screen.until(state -> state.phase == Phase.WAITING);
-            assertTrue(text(screen.view(R.id.notice_text)).matches("This model may not fit.* 32 MB\\W*"));
+            assertTrue(text(screen.view(R.id.notice_text)).matches("This model may not fit.\n.* 0.03 GB."));
             screen.shoot("low-ram");
             screen.tap(screen.view(R.id.notice_load));
             screen.ready();
@@ -275,7 +269,8 @@ public class ActivityTest {
         if (!view.isShown() || !view.isClickable() || selectable) {
             return count;
         }
-        CharSequence own = view instanceof TextView text ? text instanceof EditText ? text.getHint() : text.getText() : "";
+        CharSequence own =
+                view instanceof TextView text ? text instanceof EditText ? text.getHint() : text.getText() : "";
         assertFalse(view.toString(), TextUtils.isEmpty(view.getContentDescription()) && TextUtils.isEmpty(own));
         assertTrue(view.toString(), view.getHeight() >= 48 * app.getResources().getDisplayMetrics().density);
         return count + 1;
@@ -283,9 +278,13 @@ public class ActivityTest {
 
     @Test
     public void markdownLosesOnlyItsMarks() {
-        Spanned shown = (Spanned) Markdown.render("## Sum\n**Use** `a*b`:\n```py\nx = 2**3 # **c**\n```\n2**3 + 4**5, `");
+        Spanned shown =
+                (Spanned) Markdown.render("## Sum\n**Use** `a*b`:\n```py\nx = 2**3 # **c**\n```\n2**3 + 4**5, `");
         assertEquals("Sum\nUse a*b:\nx = 2**3 # **c**\n2**3 + 4**5, `", shown.toString());
         assertEquals(4, shown.getSpans(0, shown.length(), Object.class).length);
+        assertEquals("这是重要的", Markdown.render("这是**重要**的").toString());
+        // A desktop's \w covers only ASCII, and Android's every script. The pattern must not depend on that.
+        assertFalse(Markdown.MARKED.pattern().replace("[\\s\\S]", "").matches("(?s).*\\\\[wWdDsSbB].*"));
         assertEquals("x\n".repeat(50_000), Markdown.render("```\n" + "x\n".repeat(50_000)).toString());
     }
 }

@@ -2,7 +2,8 @@ package mobilize.chat;
 
 import static org.junit.Assert.assertEquals;
 
-import mobilize.chat.engine.Known;
+import mobilize.support.Known;
+import mobilize.support.Phone;
 import org.junit.Test;
 import org.junit.runner.RunWith;
 import org.robolectric.RobolectricTestRunner;
@@ -17,7 +18,7 @@ import org.robolectric.shadows.ShadowToast;
 public class OldestAndroidTest {
     @Test
     public void theEmbeddedModelThinksCallsAndAnswers() throws Exception {
-        ActivityTest.setRam(4L << 30);
+        Phone.setRam(4L << 30);
         try (Screen screen = new Screen().ready()) {
             screen.send(Known.chat("tool").getJSONObject(0).getString("message"), true);
             assertEquals("Each of you pays €41.33, tip included. 🍝", Screen.text(screen.last(R.id.answer)));

@@ -9,8 +9,8 @@ import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.ArrayList;
 import java.util.List;
-import mobilize.chat.engine.Known;
-import mobilize.chat.engine.Turn;
+import mobilize.support.Known;
+import mobilize.support.Phone;
 import org.junit.Test;
 import org.junit.runner.RunWith;
 import org.robolectric.RobolectricTestRunner;
@@ -44,7 +44,7 @@ public class RealGuessingTest {
 
     @Test
     public void guessesChangeNeitherTheTextNorItsCount() throws Exception {
-        ActivityTest.setRam(8L << 30);
+        Phone.setRam(8L << 30);
         assertEquals(chat("smol none"), chat("smol lookup"));
     }
 }

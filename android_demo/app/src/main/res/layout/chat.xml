@@ -37,6 +37,7 @@
                 android:textSize="22sp" />
 
             <TextView
+                android:id="@+id/empty_text"
                 style="@style/Body.Small"
                 android:layout_marginTop="8dp"
                 android:gravity="center"

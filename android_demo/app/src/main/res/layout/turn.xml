@@ -74,6 +74,14 @@
             android:contentDescription="@string/copy"
             android:src="@drawable/copy" />
 
+        <ImageButton
+            android:id="@+id/report"
+            android:layout_width="48dp"
+            android:layout_height="48dp"
+            android:background="?android:selectableItemBackgroundBorderless"
+            android:contentDescription="@string/report"
+            android:src="@drawable/report" />
+
         <TextView
             android:id="@+id/stats"
             style="@style/Body.Small.Figures" />

@@ -12,4 +12,7 @@
         android:id="@+id/use_gpu"
         android:checkable="true"
         android:title="@string/use_gpu" />
+    <item
+        android:id="@+id/privacy"
+        android:title="@string/privacy" />
 </menu>

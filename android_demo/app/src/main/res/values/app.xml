@@ -10,9 +10,9 @@
     <!-- The app's own bundle: its file name, and the folder on the phone where `mobilize push` puts it. -->
     <string name="bundle_name" translatable="false">model.litertlm</string>
     <string name="pushed_folder" translatable="false">/data/local/tmp/mobilize/models</string>
-    <!-- If it is installed with the app instead: the assets that hold it, in order, and what they add up to. -->
-    <string-array name="bundle_assets" translatable="false" />
-    <string name="bundle_sha256" translatable="false" />
-    <string name="bundle_bytes" translatable="false">0</string>
-    <string name="weight_cache_bytes" translatable="false">0</string>
+    <!-- If it is installed with the app instead: the storage that its first load takes. -->
+    <string name="setup_bytes" translatable="false">0</string>
+    <!-- Reports also need the permission INTERNET. -->
+    <string name="report_url" translatable="false" />
+    <string name="privacy_url" translatable="false" />
 </resources>

@@ -12,9 +12,16 @@
     <string name="use_gpu">Use the GPU</string>
     <string name="load_anyway">Load anyway</string>
     <string name="try_again">Try again</string>
+    <string name="privacy">Privacy policy</string>
+    <string name="report">Report this reply</string>
+    <string name="report_question">This sends your message and the reply to the maker of this app. The rest of the chat stays here.</string>
+    <string name="report_comment">What is wrong with it?</string>
+    <string name="reported">Your report was sent. Thank you.</string>
+    <string name="report_failed">The report can\'t be sent. Check the network, and try again.</string>
 
     <string name="empty_title">Ask anything</string>
     <string name="empty_text">The model runs on this phone, and nothing that you type leaves it.</string>
+    <string name="empty_text_with_reports">The model runs on this phone. Nothing that you type leaves it, unless you report a reply.</string>
     <string name="subtitle">%1$s · %2$s</string>
     <string name="context_used">%1$,d / %2$,d tokens</string>
     <string name="context_spoken">%1$,d of %2$,d tokens of context used</string>
@@ -37,8 +44,8 @@
     <string name="loading">Loading the model. The first time takes longest.</string>
     <string name="context_full">The context of %1$,d tokens is full. Start a new chat to go on.</string>
     <string name="no_bundle">There is no model here yet. Copy %1$s to this phone, then choose it.</string>
-    <string name="low_ram">This model may not fit. It needs about %1$s of memory, and on this phone an app can count on about %2$s.</string>
-    <string name="load_interrupted">The app ended the last time it loaded this model. It may have run out of memory.</string>
+    <string name="low_ram">This model may not fit.</string>
+    <string name="load_interrupted">This model may be too much for this phone.</string>
     <string name="load_failed">The model can\'t be loaded.</string>
     <string name="pick_failed">That file can\'t be used.</string>
     <string name="gpu_failed">The GPU can\'t run this model here, so it runs on the CPU.</string>

@@ -2,7 +2,9 @@ package mobilize.chat;
 
 import android.app.Activity;
 import android.app.AlertDialog;
+import android.content.ActivityNotFoundException;
 import android.content.Intent;
+import android.net.Uri;
 import android.os.Build;
 import android.os.Bundle;
 import android.os.Handler;
@@ -17,10 +19,8 @@ import android.widget.Switch;
 import android.widget.TextView;
 import android.widget.Toolbar;
 import java.util.concurrent.atomic.AtomicBoolean;
-import mobilize.chat.engine.Backend;
-import mobilize.chat.engine.ChatController;
-import mobilize.chat.engine.State;
-import mobilize.chat.engine.State.Phase;
+import mobilize.android.Backend;
+import mobilize.chat.State.Phase;
 
 /** Shows the controller's state, and passes on what the user does. It keeps no state of its own. */
 public final class ChatActivity extends Activity implements View.OnClickListener, Toolbar.OnMenuItemClickListener {
@@ -58,6 +58,10 @@ public final class ChatActivity extends Activity implements View.OnClickListener
         action = findViewById(R.id.action);
         toolbar.inflateMenu(R.menu.chat);
         toolbar.getMenu().findItem(R.id.pick).setVisible(getResources().getBoolean(R.bool.offers_picker));
+        toolbar.getMenu().findItem(R.id.privacy).setVisible(!getString(R.string.privacy_url).isEmpty());
+        if (Report.isOffered(this)) {
+            ((TextView) findViewById(R.id.empty_text)).setText(R.string.empty_text_with_reports);
+        }
         toolbar.setOnMenuItemClickListener(this);
         for (int id : new int[] {R.id.action, R.id.notice_pick, R.id.notice_load, R.id.notice_new_chat}) {
             findViewById(id).setOnClickListener(this);
@@ -126,6 +130,17 @@ public final class ChatActivity extends Activity implements View.OnClickListener
             controller.newChat();
         } else if (id == R.id.new_chat) {
             confirmNewChat();
+        } else if (id == R.id.privacy) {
+            showPrivacyPolicy();
+        }
+    }
+
+    private void showPrivacyPolicy() {
+        String url = getString(R.string.privacy_url);
+        try {
+            startActivity(new Intent(Intent.ACTION_VIEW, Uri.parse(url)));
+        } catch (ActivityNotFoundException e) { // The phone has no browser.
+            new AlertDialog.Builder(this).setTitle(R.string.privacy).setMessage(url).show();
         }
     }
 
@@ -154,7 +169,7 @@ public final class ChatActivity extends Activity implements View.OnClickListener
         State state = controller.state();
         boolean loaded = state.phase == Phase.READY || state.phase == Phase.REPLYING;
         boolean resting = state.phase == Phase.READY || state.phase == Phase.WAITING;
-        String subtitle = state.model == null ? "" : getString(R.string.subtitle, state.model.name, state.backend);
+        String subtitle = state.model == null ? "" : getString(R.string.subtitle, state.name, state.backend);
         if (!subtitle.equals(toolbar.getSubtitle())) {
             toolbar.setSubtitle(subtitle);
         }
@@ -165,7 +180,7 @@ public final class ChatActivity extends Activity implements View.OnClickListener
 
         Views.show(findViewById(R.id.empty), state.turns.isEmpty());
         ((TranscriptView) findViewById(R.id.transcript)).show(state.turns);
-        ((NoticeView) findViewById(R.id.notice)).show(state, controller);
+        ((NoticeView) findViewById(R.id.notice)).show(state);
         findViewById(R.id.screen).setKeepScreenOn(!resting);
 
         Views.show(think, state.model != null && state.model.thinks);

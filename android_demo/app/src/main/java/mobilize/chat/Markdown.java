@@ -10,10 +10,11 @@ import java.util.regex.Pattern;
 
 /** Shows the Markdown that models write most: code, bold and headings. The rest reads well enough as it is. */
 final class Markdown {
-    private static final Pattern MARKED = Pattern.compile(
+    static final Pattern MARKED = Pattern.compile(
             "^```[^\\n`]*\\n([\\s\\S]+?)(?:\\n```|\\z)" // a block of code, which may still be arriving
                     + "|`([^`\\n]+)`"
-                    + "|(?<![\\w)])\\*\\*([^\\s*][^*\\n]*)\\*\\*" // not the powers in 2**3 + 4**5
+                    // Not the powers in 2**3 + 4**5. Android's \w would also rule out the bold in 这是**重要**的.
+                    + "|(?<![0-9A-Za-z_)])\\*\\*([^ \\t\\n*][^*\\n]*)\\*\\*"
                     + "|^#{1,6} +(.+)",
             Pattern.MULTILINE);
     private static final int LAST_CODE_GROUP = 2;

@@ -6,10 +6,7 @@ import android.util.AttributeSet;
 import android.widget.LinearLayout;
 import android.widget.ProgressBar;
 import android.widget.TextView;
-import mobilize.chat.engine.ChatController;
-import mobilize.chat.engine.State;
-import mobilize.chat.engine.State.Phase;
-import mobilize.chat.engine.Turn;
+import mobilize.chat.State.Phase;
 
 /** The card above the input: progress, or a problem and the buttons that solve it. */
 public final class NoticeView extends LinearLayout {
@@ -18,14 +15,14 @@ public final class NoticeView extends LinearLayout {
         inflate(context, R.layout.notice, this);
     }
 
-    void show(State state, ChatController controller) {
-        String activity = activity(state.phase, controller);
+    void show(State state) {
+        String activity = activity(state.phase);
         boolean busy = !activity.isEmpty();
         boolean waiting = state.phase == Phase.WAITING;
         boolean full = state.phase == Phase.READY
                 && !state.turns.isEmpty()
                 && state.turns.get(state.turns.size() - 1).status == Turn.Status.FULL;
-        String text = (explain(state, controller.appRamBytes) + "\n" + state.detail).trim();
+        String text = (explain(state) + "\n" + state.detail).trim();
         if (busy) {
             text = activity;
         } else if (full) {
@@ -45,10 +42,10 @@ public final class NoticeView extends LinearLayout {
         Views.show(findViewById(R.id.notice_new_chat), full);
     }
 
-    private String activity(Phase phase, ChatController controller) {
+    private String activity(Phase phase) {
         switch (phase) {
             case ASSEMBLING:
-                return string(R.string.assembling, size(controller.setupBytes));
+                return string(R.string.assembling, size(Long.parseLong(string(R.string.setup_bytes))));
             case COPYING:
                 return string(R.string.copying);
             case LOADING:
@@ -58,12 +55,12 @@ public final class NoticeView extends LinearLayout {
         }
     }
 
-    private String explain(State state, long appRamBytes) {
+    private String explain(State state) {
         switch (state.notice) {
             case NO_BUNDLE:
                 return string(R.string.no_bundle, getContext().getString(R.string.bundle_name));
             case LOW_RAM:
-                return string(R.string.low_ram, size(state.model.peakBytes), size(appRamBytes));
+                return string(R.string.low_ram);
             case LOAD_INTERRUPTED:
                 return string(R.string.load_interrupted);
             case LOAD_FAILED:

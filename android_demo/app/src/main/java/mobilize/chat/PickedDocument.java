@@ -6,10 +6,9 @@ import android.net.Uri;
 import android.provider.OpenableColumns;
 import java.io.IOException;
 import java.io.InputStream;
-import mobilize.chat.engine.Source;
 
 /** A document from the file picker. Another app serves it, and may fail in any way. */
-final class PickedDocument implements Source {
+final class PickedDocument {
     private final ContentResolver resolver;
     private final Uri uri;
 
@@ -18,20 +17,18 @@ final class PickedDocument implements Source {
         this.uri = uri;
     }
 
-    @Override
-    public String name() throws IOException {
+    String name() throws IOException {
         String name = column(OpenableColumns.DISPLAY_NAME);
         return name == null ? String.valueOf(uri.getLastPathSegment()) : name;
     }
 
-    @Override
-    public long size() throws IOException {
+    /** In bytes, or 0 if unknown. */
+    long size() throws IOException {
         String size = column(OpenableColumns.SIZE);
         return size != null && size.matches("[0-9]{1,18}") ? Long.parseLong(size) : 0;
     }
 
-    @Override
-    public InputStream open() throws IOException {
+    InputStream open() throws IOException {
         try {
             InputStream stream = resolver.openInputStream(uri);
             if (stream == null) {

@@ -5,7 +5,6 @@ import android.util.AttributeSet;
 import android.widget.LinearLayout;
 import android.widget.ScrollView;
 import java.util.List;
-import mobilize.chat.engine.Turn;
 
 /** Shows every turn, which the context's cap keeps few. It follows the newest text unless the user scrolls up. */
 public final class TranscriptView extends ScrollView {

@@ -12,7 +12,6 @@ import android.widget.Toast;
 import java.util.ArrayList;
 import java.util.Iterator;
 import java.util.List;
-import mobilize.chat.engine.Turn;
 
 /** One turn: the user's message, then the folded thought, the tool calls, the answer and its figures. */
 final class TurnView extends LinearLayout implements View.OnClickListener {
@@ -25,6 +24,7 @@ final class TurnView extends LinearLayout implements View.OnClickListener {
         inflate(context, R.layout.turn, this);
         findViewById(R.id.fold).setOnClickListener(this);
         findViewById(R.id.copy).setOnClickListener(this);
+        findViewById(R.id.report).setOnClickListener(view -> Report.ask(context, turn));
     }
 
     void show(Turn next) {
@@ -44,6 +44,7 @@ final class TurnView extends LinearLayout implements View.OnClickListener {
         Views.showText(text(R.id.problem), problem());
         Views.show(findViewById(R.id.footer), !running);
         Views.show(findViewById(R.id.copy), !answer.isEmpty());
+        Views.show(findViewById(R.id.report), Report.isOffered(getContext()) && !turn.steps.isEmpty());
         Views.setText(text(R.id.stats), running ? "" : stats());
         if (justEnded) { // A screen reader says the answer once, and not at every token.
             announceForAccessibility(text(R.id.answer).getText() + "\n" + problem());
@@ -69,7 +70,8 @@ final class TurnView extends LinearLayout implements View.OnClickListener {
         TextView fold = text(R.id.fold);
         Views.showText(fold, thought.isEmpty() ? "" : string(thinking ? R.string.thinking : R.string.thought));
         fold.setContentDescription(string(unfolded ? R.string.hide_thought : R.string.show_thought));
-        fold.setCompoundDrawablesRelativeWithIntrinsicBounds(0, 0, unfolded ? R.drawable.unfolded : R.drawable.folded, 0);
+        fold.setCompoundDrawablesRelativeWithIntrinsicBounds(
+                0, 0, unfolded ? R.drawable.unfolded : R.drawable.folded, 0);
         Views.showText(text(R.id.thought), unfolded ? thought : "");
     }
 

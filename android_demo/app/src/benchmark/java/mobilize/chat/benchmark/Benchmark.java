@@ -9,10 +9,13 @@ import java.io.OutputStream;
 import java.math.BigInteger;
 import java.nio.file.Files;
 import java.security.MessageDigest;
+import java.security.NoSuchAlgorithmException;
 import java.time.Instant;
 import java.util.Arrays;
-import mobilize.chat.engine.Disk;
-import mobilize.chat.engine.Json;
+import mobilize.android.Model;
+import mobilize.android.Source;
+import mobilize.chat.Disk;
+import mobilize.chat.Json;
 import org.json.JSONArray;
 import org.json.JSONException;
 import org.json.JSONObject;
@@ -22,7 +25,7 @@ import org.json.JSONObject;
  * mobilize computes every figure from the record.
  */
 final class Benchmark {
-    private static final int SCHEMA = 1;
+    private static final int SCHEMA = 2;
     private static final int ATTEMPTS = 3;
     private static final double CONDITIONS_PERIOD_SECONDS = 5;
     private static final double RETURN_SECONDS = 60;
@@ -105,34 +108,42 @@ final class Benchmark {
                 "battery", readings.battery(),
                 "sensors", new JSONArray(Arrays.asList(sensors)));
         staysHot = false;
+        Source source = Source.file(new File(planned.optString("path")));
         try {
             JSONObject model = planned.getJSONObject("model");
             screen.show(model.getString("name"));
             requireHash(new File(planned.getString("path")), model.getString("sha256"));
-            Disk.delete(work);
+            deleteCaches(source);
             Disk.requireSpace(work.getParentFile(), planned.getLong("cache_bytes"), "The weight cache");
             JSONArray jobs = planned.getJSONArray("jobs");
             for (int i = 0; i < jobs.length(); i++) {
                 screen.show(model.getString("name") + "\n" + jobs.getJSONObject(i).getString("name"));
-                runUndisturbed(i, jobs.getJSONObject(i).getJSONArray("actions"));
+                runUndisturbed(i, jobs.getJSONObject(i), source);
             }
             record.write("finished");
-        } catch (IOException | JSONException e) {
+        } catch (IOException | JSONException | NoSuchAlgorithmException e) {
             record.write("error", "text", e.getMessage());
         } finally {
-            Disk.delete(work);
+            deleteCaches(source);
         }
     }
 
-    private void runUndisturbed(int index, JSONArray actions) throws IOException, JSONException, InterruptedException {
+    private void deleteCaches(Source source) {
+        Disk.delete(work);
+        Model.delete(context, source).join();
+    }
+
+    private void runUndisturbed(int index, JSONObject job, Source source)
+            throws IOException, JSONException, InterruptedException {
         for (int attempt = 1; ; attempt++) {
             awaitScreen();
-            if (index == 0) { // The first job is the cold load, which writes the weight cache.
-                Disk.delete(work);
+            // The first job is the cold load, which writes the weight cache. The library writes one of its own.
+            if (index == 0 || job.getBoolean("uses_library")) {
+                deleteCaches(source);
                 Files.createDirectories(new File(work, "cache").toPath());
             }
             try {
-                runJob(index, actions);
+                runJob(index, job);
                 return;
             } catch (Job.Disturbed e) {
                 record.write("disturbed", "screen_on", readings.screenIsOn());
@@ -143,15 +154,16 @@ final class Benchmark {
         }
     }
 
-    private void runJob(int index, JSONArray actions)
+    private void runJob(int index, JSONObject planned)
             throws IOException, JSONException, InterruptedException, Job.Disturbed {
         record.write("job", "index", index);
         long began = System.currentTimeMillis();
         ModelProcess process = new ModelProcess(context, new File(work, "job-" + processes++));
         try {
             Job job = new Job(this, process);
-            process.start(sensors, (int) (cooldownSeconds + timeoutSeconds + RETURN_SECONDS));
-            job.run(actions);
+            process.start(sensors, (int) (cooldownSeconds + timeoutSeconds + RETURN_SECONDS),
+                    planned.getBoolean("uses_library"));
+            job.run(planned.getJSONArray("actions"));
         } finally {
             record.write(
                     "log",
@@ -191,9 +203,9 @@ final class Benchmark {
         notedAt = seconds();
     }
 
-    private void requireHash(File bundle, String sha256) throws IOException {
+    private void requireHash(File bundle, String sha256) throws IOException, NoSuchAlgorithmException {
         requireReadable(bundle);
-        MessageDigest digest = Disk.sha256();
+        MessageDigest digest = MessageDigest.getInstance("SHA-256");
         try (InputStream in = new FileInputStream(bundle)) {
             byte[] buffer = new byte[1 << 20];
             for (int count = in.read(buffer); count >= 0; count = in.read(buffer)) {

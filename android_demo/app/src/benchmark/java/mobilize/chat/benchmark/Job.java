@@ -4,7 +4,7 @@ import java.io.IOException;
 import java.util.ArrayDeque;
 import java.util.List;
 import java.util.Queue;
-import mobilize.chat.engine.Json;
+import mobilize.chat.Json;
 import org.json.JSONArray;
 import org.json.JSONException;
 import org.json.JSONObject;

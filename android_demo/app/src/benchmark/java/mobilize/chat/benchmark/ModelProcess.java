@@ -17,8 +17,8 @@ import java.util.List;
 import java.util.concurrent.CountDownLatch;
 import java.util.concurrent.TimeUnit;
 import java.util.concurrent.atomic.AtomicBoolean;
-import mobilize.chat.engine.Disk;
-import mobilize.chat.engine.Json;
+import mobilize.chat.Disk;
+import mobilize.chat.Json;
 import org.json.JSONException;
 
 /** A {@link ModelService}, as the Activity's process sees it: a folder that takes steps and gives events. */
@@ -41,11 +41,12 @@ final class ModelProcess implements ServiceConnection {
         events = new RandomAccessFile(new File(folder, "events"), "rw");
     }
 
-    void start(String[] sensors, int idleSeconds) throws IOException {
+    void start(String[] sensors, int idleSeconds, boolean usesLibrary) throws IOException {
         Intent job = new Intent(context, ModelService.class)
                 .putExtra(ModelService.FOLDER, folder.getPath())
                 .putExtra(ModelService.SENSORS, sensors)
-                .putExtra(ModelService.IDLE_SECONDS, idleSeconds);
+                .putExtra(ModelService.IDLE_SECONDS, idleSeconds)
+                .putExtra(ModelService.USES_LIBRARY, usesLibrary);
         // An important binding gets the cores of the app that is on the screen, and its claim to memory.
         if (!context.bindService(job, this, Context.BIND_AUTO_CREATE | Context.BIND_IMPORTANT)) {
             death.countDown();

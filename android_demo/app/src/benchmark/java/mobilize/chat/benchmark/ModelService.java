@@ -11,13 +11,15 @@ public final class ModelService extends Service {
     static final String FOLDER = "folder";
     static final String SENSORS = "sensors";
     static final String IDLE_SECONDS = "idle_s";
+    static final String USES_LIBRARY = "uses_library";
     /** As much as the runner's main thread has. */
     private static final long STACK_BYTES = 8 << 20;
 
     @Override
     public IBinder onBind(Intent job) {
         Runnable work = () -> Worker.run(
-                job.getStringExtra(FOLDER), job.getStringArrayExtra(SENSORS), job.getIntExtra(IDLE_SECONDS, 0));
+                job.getStringExtra(FOLDER), job.getStringArrayExtra(SENSORS), job.getIntExtra(IDLE_SECONDS, 0),
+                job.getBooleanExtra(USES_LIBRARY, false) ? getApplicationContext() : null);
         new Thread(null, work, "worker", STACK_BYTES).start();
         return new Binder();
     }

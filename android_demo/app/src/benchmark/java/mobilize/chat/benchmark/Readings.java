@@ -14,7 +14,7 @@ import java.util.ArrayList;
 import java.util.Collections;
 import java.util.List;
 import java.util.Scanner;
-import mobilize.chat.engine.Json;
+import mobilize.chat.Json;
 import org.json.JSONObject;
 
 /** What Android tells an app that has no permission. A reading that it doesn't give is null. */

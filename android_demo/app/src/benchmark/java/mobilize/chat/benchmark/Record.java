@@ -5,7 +5,7 @@ import static java.nio.charset.StandardCharsets.UTF_8;
 import java.io.IOException;
 import java.io.OutputStream;
 import java.util.List;
-import mobilize.chat.engine.Json;
+import mobilize.chat.Json;
 
 /**
  * The benchmark's output: a line of JSON for each event, the worker's and the app's own. Each is written at once, so a

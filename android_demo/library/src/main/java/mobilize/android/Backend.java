@@ -1,0 +1,7 @@
+package mobilize.android;
+
+/** What runs the model. */
+public enum Backend {
+    CPU,
+    GPU
+}
