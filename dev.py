@@ -22,6 +22,11 @@ JOBS = {
     ),
     "test": ("run the tests", ".[dev]", [["pytest", "-n", "2", "--dist", "loadfile"]]),
     "slow": ("run the tests on full-size models", ".[dev]", [["pytest", "-m", "slow"]]),
+    "phone": (
+        "run the whole path on the attached phone or emulator, and write phone-report.md",
+        ".",
+        [["python", "-m", "tests.real_phone"]],
+    ),
     "lint": (
         "check style, types and the import rules",
         ".[dev]",

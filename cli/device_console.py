@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from mobilize.cli.console import STYLES, err
+from mobilize.cli.console import STYLES, err, out, print_table
 
 if TYPE_CHECKING:
     from mobilize.device import Result
@@ -32,6 +32,9 @@ DevicesOption = Annotated[
 BaselineOption = Annotated[
     Path | None, typer.Option(metavar="DIR", help="An earlier run to compare with, in place of the suite's.")
 ]
+ChooseFlag = Annotated[
+    bool, typer.Option("--choose", help="Name the bundle and settings to ship to each phone, and write catalog.json.")
+]
 InAppFlag = Annotated[bool, typer.Option("--in-app", help="Measure inside an app, and not in a shell process.")]
 
 
@@ -48,15 +51,36 @@ def stop_cleanly_on_termination() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(130))
 
 
+def print_choices(results: Sequence[Result]) -> None:
+    from mobilize.device.results.report.choices import choices
+
+    for choice in choices(results):
+        out.print(f"{choice.first.device.name}: {choice.headline}", style="bold")
+        out.print(*choice.sentences, "", sep="\n")
+        print_table(choice.rows, indent="  ")
+        for result, standing in choice.candidates[1:]:
+            if standing.verdict in ("ruled out", "not measured"):
+                out.print(f"  {result.candidate}: {standing.reason}")
+        out.print()
+
+
 def exit_with_verdict(results: Sequence[Result]) -> NoReturn:
     """Prints the warnings and then what failed on stderr, and ends the command with the results' exit code."""
     from mobilize.device.results.report import tables
+    from mobilize.device.results.report.choices import choices
     from mobilize.device.results.result import exit_code
 
     def say(label: str, result: Result, message: str) -> None:
         which = f"{result.name}: " if len(results) > 1 else ""
         err.print(f"{label}: {which}{message}", style=STYLES.get(label))
 
+    if made := choices(results):  # a candidate that is not to be shipped needs no attention
+        for choice in made:
+            for warning in choice.first.warnings if choice.status == "passed" else ():
+                say("warning", choice.first, warning)
+            if (status := choice.status) != "passed":
+                err.print(f"{status}: {choice.first.device.name}: {choice.sentences[0]}", style=STYLES.get(status))
+        raise typer.Exit(exit_code(results))
     for result in results:
         for warning in result.warnings:
             say("warning", result, warning)

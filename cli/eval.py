@@ -56,7 +56,7 @@ def eval(
         print_json(report.document(evaluation))
     else:
         print_table(report.table(evaluation))
-        out.print(f"\n{report.caption(evaluation)}")
+        out.print("", *report.differences(evaluation), report.caption(evaluation), sep="\n")
     if csv:
         report.write_csv(evaluation, csv, progress)
     if chart:

@@ -7,10 +7,12 @@ from mobilize.cli import console
 from mobilize.cli.console import JsonFlag, TerminalProgress, print_json, print_table, quoted
 from mobilize.cli.device_console import (
     BaselineOption,
+    ChooseFlag,
     DevicesOption,
     InAppFlag,
     app_builder,
     exit_with_verdict,
+    print_choices,
     stop_cleanly_on_termination,
 )
 from mobilize.errors import BadInputError
@@ -23,6 +25,7 @@ def farm(
     resume: Annotated[bool, typer.Option("--resume", help="Measure only the results that --out lacks.")] = False,
     baseline: BaselineOption = None,
     in_app: InAppFlag = False,
+    choose: ChooseFlag = False,
     test_lab: Annotated[
         bool, typer.Option("--test-lab", help="Run nothing, and write what Firebase Test Lab needs to --out.")
     ] = False,
@@ -36,8 +39,9 @@ def farm(
     if test_lab:
         if device or resume:
             raise BadInputError("--device and --resume are for phones that adb reaches. Give gcloud its own --device.")
-        if baseline:
-            raise BadInputError("--test-lab runs nothing. Give --baseline to `mobilize report` afterwards.")
+        if baseline or choose:
+            flag = "--baseline" if baseline else "--choose"
+            raise BadInputError(f"--test-lab runs nothing. Give {flag} to `mobilize report` afterwards.")
         _prepare_test_lab(suite, out, as_json)
         return
     stop_cleanly_on_termination()
@@ -48,10 +52,15 @@ def farm(
         resume=resume,
         baseline=baseline,
         in_app=app_builder(in_app),
+        choose=choose,
         progress=TerminalProgress(),
     )
     if as_json:
         print_json(document(results))
+    elif choose:
+        print_choices(results)
+        console.out.print(" ".join(tables.notes(results)), style="dim")
+        console.out.print(f"Report: {out / 'report.html'}")
     else:
         print_table(tables.summary_rows(results))
         console.out.print(f"\nMedians, with the lowest and highest run. {' '.join(tables.notes(results))}", style="dim")

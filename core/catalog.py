@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from mobilize.base.native import RUNTIME_VERSION
 from mobilize.bundle.reader import BACKENDS, Bundle
-from mobilize.caches.weights_size import cache_bytes
+from mobilize.caches.weights_size import largest_cache_bytes
 from mobilize.errors import BadInputError
 
 SCHEMA = 1
@@ -26,6 +26,7 @@ class Entry(BaseModel):
     runtime: str
     backend: str
     threads: int | None = None
+    context: int | None = None
     phones: list[str] | None = None
 
     @classmethod
@@ -39,14 +40,14 @@ class Entry(BaseModel):
             url=quote(bundle.path.name, errors="surrogateescape"),
             size_bytes=bundle.size,
             sha256=sha256,
-            cache_bytes=max(cache_bytes(bundle, backend) for backend in backends),  # an app may fall back to any
+            cache_bytes=largest_cache_bytes(bundle),
             ram_bytes=(bundle.manifest and bundle.manifest.predicted_peak_bytes) or bundle.size,
             runtime=bundle.metadata.min_runtime_version or RUNTIME_VERSION,
             backend=backends[0],
         )
 
 
-def catalog_text(entries: Sequence[Entry]) -> str:
+def catalog_text(entries: Sequence[Entry], origin: str | None = None) -> str:
     """The catalog of these entries, best first."""
     files = Counter(url for url, _ in {(entry.url, entry.sha256) for entry in entries})
     if clash := next((url for url, count in files.items() if count > 1), None):
@@ -54,4 +55,4 @@ def catalog_text(entries: Sequence[Entry]) -> str:
             f"Two different bundles are named {clash}, and a catalog needs a name for each. Rename one."
         )
     listed = [entry.model_dump(exclude_none=True) for entry in entries]
-    return json.dumps({"schema": SCHEMA, "bundles": listed}, indent=2) + "\n"
+    return json.dumps({"schema": SCHEMA, **({"origin": origin} if origin else {}), "bundles": listed}, indent=2) + "\n"

@@ -2,6 +2,7 @@
 
 from mobilize.device.benchmarking.run import bench
 from mobilize.device.card import model_card
+from mobilize.device.farms.choice import choose
 from mobilize.device.farms.game_loop import prepare_test_lab, read_test_lab
 from mobilize.device.farms.run import farm
 from mobilize.device.results.comparison import compare
@@ -17,6 +18,7 @@ __all__ = [
     "Device",
     "Result",
     "bench",
+    "choose",
     "clean",
     "compare",
     "connect",

@@ -56,6 +56,7 @@ class EvalKeywords(TypedDict, total=False):
     chunk_size: int | str | None
     max_kld: float | None
     tasks: Path | str | None
+    scorer: Path | str | None
     think: bool | None
     max_tokens: int | str | None
     temperature: float | None

@@ -216,6 +216,7 @@ class EvalSettings(_Based, frozen=True):
     chunk_size: Annotated[Tokens, Field(ge=8, le=32768)] = setting(CHUNK_TOKENS, "TOKENS", "The tokens in a chunk.")
     max_kld: Kld | None = setting(None, "KLD", "Exit with 1 if a bundle's mean KLD is above this.")
     tasks: Path | None = setting(None, "FILE", "JSON Lines with a prompt and an answer on each line.")
+    scorer: Path | None = setting(None, "FILE.py:NAME", "A function of your own that judges the replies to tasks.")
     think: bool | None = setting(None, "on|off", "For tasks. Default: the bundle's own.")
     max_tokens: Annotated[Tokens, Field(le=1 << 20)] = setting("2k", "TOKENS", "The cap on a reply, with its thought.")
     temperature: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = setting(

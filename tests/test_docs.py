@@ -49,7 +49,7 @@ DEV_JOBS = runpy.run_path(str(ROOT / "dev.py"))["JOBS"]
 # The commands that are checked as far as they can be without running them, and why.
 NOT_RUN = {
     r"mobilize (app|library) ": "it needs Android's build tools, and tests/android_demo runs it",
-    r"mobilize .* --(in-app|test-lab|suite)": "it needs the app, and tests/android_demo/benchmark runs it",
+    r"mobilize (?!.*--choose).* --(in-app|test-lab|suite)": "it needs the app, and tests/android_demo runs it",
     r"gcloud ": "it needs an account",
     r"mobilize .* --llama-bench ": "it needs llama.cpp, and tests/device/benchmarking/test_llama_bench.py runs it",
     r"mobilize serve ": "it runs until it is stopped, and tests/server runs it",
@@ -70,6 +70,7 @@ STAND_INS = {
     r"^(mobilize eval (?!.*--(reference|tasks)).*)": rf"\1 --reference {SMOL}",  # a folder's bundle names no original
     r"^(mobilize eval .*)": r"\1 --chunks 1 --chunk-size 64 --max-tokens 32",
     r"^(mobilize export .* int4 .*)": r"\1 --calibration wiki.txt --no-verify",
+    r"^(tasks = .*)": r"\1\ntasks_max_tokens = 8",
     r"^pytest -n \d+": "pytest -n 1",
     r"(min_\w+_tps =|_tps\.median >) [\d.]+": r"\1 0.001",
 }

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from pydantic import AliasChoices, BaseModel, model_validator
 
@@ -21,6 +21,8 @@ Row = TypeVar("Row", bound=BaseModel)
 class Entry(BaseModel):
     """An object in a data set. Keys may be in any case. Unknown keys are allowed, unless they look misspelled."""
 
+    UNGUESSED: ClassVar[tuple[str, ...]] = ()  # fields that are one letter from a common key of data sets
+
     @model_validator(mode="before")
     @classmethod
     def _read_keys(cls, value: Any) -> Any:
@@ -31,7 +33,7 @@ class Entry(BaseModel):
             alias = field.validation_alias
             names = list(map(str, alias.choices)) if isinstance(alias, AliasChoices) else [name]
             known.update(names)
-            absent += names if value.keys().isdisjoint(names) else []
+            absent += names if value.keys().isdisjoint(names) and name not in cls.UNGUESSED else []
         for key in value:
             if key not in known and (near := suggestion(key, absent, NEAR_MISS)):
                 raise ValueError(f"unknown key `{key}`.{near}")
@@ -49,6 +51,10 @@ def read_text(path: Path) -> str:
 
 
 def read_rows(path: Path, schema: type[Row]) -> Iterator[tuple[int, Row]]:
+    return ((number, validate(schema, row, f"{path}, line {number}")) for number, row in read_objects(path))
+
+
+def read_objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each line that isn't blank, with its number."""
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if not line.strip():
@@ -56,7 +62,7 @@ def read_rows(path: Path, schema: type[Row]) -> Iterator[tuple[int, Row]]:
         value = parse_json(line.strip(), where := f"{path}, line {number}", "JSON Lines", _ADVICE)
         if not isinstance(value, dict):
             raise BadInputError(f"{where} is not a JSON object. {_ADVICE}")
-        yield number, validate(schema, value, where)
+        yield number, value
 
 
 def parse_json(text: str | bytes, where: str, kind: str = "JSON", advice: str = "Fix it.") -> Any:

@@ -74,12 +74,15 @@ def require_schema(schema: Any, name: str) -> None:
 
 def read_schema(path: Path) -> dict[str, Any]:
     """A JSON Schema by itself, or inside the `response_format` or `json_schema` of OpenAI's API."""
-    schema = parse_json(read_text(path), str(path))
+    return unwrapped(parse_json(read_text(path), str(path)), str(path))
+
+
+def unwrapped(schema: Any, where: str) -> dict[str, Any]:
     for wrapper in ("response_format", "json_schema", "schema"):
         schema = schema.get(wrapper, schema) if isinstance(schema, dict) else schema
-    require_schema(schema, f"The JSON Schema in {path}")
+    require_schema(schema, f"The JSON Schema in {where}")
     if schema and _KEYWORDS.isdisjoint(schema):
-        raise BadInputError(f"{path} has no `type` or `properties`, so it isn't a JSON Schema. Is it a sample reply?")
+        raise BadInputError(f"{where} has no `type` or `properties`, so it isn't a JSON Schema. Is it a sample reply?")
     return dict(schema)
 
 

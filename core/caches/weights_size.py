@@ -1,4 +1,4 @@
-"""How large a bundle's weight cache will be, from its graphs. The app has the same arithmetic, in CacheSize.java."""
+"""How large a bundle's weight cache will be, from its graphs."""
 
 from mobilize.bundle.graphs import constants
 from mobilize.bundle.reader import Bundle
@@ -19,3 +19,8 @@ def cache_bytes(bundle: Bundle, backend: str) -> int:
             weights += constant.size_bytes * (-1 if constant.only_looked_up else constant.is_float16)
     share, least = _MARGINS[backend]
     return int(weights * (1 + share)) + least
+
+
+def largest_cache_bytes(bundle: Bundle) -> int:
+    """On any of the bundle's backends, since an app may fall back to each."""
+    return max((cache_bytes(bundle, backend) for backend in bundle.backends if backend in _MARGINS), default=0)

@@ -1,21 +1,24 @@
 """Questions with known answers, put to a model on this computer or on a device."""
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
 from mobilize.base.estimate import Estimate, mean
+from mobilize.bundle.reader import Bundle
 from mobilize.chat.chat import ChatEngine, ContextFullError
 from mobilize.chat.conversation import RefusedError
-from mobilize.chat.messages import Message
 from mobilize.chat.reply import Chunk, joined
-from mobilize.errors import BadInputError, PlatformError
+from mobilize.errors import BadInputError, CheckFailedError, PlatformError
 from mobilize.progress import Advance, Progress
-from mobilize.tasks.answers import SCORING, Labels, verdict
+from mobilize.tasks.answers import SCORING, Labels
+from mobilize.tasks.checks import Call, Check, Context, Finding, Said, Words
+from mobilize.tasks.scorer import Scorer
 from mobilize.tasks.task_file import Task
+from mobilize.tasks.timing import percentile
 
 ATTEMPTS = 3  # at one task, on a device that loses its link or the model's process
 THOUGHT_START = "<think>"
@@ -38,7 +41,19 @@ class Reply:
     line: int  # of the task in its file
     outcome: Literal["correct", "wrong", "unclear", "no answer"]
     thought: Literal["none", "finished", "unfinished"]
-    text: str  # what follows the thought
+    text: str  # what follows the thought, with its calls
+    difference: str | None = None  # from what was expected
+    seconds: float | None = None  # from the question to the reply's end. None if the question didn't fit.
+
+
+@dataclass
+class Heard:
+    """A reply as it came."""
+
+    chunks: list[Chunk] = field(default_factory=list)
+    cut: Cut = None
+    fault: str | None = None  # such as a broken constraint
+    seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -54,24 +69,27 @@ class Accuracy:
     replies: tuple[Reply, ...]
     unclear: int = 0
     scoring: int = SCORING
+    median_s: float | None = None
+    p95_s: float | None = None
 
 
 def run_tasks(
     engine: ChatEngine,
     tasks: dict[int, Task],
     manner: Manner,
+    scorer: Scorer | None,
     advance: Advance,
     progress: Progress,
 ) -> Accuracy:
     """Asks and scores every task. Each gets a new chat, an empty cache and the same seed, so none affects another."""
     bundle = engine.bundle
     replies = []
-    labels = Labels(task.answer for task in tasks.values())
+    context = context_of((task.checks for task in tasks.values()), scorer)
     engine.prefix_cache.rewind = 0  # a reused start can change a close choice of token
     for line, task in tasks.items():
         for attempt in range(1, ATTEMPTS + 1):
             try:
-                replies.append(run_task(engine, line, task, labels, manner))
+                replies.append(run_task(engine, line, task, context, manner))
                 break
             except RefusedError:
                 raise
@@ -98,28 +116,52 @@ def cut_off_notes(replies: Sequence[tuple[Reply, Cut]], flag: str) -> Iterator[s
             yield f"{tasks}, {what}, so none of those is correct. {fix}."
 
 
-def run_task(engine: ChatEngine, line: int, task: Task, labels: Labels, manner: Manner) -> tuple[Reply, Cut]:
-    chunks: list[Chunk] = []
+def context_of(checks: Iterable[Sequence[Check]], scorer: Scorer | None) -> Context:
+    """`checks` are those of each task in a file."""
+    return Context(Labels(each.answers for own in checks for each in own if isinstance(each, Words)), scorer)
+
+
+def run_task(engine: ChatEngine, line: int, task: Task, context: Context, manner: Manner) -> tuple[Reply, Cut]:
     try:
-        cut = ask_afresh(engine, task.chat, manner, chunks)
-    except ContextFullError:
-        cut = "context full"
+        heard = ask_afresh(engine, task, manner, Heard())
     except BadInputError as error:
         raise BadInputError(f"The task on line {line} can't be asked. {error}") from error
     except RefusedError as error:
         raise RefusedError(f"LiteRT-LM can't answer the task on line {line}", error.reason) from error
-    return judge(line, joined(chunks, "thought"), joined(chunks, "text"), task.answer, task.shown, labels, cut), cut
+    return judge(line, heard, task.checks, context, call_opening(engine.bundle)), heard.cut
 
 
-def ask_afresh(engine: ChatEngine, messages: Sequence[Message], manner: Manner, chunks: list[Chunk]) -> Cut:
-    """Asks a question with an empty cache and a fixed seed. `chunks` gets the reply, even one that ends in an error."""
-    *history, question = messages
+def require_readable_calls(bundle: Bundle, task: Task) -> None:
+    if task.tools and not bundle.call_format:
+        raise BadInputError(f"It has tools, and {bundle.path} doesn't say how its model calls one. Use another model.")
+
+
+def call_opening(bundle: Bundle) -> str:
+    return bundle.call_format.opening.strip() if bundle.call_format else ""
+
+
+def ask_afresh(engine: ChatEngine, task: Task, manner: Manner, heard: Heard) -> Heard:
+    """Asks a question with an empty cache and a fixed seed. `heard` gets the reply, even one that ends in an error."""
+    *history, question = task.chat
     engine.prefix_cache.forget()
-    with engine.chat(history, think=manner.think, temperature=manner.temperature, seed=0) as chat:
+    with engine.chat(history, tools=task.tools, think=manner.think, temperature=manner.temperature, seed=0) as chat:
+        require_readable_calls(engine.bundle, task)
         if not engine.bundle.metadata.channels:  # a bundle with no channel for thoughts leaves them in the text
-            chunks += opened_thought(chat.render(question))
-        chunks += chat.send(question, max_tokens=manner.max_tokens, repetition_penalty=manner.repetition_penalty)
-    return "max_tokens" if chat.usage and chat.usage.ending == "max_tokens" else None
+            heard.chunks += opened_thought(chat.render(question))
+        try:
+            heard.chunks += chat.send(
+                question,
+                max_tokens=manner.max_tokens,
+                json_schema=task.json_schema,
+                repetition_penalty=manner.repetition_penalty,
+            )
+        except CheckFailedError as error:
+            heard.cut = "context full" if isinstance(error, ContextFullError) else None
+            heard.fault = str(error)
+    if chat.usage:
+        heard.cut = "max_tokens" if chat.usage.ending == "max_tokens" else heard.cut
+        heard.seconds = chat.usage.total_s
+    return heard
 
 
 def opened_thought(prompt: str) -> list[Chunk]:
@@ -127,22 +169,30 @@ def opened_thought(prompt: str) -> list[Chunk]:
     return [Chunk("text", THOUGHT_START)] if prompt.rstrip().endswith(THOUGHT_START) else []
 
 
-def judge(line: int, thought: str, text: str, answers: Sequence[str], question: str, labels: Labels, cut: Cut) -> Reply:
-    """Score one reply.
+def judge(line: int, heard: Heard, checks: Sequence[Check], context: Context, opening: str = "") -> Reply:
+    """Score one reply. `opening` is the text with which its model begins a call.
 
     Only what follows a finished thought is an answer, whatever the thought itself holds. A reply that was cut off
     is unclear, since its last words need not be its answer. The exception is a cap that leaves whole sentences or
     one word, which is how users ask for a short answer.
     """
-    inline, _, text = text.rpartition("</think>")
+    inline, _, text = joined(heard.chunks, "text").rpartition("</think>")
     text, opened, _ = text.partition(THOUGHT_START)
-    thinks = bool((thought + inline.replace(THOUGHT_START, "")).strip() or opened)
-    text = text.strip()
-    if opened or not text:
-        return Reply(line, "no answer", "unfinished" if thinks else "none", "")
-    is_whole = cut is None or (cut == "max_tokens" and _SHORT_ANSWER.search(text))
-    outcome = "unclear" if not is_whole else verdict(text, answers, question, labels)
-    return Reply(line, outcome, "finished" if thinks else "none", text)
+    thinks = bool((joined(heard.chunks, "thought") + inline.replace(THOUGHT_START, "")).strip() or opened)
+    calls = [Call(chunk.text, dict(chunk.arguments)) for chunk in heard.chunks if chunk.kind == "tool_call"]
+    said = Said(text.strip(), calls, has_broken_call=bool(opening) and opening in text)
+    if opened or not (said.text or calls):
+        return Reply(line, "no answer", "unfinished" if thinks else "none", "", seconds=heard.seconds)
+    is_whole = heard.cut is None or (heard.cut == "max_tokens" and _SHORT_ANSWER.search(said.text))
+    if heard.fault and not heard.cut:
+        found = Finding("wrong", heard.fault)
+    elif not is_whole and any(check.NEEDS_WHOLE_REPLY for check in checks):
+        found = Finding("unclear")
+    else:
+        findings = (check.judge(said, context) for check in checks)
+        found = next((each for each in findings if each.verdict != "correct"), Finding("correct"))
+    shown = "\n".join(filter(None, [said.text, *map(str, calls)]))
+    return Reply(line, found.verdict, "finished" if thinks else "none", shown, found.difference, heard.seconds)
 
 
 def _summarize(replies: list[Reply], engine: ChatEngine) -> Accuracy:
@@ -159,4 +209,6 @@ def _summarize(replies: list[Reply], engine: ChatEngine) -> Accuracy:
         backend=engine.backend,
         replies=tuple(replies),
         unclear=sum(reply.outcome == "unclear" for reply in replies),
+        median_s=percentile((reply.seconds for reply in replies), 50),
+        p95_s=percentile((reply.seconds for reply in replies), 95),
     )

@@ -26,6 +26,7 @@ from mobilize.device.runner.engine import DeviceEngine
 from mobilize.device.runner.job import RunnerJob
 from mobilize.device.targets.computer import Computer
 from mobilize.progress import Progress
+from mobilize.tasks.task_file import Task
 
 REPLY_TOKENS = 32
 LONG_TEXT_CHARACTERS = 2400  # about 500 tokens, which is several prefill chunks
@@ -61,7 +62,9 @@ def own_request(bundle: Bundle, text: str, max_tokens: int = 0, think: bool = Fa
     """The request for one of the benchmark's own questions. Thinking is sampled, because greedy thoughts loop."""
     may_have_switch = bundle.metadata.supports_thinking or not bundle.manifest
     temperature = None if think else 0
-    return Request([for_runtime(text)], think if may_have_switch else None, temperature, max_tokens, limit_s)
+    return Request(
+        Task([for_runtime(text)], checks=[]), think if may_have_switch else None, temperature, max_tokens, limit_s
+    )
 
 
 def host_answers(

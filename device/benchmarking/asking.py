@@ -1,22 +1,21 @@
 """One question to a model: how it is asked, and what came back."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from mobilize.chat.chat import ContextFullError
 from mobilize.chat.conversation import RefusedError
-from mobilize.chat.messages import Message
-from mobilize.chat.reply import Chunk, joined
+from mobilize.chat.reply import joined
 from mobilize.device.results.result import Answer
 from mobilize.device.runner.engine import DeviceEngine
-from mobilize.errors import BadInputError, CheckFailedError, PlatformError
-from mobilize.tasks.scoring import Manner, ask_afresh
+from mobilize.device.runner.job import ModelFailedError
+from mobilize.errors import BadInputError
+from mobilize.tasks.scoring import Heard, Manner, ask_afresh
+from mobilize.tasks.task_file import Task
 
 
 class Request(NamedTuple):
-    """A chat whose last message is the question. None is the bundle's own setting, and a limit of 0 is no limit."""
+    """A question, and how to ask it. None is the bundle's own setting, and a limit of 0 is no limit."""
 
-    messages: Sequence[Message]
+    task: Task
     think: bool | None
     temperature: float | None
     max_tokens: int = 0
@@ -26,23 +25,27 @@ class Request(NamedTuple):
 
 class Reply(NamedTuple):
     answer: Answer
-    at_max_tokens: bool = False
+    heard: Heard
+
+    @classmethod
+    def of(cls, heard: Heard, refusal: str | None = None) -> "Reply":
+        """`refusal` is an error of the runtime, as against a fault of the model's reply."""
+        error = refusal or heard.fault
+        answer = Answer(
+            prompt="", thought=joined(heard.chunks, "thought"), text=joined(heard.chunks, "text"), error=error
+        )
+        answer.ending = "context full" if heard.cut == "context full" else "error" if error else "finished"
+        return cls(answer, heard)
 
 
 def ask(engine: DeviceEngine, request: Request) -> Reply:
     """Ask through mobilize's own chat, as `mobilize eval` does."""
     manner = Manner(request.think, request.max_tokens or None, request.temperature)
-    answer = Answer(prompt="")
-    chunks: list[Chunk] = []
-    at_max_tokens = False
+    heard = Heard()
     engine.limit_s = request.limit_s
     try:
-        at_max_tokens = ask_afresh(engine, request.messages, manner, chunks) == "max_tokens"
-    except ContextFullError as error:
-        answer.ending, answer.error = "context full", str(error)
-    except (RefusedError, CheckFailedError) as error:
-        answer.ending, answer.error = "error", getattr(error, "reason", str(error))
+        return Reply.of(ask_afresh(engine, request.task, manner, heard))
+    except RefusedError as error:
+        return Reply.of(heard, error.reason)
     except BadInputError as error:  # As a PlatformError, it ends only this result, which keeps its speeds.
-        raise PlatformError(f"{request.name} can't be asked. {error}") from error
-    answer.thought, answer.text = joined(chunks, "thought"), joined(chunks, "text")
-    return Reply(answer, at_max_tokens)
+        raise ModelFailedError(f"{request.name} can't be asked. {error}") from error

@@ -3,16 +3,21 @@
 The app's plan and record store these models, and Benchmark.java and Job.java read them, so their keys must stay.
 """
 
+import json
 from datetime import UTC, datetime
-from typing import Literal
+from functools import cached_property
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, SkipValidation
+from pydantic import BeforeValidator, Field, PlainSerializer, SkipValidation, model_validator
 
 from mobilize.base.real_prompts import PromptKind
 from mobilize.bundle.reader import Bundle
 from mobilize.device.benchmarking.answer_check import Question
 from mobilize.device.benchmarking.asking import Request
-from mobilize.device.results.result import Answer, DeviceInfo, ModelInfo, Record, Result, Setup
+from mobilize.device.results.result import Answer, DeviceInfo, Energy, ModelInfo, Record, Result, Setup
+from mobilize.tasks.checks import Context, Words
+from mobilize.tasks.scoring import context_of
+from mobilize.tasks.task_file import AnyCheck
 
 # The worker repeats or cuts this to each prompt's length. A model continues plain prose with ordinary tokens.
 # The start keeps a bundle from guessing, which would race through a text that repeats itself. See QUIET_TOKENS.
@@ -25,28 +30,40 @@ PASSAGE = (
 )
 COUNT_TOKENS = -1  # in place of a number of tokens to decode: has the worker count each reply's tokens
 
+# The plan holds them as text, because Android's JSON would write 2.0 back as 2.
+Checks = Annotated[
+    list[AnyCheck],
+    BeforeValidator(lambda checks: json.loads(checks) if isinstance(checks, str) else checks),
+    PlainSerializer(lambda checks: json.dumps([check.model_dump() for check in checks])),
+]
+
 
 class Action(Record):
-    name: Literal["load", "warm-up", "run", "sustain", "ask", "quit"]
+    name: Literal["load", "warm-up", "run", "sustain", "rest", "drain", "ask", "quit"]
     steps: list[str] = Field(default=[])  # written out only for the app
     prompt: int = 0  # the length of a run's prompt, in tokens
-    question: str = ""  # what the result shows as the prompt of an answer
+    question: str = ""  # what the result shows as the prompt of an answer. A task has none.
     cool_first: bool = False  # wait for the phone to cool before this action
     graphics_first: bool = False  # read the GPU's memory before this action
     may_fail: bool = False  # otherwise, a step that fails ends the case
     repeat_s: float = 0  # repeat the run without a pause for this long
+    lasts_s: float = 0  # the length of a rest or a drain
+    decode_tokens: int = 0  # in each run of a drain
     request: SkipValidation[Request | None] = Field(default=None, exclude=True)
 
     @property
     def is_timed(self) -> bool:
         """Whether the result reports this action's time, which is wrong if the device slept meanwhile."""
-        return self.cool_first or self.name == "load"
+        return self.cool_first or self.name in ("load", "drain") or (self.name == "ask" and not self.question)
 
-    def generate_step(self, bundle: Bundle) -> tuple[str, int, str]:
-        """The worker's step for a run. The runtime puts the bundle's start token in front, so that one is left out."""
+    def step(self, bundle: Bundle) -> tuple[Any, ...]:
+        """The worker's step for a rest, a drain or a run. The runtime adds the start token, so that is left out."""
+        if self.name == "rest":
+            return "sleep", round(self.lasts_s * 1000)
         start = bundle.metadata.start_token
         has_start = bool(start.token_str) or any(token >= 0 for token in start.token_ids.ids)
-        return "generate", max(1, self.prompt - has_start), PASSAGE
+        verb = ("drain", round(self.lasts_s * 1000)) if self.name == "drain" else ("generate",)
+        return *verb, max(1, self.prompt - has_start), PASSAGE
 
 
 class Job(Record):
@@ -79,9 +96,24 @@ class Case(Record):
     answers: list[Answer] = Field(default=[])  # this computer's, to those questions
     unchecked: str | None = None  # why this computer has no answers
     prompt_kinds: list[PromptKind] = Field(default=[])  # of the real prompts
-    expected: dict[int, list[str]] = Field(default={})  # each task's right answers, by its line
-    shown: dict[int, str] = Field(default={})  # the text of each task's messages, which its verdict depends on
+    checks: dict[int, Checks] = Field(default={})  # each task's, by its line
+    call_opening: str = ""  # the text with which the model begins a call
+    scorer: SkipValidation[Any] = Field(default=None, exclude=True)  # a record must not be able to name code to run
+    energy: Energy | None = None  # if it is known beforehand that it can't be measured
     think_budget_s: float = Field(default=0, exclude=True)  # the app's plan stores it once, for all cases
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_version_1(cls, fields: Any) -> Any:
+        """Version 1 of the plan has each task's right answers, and the text that the model was shown."""
+        if isinstance(fields, dict) and "expected" in fields:
+            answers, shown = fields["expected"].items(), fields.get("shown", {})
+            return fields | {"checks": {n: [Words(answers=each, shown=shown.get(n, ""))] for n, each in answers}}
+        return fields
+
+    @cached_property
+    def context(self) -> Context:
+        return context_of(self.checks.values(), self.scorer)
 
     @property
     def in_app(self) -> bool:
@@ -89,7 +121,8 @@ class Case(Record):
 
     def decode_tokens(self, job: Job) -> int:
         """What the worker's `load` is told of the length of replies in this job."""
-        return self.setup.decode_tokens if job.runs else COUNT_TOKENS
+        own = max(action.decode_tokens for action in job.actions)
+        return own or (self.setup.decode_tokens if job.runs else COUNT_TOKENS)
 
     def blank_result(self, device: DeviceInfo, error: str | None = None, started: datetime | None = None) -> Result:
         """A result with no measurements yet."""
@@ -99,5 +132,6 @@ class Case(Record):
             model=self.model,
             setup=self.setup,
             skipped=self.skipped,
+            energy=self.energy,
             error=None if self.skipped else error,
         )

@@ -10,18 +10,18 @@ from typing import NamedTuple
 
 from mobilize.base.real_prompts import built_in_prompts
 from mobilize.bundle.reader import Bundle
-from mobilize.chat.conversation import RefusedError
-from mobilize.device.benchmarking import accuracy, answer_check, real_prompts
+from mobilize.device.benchmarking import accuracy, answer_check, energy, real_prompts
 from mobilize.device.benchmarking.answer_check import REPLY_TOKENS, own_request
 from mobilize.device.benchmarking.asking import Request
 from mobilize.device.benchmarking.case import Action, Case, Job
+from mobilize.device.benchmarking.meter import Source
 from mobilize.device.benchmarking.reader import JobReader
 from mobilize.device.benchmarking.settings import BenchSettings
 from mobilize.device.benchmarking.timekeeper import Timekeeper
-from mobilize.device.results.result import Thinking
+from mobilize.device.results.result import STANDARD_PROMPT, Result, Thinking
 from mobilize.errors import PlatformError
 from mobilize.progress import Progress
-from mobilize.tasks.scoring import THOUGHT_START
+from mobilize.tasks.scoring import THOUGHT_START, call_opening
 
 WARM_UP_TOKENS = 16
 THINKING_PROMPTS = (
@@ -34,6 +34,11 @@ THINKING_PROMPTS = (
 
 
 Planned = list[list[Action]]  # for each process that is needed, its actions between the load and the quit
+Screen = Callable[[Result], None]  # is shown a result as it grows, and raises DroppedError to measure no more of it
+
+
+class DroppedError(Exception):
+    """A candidate can't be the one to ship. The result's `figures` show why."""
 
 
 class Planner(NamedTuple):
@@ -45,6 +50,8 @@ class Planner(NamedTuple):
     progress: Progress
     interrupted: threading.Event
     on_this_computer: bool = False
+    meter: Source | None = None  # what measures the energy, if it is to be measured
+    screen: Screen = lambda result: None
 
 
 class Kind(NamedTuple):
@@ -52,13 +59,15 @@ class Kind(NamedTuple):
     plan: Callable[[Case, Planner], Planned]  # also puts into the case whatever `read` will need
     read: Callable[[JobReader], None] = lambda reader: None  # adds the job's own figures, after each reply
     uses_library: bool = False  # in an app
+    starts_cool: bool = False
 
 
 def add_jobs(case: Case, planner: Planner) -> Case:
     case.think_budget_s = planner.settings.think_budget
     for name, kind in JOBS.items():
         for actions in kind.plan(case, planner):
-            job = Job(name=name, actions=[Action(name="load", cool_first=not case.jobs), *actions, Action(name="quit")])
+            load = Action(name="load", cool_first=kind.starts_cool)
+            job = Job(name=name, actions=[load, *actions, Action(name="quit")])
             job.uses_library = kind.uses_library and case.in_app
             # In an app, the window counts as GPU memory too, so a model on the CPU would seem to use some.
             job.actions[-1].graphics_first = bool(job.runs) and (case.setup.backend == "gpu" or not case.in_app)
@@ -125,6 +134,25 @@ def _read_real_prompts(reader: JobReader) -> None:
         result.warnings += real_prompts.warnings(result.real_prompts)
 
 
+def _plan_energy(case: Case, planner: Planner) -> Planned:
+    """A process decodes the same number of tokens in every run, so each of the two trials needs its own."""
+    if not planner.meter:
+        return []
+    seconds = planner.settings.energy or energy.SECONDS[planner.meter]
+    short = min(WARM_UP_TOKENS, case.setup.prompts[0])
+    return [
+        [
+            Action(name="warm-up", prompt=short),
+            Action(name="rest", lasts_s=seconds, cool_first=True),
+            Action(name="drain", lasts_s=seconds, prompt=prompt, decode_tokens=tokens),
+        ]
+        for prompt, tokens in (
+            (min(STANDARD_PROMPT, planner.settings.room(case.setup.context)), 1),
+            (short, case.setup.decode_tokens),
+        )
+    ]
+
+
 def _plan_thinking(case: Case, planner: Planner) -> Planned:
     if not planner.settings.think:
         return []
@@ -156,28 +184,21 @@ def _plan_warm_loads(case: Case, planner: Planner) -> Planned:
 def _plan_tasks(case: Case, planner: Planner) -> Planned:
     if not (setup := case.setup.tasks):
         return []
-    case.expected = {line: task.answer for line, task in planner.tasks.items()}
-    case.shown = {line: task.shown for line, task in planner.tasks.items()}
+    tasks, case.scorer = planner.tasks
+    case.checks = {line: task.checks for line, task in tasks.items()}
+    case.call_opening = call_opening(planner.bundle)
     manner = setup.think, setup.temperature, setup.max_tokens
-    return [[_question(Request(t.chat, *manner, name=f"The task on line {n}")) for n, t in planner.tasks.items()]]
-
-
-def _read_tasks(reader: JobReader) -> None:
-    last = reader.replies[-1].answer
-    if last.ending == "error":
-        line = list(reader.case.expected)[len(reader.replies) - 1]
-        raise RefusedError(f"LiteRT-LM can't answer the task on line {line}", last.error or "")
-    if reader.has_all_replies:
-        accuracy.score(reader.case, reader.replies, reader.result)
+    return [[_question(Request(task, *manner, name=f"The task on line {n}")) for n, task in tasks.items()]]
 
 
 # In the order that they run. The tasks come last, because they can heat the phone for an hour.
 JOBS = {
-    "cold load": Kind("cold load", lambda case, planner: [[]]),
+    "cold load": Kind("cold load", lambda case, planner: [[]], starts_cool=True),
     "check of answers": Kind("check", _plan_check, _read_check),
     "timed runs": Kind("speed", _plan_runs),
     "real prompts": Kind("real prompts", _plan_real_prompts, _read_real_prompts),
+    "energy": Kind("energy", _plan_energy),
     "questions with thinking": Kind("think", _plan_thinking, _read_thinking),
     "warm load": Kind("warm load", _plan_warm_loads),
-    "tasks": Kind("tasks", _plan_tasks, _read_tasks, uses_library=True),
+    "tasks": Kind("tasks", _plan_tasks, accuracy.score_latest, uses_library=True, starts_cool=True),
 }

@@ -20,10 +20,12 @@ class BenchKeywords(TypedDict, total=False):
     think: bool | None
     think_budget: float | str | None
     tasks: Path | str | None
+    tasks_scorer: Path | str | None
     tasks_think: bool | None
     tasks_max_tokens: int | str | None
     tasks_temperature: float | None
     draft_prompts: int | None
+    energy: float | str | None
     check: bool | None
     cooldown: float | str | None
     timeout: float | str | None

@@ -165,11 +165,12 @@ def announcement(pace: Pace, reader: JobReader, settings: BenchSettings) -> str:
     later_jobs = case.jobs[case.jobs.index(reader.job) + 1 :]
     loads_s = len(later_jobs) * (load[-1]["us"] - load[0]["us"]) / 1e6
     replies_s = sum(pace.reply_seconds(TYPICAL_PROMPT_TOKENS[kind], REPLY_TOKENS) for kind in case.prompt_kinds)
-    message = f"About {about(pace.seconds_left + loads_s + settings.sustain + replies_s)} to go"
+    energy_s = sum(action.lasts_s for job in later_jobs for action in job.actions)
+    message = f"About {about(pace.seconds_left + loads_s + settings.sustain + replies_s + energy_s)} to go"
     if settings.think:
         message += f", and up to {about(settings.think_budget * len(THINKING_PROMPTS))} of thinking"
-    if case.expected:
-        message += f", and then {len(case.expected):,} tasks"
+    if case.checks:
+        message += f", and then {len(case.checks):,} tasks"
     if pace.seconds_left > LONG_RUNS_S and not (settings.prompts or settings.quick):
         message += ". Most of it fills the context, which --quick leaves out"
     return f"{message}."

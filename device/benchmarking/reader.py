@@ -6,10 +6,11 @@ from contextlib import suppress
 
 from mobilize.device.benchmarking.asking import Reply
 from mobilize.device.benchmarking.case import Action, Case, Job
-from mobilize.device.benchmarking.timekeeper import Timekeeper
+from mobilize.device.benchmarking.timekeeper import Span, Timekeeper, Trial
 from mobilize.device.results.result import Answer, Run, Sustained
-from mobilize.device.runner.job import BACKGROUND, Event, clean_reason
+from mobilize.device.runner.job import BACKGROUND, Event, ModelFailedError, clean_reason
 from mobilize.errors import PlatformError
+from mobilize.tasks import scoring
 
 Step = list[Event]  # from its `step` event to its `done` or `failed`
 
@@ -43,6 +44,7 @@ class JobReader:
         self.is_cold = job is case.jobs[0]  # the first load finds no weight cache
         self.actions: list[tuple[Action, list[Event]]] = []  # those that the latest process has begun, with events
         self.replies: list[Reply] = []
+        self.judged: list[tuple[scoring.Reply, scoring.Cut]] = []  # the replies to tasks
         self.reply_step: Step = []  # the one that gave the latest reply
         self.began_s = clock.now_s + 1e-6  # just after the last event of the job before
         self.peak_rss = 0
@@ -85,6 +87,8 @@ class JobReader:
             self.result.runs.append(self._run(action, steps[0]))
         elif action.name == "sustain":
             self.result.sustained = _sustained([self._run(action, step) for step in steps])
+        elif action.name == "drain":
+            self.clock.trials.append(self._trial(action, steps[0]))
         elif reply:
             self.clock.phase(self.label, *span)
             end = next((event for event in steps[-1] if event["kind"] == "decoded"), steps[-1][-1])
@@ -111,6 +115,25 @@ class JobReader:
             self.result.memory = self.clock.peaks(self.began_s, self.peak_rss)
             self.result.memory.gpu_resident_bytes = self.gpu_resident_bytes
 
+    def _trial(self, action: Action, drain: Step) -> Trial:
+        clock = self.clock
+        rest = next(events for begun, events in self.actions if begun.name == "rest")
+        resting, draining = (Span(clock.seconds(step[0]), clock.seconds(step[-1])) for step in (rest, drain))
+        clock.require_awake(resting.start_s, draining.end_s)
+        clock.phase("rest", *resting)
+        clock.phase("prefills for energy" if action.decode_tokens == 1 else "decodes for energy", *draining)
+        starts, turns, ends = (
+            [clock.seconds(e) for e in drain if e["kind"] == k] for k in ("prefill", "decode", "decoded")
+        )
+        decoded = [event["decoded"] for event in drain if event["kind"] == "counts"]
+        if not (decoded and all(decoded)):
+            raise PlatformError(
+                f"{self.result.device.serial} decoded nothing while its energy was measured. Run it again."
+            )
+        prefills, decodes = [*map(Span, starts, turns)], [*map(Span, turns, ends)]
+        screen_changed = clock.screen_changed(resting.start_s, draining.end_s)
+        return Trial(resting, draining, prefills, decodes, action.prompt, sum(decoded), screen_changed)
+
     def _run(self, action: Action, step: Step) -> Run:
         """The figures of a `generate` step. A run that decoded too few tokens is an error."""
         clock, wanted = self.clock, self.case.setup.decode_tokens
@@ -121,7 +144,7 @@ class JobReader:
         if decoded < wanted or not times:
             reason = by_kind["decoded"]["text"]
             details = ("" if times else ", and no text") + (f" ({clean_reason(reason)})" if reason else "")
-            raise PlatformError(
+            raise ModelFailedError(
                 f"{self.result.device.serial} decoded {decoded} of the {wanted} tokens asked for after a prompt of "
                 f"{action.prompt}{details}, so there is no speed to report. Check the bundle with `mobilize chat`."
             )

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 
 from mobilize.device.benchmarking.timekeeper import SleptError, Timekeeper
 from mobilize.device.results.result import Repeat, Result
-from mobilize.device.runner.job import Event, Runner, RunnerJob, RunnerVanishedError
+from mobilize.device.runner.job import Event, ModelFailedError, Runner, RunnerJob, RunnerVanishedError
 from mobilize.device.targets.base import Device
 from mobilize.device.transport.local import LOCAL
 from mobilize.errors import PlatformError
@@ -16,6 +16,10 @@ CONDITIONS_PERIOD_S = 5.0  # dumpsys costs the phone tens of milliseconds
 COOLDOWN_POLL_S = 2.0
 ATTEMPTS = 3  # at one measurement
 STAY_AWAKE = "Plug it in or unlock it, or turn on “Stay awake” in its Developer options."
+
+
+class KeepsSleepingError(PlatformError):
+    pass
 
 
 class Recorder(Timekeeper):
@@ -65,14 +69,14 @@ class Recorder(Timekeeper):
             except (SleptError, RunnerVanishedError) as error:
                 serial = self.device.serial
                 if self.device.identity() != self._boot:
-                    raise PlatformError(
+                    raise ModelFailedError(
                         f"{serial} restarted during the {what}. If it does so again, this model or backend is too much "
                         "for it."
                     ) from error
                 failures = failures + 1 if count_left() == left else 1
                 if failures >= ATTEMPTS and isinstance(error, SleptError):
                     advice = "Keep it awake." if serial == LOCAL else STAY_AWAKE
-                    raise PlatformError(
+                    raise KeepsSleepingError(
                         f"{serial} slept in {ATTEMPTS} tries in a row, so the times would be wrong. {advice}"
                     ) from error
                 if failures >= ATTEMPTS:

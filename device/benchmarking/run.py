@@ -14,21 +14,23 @@ from mobilize.base.phone_ram import APP_RAM_SHARE
 from mobilize.bundle.integrity import verified_sha256
 from mobilize.bundle.locate import locate
 from mobilize.bundle.reader import QUIET_TOKENS, Bundle, read_bundle
-from mobilize.caches.weights_size import cache_bytes
+from mobilize.caches.weights_size import cache_bytes, largest_cache_bytes
 from mobilize.device.benchmarking import accuracy
 from mobilize.device.benchmarking.case import Case
 from mobilize.device.benchmarking.in_app.run import AppBuilder, measure_in_app, require_phone
-from mobilize.device.benchmarking.jobs import Planner, add_jobs
+from mobilize.device.benchmarking.jobs import DroppedError, Planner, Screen, add_jobs
 from mobilize.device.benchmarking.keywords import BenchKeywords
 from mobilize.device.benchmarking.llama_bench import measure_gguf
+from mobilize.device.benchmarking.meter import UnknownEnergyError, find_source
 from mobilize.device.benchmarking.recorder import STAY_AWAKE, Recorder
 from mobilize.device.benchmarking.settings import BenchSettings
 from mobilize.device.benchmarking.shell import Shell
 from mobilize.device.results.files import write_results
 from mobilize.device.results.folder import REPORT, require_room
 from mobilize.device.results.report import replace_report, tables
-from mobilize.device.results.result import DeviceInfo, ModelInfo, Result, Setup
+from mobilize.device.results.result import DeviceInfo, Energy, ModelInfo, Result, Setup
 from mobilize.device.runner.engine import DeviceEngine
+from mobilize.device.runner.job import is_the_models_fault
 from mobilize.device.targets.base import Device
 from mobilize.device.targets.discovery import using
 from mobilize.device.targets.models import is_gguf
@@ -54,9 +56,9 @@ class BenchCase:
     skipped: str | None
     tasks: accuracy.Tasks
 
-    def without_jobs(self) -> Case:
+    def without_jobs(self, energy: Energy | None = None) -> Case:
         """A new `Case`, to which one device's jobs can be added."""
-        return Case(model=self.model, setup=self.setup, skipped=self.skipped)
+        return Case(model=self.model, setup=self.setup, skipped=self.skipped, energy=energy)
 
     def blank_result(self, device: DeviceInfo, error: str | None = None) -> Result:
         return self.without_jobs().blank_result(device, error)
@@ -157,6 +159,7 @@ def plan_cases(
             size_bytes=path.stat().st_size,
             sha256=sha256,
             predicted_peak_bytes=getattr(manifest, "predicted_peak_bytes", None),
+            cache_bytes=largest_cache_bytes(bundle) if bundle else None,
         )
         for setup, skipped in setups[path]:
             setup.process = "app" if in_app else "shell"
@@ -179,6 +182,7 @@ def _unused_settings(settings: BenchSettings, bundles: Sequence[Bundle | None], 
         "--threads is for the CPU": settings.threads and set(settings.backends) == {"gpu"},
         "--llama-bench is for GGUFs": settings.llama_bench and not gguf,
         "--sustain is not for GGUFs": settings.sustain and only_gguf,
+        "--energy is not for GGUFs": settings.energy and only_gguf,
         "--think is not for GGUFs": settings.think and only_gguf,
         "--system-trace is not for GGUFs": settings.system_trace and only_gguf,
     }
@@ -232,6 +236,7 @@ def run_case(
     progress: Progress,
     earlier: Iterable[Result],
     in_app: AppBuilder | None = None,
+    screen: Screen = lambda result: None,
 ) -> Result:
     """Run one case after the `earlier` ones on this device. A failure of the device is recorded, and is not raised."""
     result = case.blank_result(info)
@@ -241,10 +246,19 @@ def run_case(
     try:
         device.keep_awake()
         result.device = device.describe()  # the battery level has changed since the last case
-        interrupted = device.transport.interrupted
-        planner = case.bundle and Planner(case.bundle, case.tasks, settings, progress, interrupted, info.kind == "host")
+        screen(result)
+        interrupted, is_host = device.transport.interrupted, info.kind == "host"
+        meter = None
+        if case.bundle and settings.measures_energy(on_phone=not is_host):
+            try:
+                meter = find_source(device, result.device, in_app is not None)
+            except UnknownEnergyError as error:
+                result.energy = Energy(unknown=str(error))
+        planner = case.bundle and Planner(
+            case.bundle, case.tasks, settings, progress, interrupted, is_host, meter, screen
+        )
         if in_app and planner:
-            return conclude(measure_in_app(in_app, case.without_jobs(), planner, result, device))
+            return conclude(measure_in_app(in_app, case.without_jobs(result.energy), planner, result, device))
         runner = device.install(progress)
         spare = cache_bytes(case.bundle, case.setup.backend) if case.bundle else 0
         pushed = device.place(case.path, case.model.sha256, progress, spare)
@@ -254,12 +268,15 @@ def run_case(
             setup = case.setup
             engine = DeviceEngine(planner.bundle, pushed.path, setup.backend, setup.threads, setup.context)
             with device.scratch_cache(planner.bundle, setup.backend) as cache:
-                Shell(recorder, engine, cache, settings).measure(add_jobs(case.without_jobs(), planner))
+                Shell(recorder, engine, cache, planner).measure(add_jobs(case.without_jobs(), planner))
         elif settings.llama_bench:
             cores = next((other.cores for other in earlier if other.cores and not other.model.is_gguf), [])
             measure_gguf(recorder, settings.llama_bench, pushed.path, settings, cores)
     except PlatformError as error:
         result.error = str(error)
+        result.model_failed = is_the_models_fault(error)
+    except DroppedError:
+        result.dropped = True
     return conclude(result)
 
 
@@ -276,6 +293,7 @@ def conclude(result: Result) -> Result:
         result.fallbacks = find_fallbacks(result.log)
         if broken := broken_kernel(result.log):
             result.error = f"{result.device.serial} can't run {result.model.name}: {broken}."
+            result.model_failed = True
     if result.error:
         frames = [line.strip() for line in result.crash if re.match(r"\s*(#\d+ pc |Abort message|Cause)", line)]
         result.error = "\n  ".join([result.error, *(frame[:300] for frame in frames[:SHOWN_FRAMES])])
@@ -308,6 +326,6 @@ def _warnings(result: Result) -> list[str]:
             f"The peak of {tables.size(result.memory.total_bytes)} is {share:.0%} of this phone's RAM. An app can "
             f"count on about {APP_RAM_SHARE:.0%}, so Android may end one that runs this model."
         )
-    if result.setup.context is None and not result.error:
+    if result.setup.context is None and not (result.error or result.dropped):
         warnings.append("The model states no cap, so memory was not measured with a full context. Give --ctx.")
     return warnings

@@ -85,6 +85,7 @@ class BenchSettings(Settings, frozen=True):
     think: bool = setting(False, None, "Also ask real questions with thinking on.")
     think_budget: Annotated[Seconds, Field(gt=0)] = setting("60s", "TIME", "What each such answer may take.")
     tasks: Path | None = setting(None, "FILE", "Also score these tasks on the device, as `eval --tasks` does.")
+    tasks_scorer: Path | None = setting(None, "FILE.py:NAME", "A function of your own that judges their replies.")
     tasks_think: bool | None = setting(None, "on|off", "For the tasks. Default: the bundle's own.")
     tasks_max_tokens: Tokens = setting("2k", "TOKENS", "The cap on a task's reply, with its thought.")
     tasks_temperature: Annotated[float, Field(ge=0, le=100)] | None = setting(
@@ -92,6 +93,11 @@ class BenchSettings(Settings, frozen=True):
     )
     draft_prompts: Annotated[int, Field(ge=0, le=10)] | None = setting(
         None, "N", f"Also time N real prompts of chat, and N of copying. Default: {REAL_PROMPTS} if the bundle guesses."
+    )
+    energy: Annotated[Seconds, Field(le=3600)] | None = setting(
+        None,
+        "TIME",
+        "The length of each of the four steps that measure energy; 0 for none. Default: to suit the meter.",
     )
     check: bool = setting(True, None, "Compare answers with this computer's CPU.", "--check/--no-check")
     cooldown: Seconds = setting("5m", "TIME", "The longest wait for a hot phone.")
@@ -106,6 +112,9 @@ class BenchSettings(Settings, frozen=True):
         quick = isinstance(values, dict) and values.get("quick") is True
         return {"cooldown": QUICK_COOLDOWN, **values} if quick else values
 
+    def measures_energy(self, on_phone: bool) -> bool:
+        return on_phone and not self.quick if self.energy is None else self.energy > 0
+
     def real_prompts(self, by_default: bool) -> int:
         """How many real prompts of each kind to time. `by_default` says whether any are, if no number was given."""
         if self.draft_prompts is not None:
@@ -114,7 +123,7 @@ class BenchSettings(Settings, frozen=True):
 
     def prompt_lengths(self, context: int | None, name: str) -> list[int]:
         """The prompts in tokens. The default is a short one and a nearly full context, where memory peaks."""
-        room = self._room(context)
+        room = self.room(context)
         if room < 2:
             raise BadInputError(f"{name} holds {context} tokens, too few to decode {self.decode}. Lower --decode.")
         if not self.prompts:
@@ -123,7 +132,7 @@ class BenchSettings(Settings, frozen=True):
 
     def prompt_length(self, prompt: int | str, context: int | None, name: str) -> int:
         """One prompt in tokens, for the model `name` with this context."""
-        room = self._room(context)
+        room = self.room(context)
         if isinstance(prompt, int):
             if prompt > room:
                 raise BadInputError(
@@ -136,5 +145,6 @@ class BenchSettings(Settings, frozen=True):
         share = 100 if prompt == "full" else int(prompt.rstrip(" %"))
         return max(2, min(room, context * share // 100))
 
-    def _room(self, context: int | None) -> int:
+    def room(self, context: int | None) -> int:
+        """The longest prompt."""
         return context - self.decode - SLACK_TOKENS if context else MAX_TOKENS

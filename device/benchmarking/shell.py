@@ -1,19 +1,19 @@
 """Carries out a case's jobs in a shell process on a device, through a live link."""
 
 from collections import deque
-from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import groupby
 
-from mobilize.device.benchmarking import answer_check
+from mobilize.device.benchmarking import answer_check, energy
 from mobilize.device.benchmarking.asking import ask
-from mobilize.device.benchmarking.case import Action, Case
-from mobilize.device.benchmarking.jobs import JOBS, reader_of
+from mobilize.device.benchmarking.case import Action, Case, Job
+from mobilize.device.benchmarking.jobs import JOBS, Planner, reader_of
 from mobilize.device.benchmarking.pace import Pace, announcement
 from mobilize.device.benchmarking.reader import JobReader
-from mobilize.device.benchmarking.recorder import Recorder
-from mobilize.device.benchmarking.settings import BenchSettings
+from mobilize.device.benchmarking.recorder import KeepsSleepingError, Recorder
 from mobilize.device.benchmarking.system_trace import system_trace
+from mobilize.device.results.result import Energy
 from mobilize.device.runner.engine import DeviceEngine
 from mobilize.device.runner.job import IDLE_S, RunnerJob
 from mobilize.errors import PlatformError
@@ -27,23 +27,37 @@ class Shell:
     _left: list[Action]  # of that job: what a new try has to carry out
     _advance: Advance  # moves that job's bar
 
-    def __init__(self, recorder: Recorder, engine: DeviceEngine, cache: str, settings: BenchSettings) -> None:
-        self.recorder, self.engine, self.cache, self.settings = recorder, engine, cache, settings
+    def __init__(self, recorder: Recorder, engine: DeviceEngine, cache: str, planner: Planner) -> None:
+        self.recorder, self.engine, self.cache, self.planner = recorder, engine, cache, planner
+        self.settings = planner.settings
 
     def measure(self, case: Case) -> None:
         recorder = self.recorder
         recorder.result.check = answer_check.without_reference(case.unchecked)
         for name, group in groupby(case.jobs, lambda job: job.name):
-            jobs = list(group)
-            # A bar counts questions, or else processes. The timed runs draw bars of their own.
-            progress = SILENT if jobs[0].runs else recorder.progress
-            with progress.task(JOBS[name].label, len(jobs[0].questions or jobs)) as advance:
-                for job in jobs:
-                    self.reader = reader_of(job, case, recorder)
-                    self._left = list(job.actions)
-                    self._advance = advance
-                    recorder.repeating(name, self._attempt, lambda: len(self._left))
-                    advance(0 if job.questions else 1)
+            with self._metered() if name == "energy" else nullcontext():
+                self._run_jobs(case, name, list(group))
+
+    @contextmanager
+    def _metered(self) -> Iterator[None]:
+        """An unplugged phone may not stay awake through a rest, and yet do so in all other jobs."""
+        recorder = self.recorder
+        try:
+            with energy.measuring(self.planner.meter, recorder.device, lambda: recorder):
+                yield
+        except KeepsSleepingError:
+            recorder.result.energy = Energy(unknown=f"The phone kept sleeping while it was measured. {energy.UNLOCK}")
+
+    def _run_jobs(self, case: Case, name: str, jobs: Sequence[Job]) -> None:
+        # A bar counts questions, or else processes. The timed runs draw bars of their own.
+        progress = SILENT if jobs[0].runs else self.recorder.progress
+        with progress.task(JOBS[name].label, len(jobs[0].questions or jobs)) as advance:
+            for job in jobs:
+                self.reader = reader_of(job, case, self.recorder)
+                self._left = list(job.actions)
+                self._advance = advance
+                self.recorder.repeating(name, self._attempt, lambda: len(self._left))
+                advance(0 if job.questions else 1)
 
     def _attempt(self) -> None:
         """Start a new process for the job, and carry out the actions that earlier tries have left."""
@@ -109,18 +123,20 @@ class Shell:
         elif action.repeat_s:
             self._sustain(job, action)
         else:
-            job.step(*action.generate_step(engine.bundle))
+            job.step(*action.step(engine.bundle))
         if action.is_timed:
             self.recorder.note_conditions(job)
         reader.read(*reader.actions[-1], reply)
+        if action.name in ("load", "run"):
+            self.planner.screen(reader.result)
         self._advance(1 if reply else 0)
-        if action.name not in ("load", "warm-up", "quit"):  # a new try repeats these three
+        if action.name not in ("load", "warm-up", "rest", "quit"):  # a new try repeats these
             self._left.remove(action)
 
     def _sustain(self, job: RunnerJob, action: Action) -> None:
         """Repeat a run for `repeat_s`. One more is always queued, so the phone never waits for this computer."""
         recorder = self.recorder
-        step = action.generate_step(self.engine.bundle)
+        step = action.step(self.engine.bundle)
         total = max(1, round(action.repeat_s))
         queued = deque([job.submit(*step)])
         starts_s: list[float] = []

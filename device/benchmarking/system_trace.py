@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from shlex import quote
 
 from mobilize.device.results.result import Result
@@ -10,7 +11,7 @@ from mobilize.device.targets.base import Device
 from mobilize.device.targets.phone import Phone
 from mobilize.errors import PlatformError
 
-TRACE = "/data/misc/perfetto-traces/mobilize.pftrace"  # the one folder that the tracing service may write
+FOLDER = "/data/misc/perfetto-traces"  # the only one that the tracing service may write
 PULL_TIMEOUT_S = 600.0  # the largest trace over slow Wi-Fi
 CONFIG = """
 buffers { size_kb: 32768 }
@@ -25,28 +26,45 @@ duration_ms: 7200000
 """
 
 
+@dataclass
+class Tracing:
+    content: bytes = b""
+    problem: str | None = None
+
+
 @contextmanager
-def system_trace(device: Device, result: Result) -> Iterator[None]:
-    """Trace the block into `result.system_trace`. A device that can't trace gets a warning."""
+def tracing(device: Device, config: str, name: str) -> Iterator[Tracing]:
+    """Trace the block. What this yields gets the trace when the block has ended, or the reason that there is none."""
     phone = device.transport if isinstance(device, Phone) else None
-    started = phone and phone.shell(f"echo {quote(CONFIG)} | perfetto --background --txt -c - -o {TRACE}")
+    file = f"{FOLDER}/mobilize-{name}.pftrace"
+    started = phone and phone.shell(f"echo {quote(config)} | perfetto --background --txt -c - -o {file}")
     pid = started and started.code == 0 and re.search(r"^(\d+)\s*$", started.text, re.MULTILINE)
     if not (phone and pid):
         said = f" The phone said: {started.text.strip()[-200:]}" if started else ""
-        result.warnings.append(f"No system trace: it needs Perfetto, which Android has from version 11.{said}")
-        yield
+        yield Tracing(problem=f"it needs Perfetto, which Android has from version 11.{said}")
         return
+    trace = Tracing()
     try:
-        yield
+        yield trace
     finally:
-        why = "Perfetto started, but left no file."
         try:
             # Perfetto completes the file as it exits, so wait for that.
             ending = f"for i in $(seq 150); do [ -e /proc/{pid[1]} ] || break; sleep 0.1; done"
             phone.shell(f"kill {pid[1]}; {ending}")
-            result.system_trace = phone.read(TRACE, timeout_s=PULL_TIMEOUT_S)
-            phone.remove(TRACE)
+            trace.content = phone.read(file, timeout_s=PULL_TIMEOUT_S)
+            phone.remove(file)
+            trace.problem = None if trace.content else "Perfetto started, but left no file."
         except PlatformError as error:
-            why = str(error)
-        if not result.system_trace:
-            result.warnings.append(f"No system trace: {why}")
+            trace.problem = str(error)
+
+
+@contextmanager
+def system_trace(device: Device, result: Result) -> Iterator[None]:
+    """Trace the block into `result.system_trace`. A device that can't trace gets a warning."""
+    trace = Tracing()
+    try:
+        with tracing(device, CONFIG, "system") as trace:
+            yield
+    finally:
+        result.system_trace = trace.content
+        result.warnings += [f"No system trace: {trace.problem}"] * bool(trace.problem)

@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from mobilize.device.results.result import Memory, Phase, Result, Series
 from mobilize.device.runner.job import Event
@@ -13,6 +13,23 @@ from mobilize.errors import PlatformError
 
 MEMORY = {"rss": "resident", "anon": "anonymous", "file": "file_backed", "swap": "swap", "available": "available"}
 LEAST_SUSPEND_US = 10_000  # the runner reads its two clocks up to a millisecond apart
+
+
+class Span(NamedTuple):
+    start_s: float
+    end_s: float
+
+
+class Trial(NamedTuple):
+    """When the phone rested and when the model worked, for energy.py."""
+
+    rest: Span
+    drain: Span
+    prefills: list[Span]
+    decodes: list[Span]
+    prompt: int
+    decoded_tokens: int
+    screen_changed: bool = False
 
 
 class SleptError(PlatformError):
@@ -29,6 +46,7 @@ class Timekeeper:
         self.timeline = result.timeline
         self.now_s = 0.0  # the time of the latest event
         self.cores: list[int] | None = None  # those of the latest job
+        self.trials: list[Trial] = []
         self._resumed_s: list[float] = []  # each time that the device came back from a suspend
         self._slept_us: int | None = None
 
@@ -98,6 +116,9 @@ class Timekeeper:
         """The reading before `start_s` doesn't count, because a screen that it finds off is turned on again."""
         screen_on = self._readings("power.screen_on", start_s, end_s, earlier=0)
         return not all(screen_on) if screen_on else None
+
+    def screen_changed(self, start_s: float, end_s: float) -> bool:
+        return len(set(self._readings("power.screen_on", start_s, end_s, earlier=0))) > 1
 
     def require_awake(self, start_s: float, end_s: float) -> None:
         if any(start_s < at <= end_s for at in self._resumed_s):

@@ -1,28 +1,29 @@
 """Holding results to a suite's budgets and to its baseline."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 from mobilize.device.benchmarking.run import BenchCase, plan_cases
-from mobilize.device.farms.suite import Budget, Suite, limit_at, matches
+from mobilize.device.farms.figures import figures
+from mobilize.device.farms.screening import clear_misses
+from mobilize.device.farms.suite import Budget, Suite, matches
 from mobilize.device.results.comparison import Comparison, compare_pair, counterpart
-from mobilize.device.results.figure import Figure, Unit
+from mobilize.device.results.figure import Figure
 from mobilize.device.results.files import FILE_NAME, read_results
-from mobilize.device.results.report import review
+from mobilize.device.results.report import review, tables
 from mobilize.device.results.result import DeviceInfo, Result
 from mobilize.errors import BadInputError
 from mobilize.progress import Progress
 
-ONLY_SHOWN = ("bundle size", "cold load")  # `compare` doesn't judge their change
+ONLY_SHOWN = ("bundle size", "cold load", "1% of the battery")  # `compare` doesn't judge their change
 
 Baselines = dict[Path, list[Result]]
 
 
-def read_baselines(suite: Suite, home: Path, out: Path) -> Baselines:
+def read_baselines(suite: Suite, home: Path, out: Path | None = None) -> Baselines:
     """Read each baseline that the suite names. Relative paths start at `home`, and none may lead to `out`."""
     named = (budget.baseline for budget in (suite.budget, *suite.override) if budget.baseline)
     places = {name: home / name.expanduser() for name in named}
-    if any(place.resolve() in (out.resolve(), out.resolve() / FILE_NAME) for place in places.values()):
+    if out and any(place.resolve() in (out.resolve(), out.resolve() / FILE_NAME) for place in places.values()):
         raise BadInputError(f"{out} holds the baseline, which this run would replace. Choose another --out.")
     return {name: read_results(place) for name, place in places.items()}
 
@@ -40,7 +41,15 @@ def apply_budgets(results: list[Result], suite: Suite, baselines: Baselines, pro
     """Fill in each result's `figures` and `failures`. A GGUF is measured only for comparison, so it gets none."""
     for result in results:
         if not (result.error or result.skipped or result.model.is_gguf):
-            _apply(result, suite.budget_for(result.device, result.setup), results, baselines)
+            result.failures = []
+            budget = suite.budget_for(result.device, result.setup)
+            result.figures = (
+                clear_misses(result, suite) if result.dropped else _judged(result, budget, results, baselines)
+            )
+            result.failures[:0] = [sentence for each in result.figures for sentence in review.failures(each)]
+            if any(each.unit in ("J", "replies") and each.value is None for each in result.figures):
+                result.failures.append(tables.why_no_energy(result))
+            result.warnings = list(dict.fromkeys(result.warnings))
     for override in suite.override:
         if not any(matches(override.device, [r.device.serial, r.device.model, r.device.soc]) for r in results):
             progress.note(f"The override for `{override.device}` matches none of these devices.")
@@ -49,30 +58,7 @@ def apply_budgets(results: list[Result], suite: Suite, baselines: Baselines, pro
         progress.note("`tolerance_percent` has no effect without a `baseline`.")
 
 
-def figures(result: Result, budget: Budget) -> Iterator[Figure]:
-    """A result's median figures with their budgets, under the names that `compare` gives them."""
-
-    def figure(name: str, unit: Unit, value: float | None, limit: float | None) -> Figure:
-        return Figure(name=name, unit=unit, value=value, budget=limit)
-
-    speeds = {s.prompt: (s.decode_tps.median, s.prefill_tps.median, s.first_token_s.median) for s in result.speeds}
-    for prompt in sorted({*result.setup.prompts, *speeds}):  # a length with no run misses its budgets
-        decode, prefill, first_token = speeds.get(prompt, (None, None, None))
-        yield figure(f"decode at {prompt}", "tok/s", decode, limit_at(budget.min_decode_tps, prompt))
-        yield figure(f"prefill of {prompt}", "tok/s", prefill, limit_at(budget.min_prefill_tps, prompt))
-        yield figure(f"first token after {prompt}", "s", first_token, limit_at(budget.max_first_token_s, prompt))
-    yield figure("chat decode", "tok/s", result.real_tps("chat"), budget.min_chat_tps)
-    yield figure("copy decode", "tok/s", result.real_tps("copy"), budget.min_copy_tps)
-    warm = result.load.warm_s
-    yield figure("warm load", "s", warm.median if warm else None, budget.max_load_s)
-    yield figure("cold load", "s", result.load.cold_s, budget.max_cold_load_s)
-    yield figure("peak memory", "bytes", result.memory.total_bytes, budget.max_peak_memory)
-    yield figure("bundle size", "bytes", result.model.size_bytes, budget.max_size)
-    yield figure("accuracy", "%", result.accuracy.percent if result.accuracy else None, budget.min_accuracy)
-
-
-def _apply(result: Result, budget: Budget, results: list[Result], baselines: Baselines) -> None:
-    result.failures = []
+def _judged(result: Result, budget: Budget, results: list[Result], baselines: Baselines) -> list[Figure]:
     own = list(figures(result, budget))
     if budget.baseline and (old := _baseline_of(result, results, baselines[budget.baseline], budget.baseline)):
         comparison = compare_pair(old, result, budget.tolerance_percent)
@@ -87,8 +73,7 @@ def _apply(result: Result, budget: Budget, results: list[Result], baselines: Bas
                 for each in comparison.changes
                 if each.figure not in names
             ]
-    result.figures = [each for each in own if each.budget is not None or None not in (each.value, each.baseline)]
-    result.failures[:0] = [sentence for each in result.figures for sentence in review.failures(each)]
+    return [each for each in own if each.budget is not None or None not in (each.value, each.baseline)]
 
 
 def _baseline_of(result: Result, results: list[Result], baseline: list[Result], place: Path) -> Result | None:
@@ -100,7 +85,7 @@ def _baseline_of(result: Result, results: list[Result], baseline: list[Result], 
             "or only one of the runs was inside an app, so nothing can be compared. "
             "Measure it again with this suite."
         )
-    elif old is None or old.error:
+    elif old is None or old.error or old.dropped:
         result.warnings.append(f"The baseline in {place} has no finished run to compare with.")
     else:
         return old

@@ -18,16 +18,18 @@ from mobilize.device.farms.budgets import apply_budgets, plan_suite, read_baseli
 from mobilize.device.farms.suite import Suite
 from mobilize.device.results.files import write_file
 from mobilize.device.results.folder import holding, make_output_folder
-from mobilize.device.results.result import Result
+from mobilize.device.results.result import Energy, Result
 from mobilize.device.targets.phone import MODELS
 from mobilize.errors import BadInputError
 from mobilize.progress import SILENT, Progress
+from mobilize.tasks.scorer import Scorer
 
 ABI = "arm64-v8a"
 LIMIT_S = 45 * 60  # Test Lab ends a test after this long
 MAX_RECORD_BYTES = 200_000_000  # 45 minutes take about 15 MB
 ARGUMENTS = "test-lab.yml"
 GROUP = "mobilize"
+NO_METER = Energy(unknown="Test Lab's phones are on chargers, and give no link to their meters. Measure through adb.")
 RECORDS = "results_scenario_1.json"
 # Test Lab names a device's folder MODEL-VERSION-LOCALE-ORIENTATION, with a suffix for a rerun.
 DEVICE_FOLDER = re.compile(r".+-\d+-\w+-(portrait|landscape|default)([-_]rerun_\d+)?")
@@ -74,7 +76,7 @@ def prepare_test_lab(
     bundles = {}
     planned = []
     for case in cases:
-        planned.append(own := case.without_jobs())
+        planned.append(own := case.without_jobs(NO_METER if read.measures_energy(on_phone=True) else None))
         if case.bundle and not case.skipped:
             own.path = f"{MODELS}/{case.model.sha256[:16]}.litertlm"
             own.warnings = left_out(read, case.setup)
@@ -126,7 +128,9 @@ def read_test_lab(
     if baseline is not None and suite is None:
         raise BadInputError("A baseline needs the suite that was run. Give `suite` too.")
     folder = Path(folder)
-    returned = [_read(serial, record) for serial, record in _devices(folder)]
+    read = None if suite is None else Suite.read({}, Path(suite))
+    scorer = Scorer(read.tasks_scorer) if read and read.tasks and read.tasks_scorer else None
+    returned = [_read(serial, record, scorer) for serial, record in _devices(folder)]
     readers = [reader for reader, _ in returned]
     plans = {reader.plan.id: reader.plan for reader in readers if reader.plan}
     if not plans:
@@ -144,8 +148,7 @@ def read_test_lab(
     for result in results:
         if not result.skipped:
             conclude(result)
-    if suite is not None:
-        read = Suite.read({}, Path(suite))
+    if suite is not None and read:
         _require_same(plan, read, Path(suite), folder, progress)
         read, home = (read, Path(suite).parent) if baseline is None else (read.against(Path(baseline)), Path())
         apply_budgets(results, read, read_baselines(read, home, out or folder), progress)
@@ -162,8 +165,8 @@ def _devices(path: Path) -> list[tuple[str, Path | None]]:
     return sorted(found, key=lambda device: device[0])
 
 
-def _read(serial: str, record: Path | None) -> tuple[RecordReader, list[Result]]:
-    reader = RecordReader(os.fsencode(serial).decode(errors="replace"))
+def _read(serial: str, record: Path | None, scorer: Scorer | None) -> tuple[RecordReader, list[Result]]:
+    reader = RecordReader(os.fsencode(serial).decode(errors="replace"), scorer)
     if record is None:
         return reader, []
     try:

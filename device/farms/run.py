@@ -10,10 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from mobilize.base.native import RUNTIME_VERSION
+from mobilize.catalog import FILE as CATALOG
 from mobilize.device.benchmarking.in_app.run import AppBuilder
 from mobilize.device.benchmarking.run import BenchCase, run_case, running_order
-from mobilize.device.benchmarking.settings import BenchSettings
 from mobilize.device.farms.budgets import apply_budgets, plan_suite, read_baselines
+from mobilize.device.farms.choice import rank
+from mobilize.device.farms.screening import clear_misses, screen
 from mobilize.device.farms.suite import Suite, matches
 from mobilize.device.results.files import read_results, write_file, write_results
 from mobilize.device.results.folder import (
@@ -28,7 +30,7 @@ from mobilize.device.results.folder import (
     saved_result,
 )
 from mobilize.device.results.report import tables, write_attachments, write_files
-from mobilize.device.results.result import DeviceInfo, Result
+from mobilize.device.results.result import DeviceInfo, Energy, Result
 from mobilize.device.targets.discovery import connect, distinct_devices, no_device
 from mobilize.device.transport.android import is_address
 from mobilize.device.transport.local import LOCAL
@@ -50,12 +52,14 @@ def farm(
     resume: bool = False,
     baseline: str | os.PathLike[str] | None = None,
     in_app: AppBuilder | None = None,
+    choose: bool = False,
     progress: Progress = SILENT,
 ) -> list[Result]:
     """Run a suite, and write junit.xml, the report and each run's results to `out`.
 
     `devices` and `baseline` replace the suite's own. With `resume`, results that are in `out` already are not
     measured again. Whatever a run replaces there is kept under `earlier/`. `in_app` is as in `bench`.
+    With `choose`, each result gets a `standing`, hopeless ones are dropped early, and catalog.json is written.
     """
     path, folder = Path(suite), Path(out)
     read = Suite.read({}, path)
@@ -63,21 +67,24 @@ def farm(
         read = read.against(Path(baseline))
     baselines = read_baselines(read, path.parent if baseline is None else Path(), folder)
     cases = plan_suite(read, path.parent, progress, in_app is not None)
-    require_room(folder, FILES)
+    files = [*FILES, *[CATALOG] * choose]
+    require_room(folder, files)
     with holding(folder, progress):
         earlier = _earlier_devices(folder, read) if resume else []
         named = [devices] if isinstance(devices, str) else devices
         serials = _serials([*earlier, *named] or read.devices)
-        run = _FarmRun(read, cases, serials, folder, progress, in_app, resume=bool(earlier))
-        require_room(folder, FILES, run.stems.values())
+        run = _FarmRun(read, cases, serials, folder, progress, in_app, bool(earlier), choose)
+        require_room(folder, files, run.stems.values())
         # The earlier report is removed even on resuming. If this run is cut short, CI must not find the old verdict.
-        stale = files_of(folder, run.unmeasured) | {folder / name for name in (JUNIT, *REPORT)}
+        stale = files_of(folder, run.unmeasured) | {folder / name for name in (JUNIT, CATALOG, *REPORT)}
         stems = [*run.stems.values(), *tables.file_stems(earlier_results(folder))]
         with making_way(folder, stems, lambda file: bool(earlier) and file not in stale, progress):
             state = {"schema": STATE_SCHEMA, "devices": serials, "settings": _measured_with(read)}
             write_file(folder / STATE, json.dumps(state, indent=1).encode())
             results = run.run()
             apply_budgets(results, read, baselines, progress)
+            if choose:
+                rank(results, read.goal)
             with progress.task("report"):
                 write_files(results, folder, progress, junit=True)
     return results
@@ -121,6 +128,17 @@ def _earlier_devices(folder: Path, suite: Suite) -> list[str]:
     raise BadInputError(f"The run in {folder} {problem}. Leave out --resume, or choose another --out.")
 
 
+def _lacks_figures(result: Result, suite: Suite, guesses: bool) -> bool:
+    """Whether a saved result lacks something that the suite needs now, as when a budget has been added."""
+    energy = result.energy or Energy()
+    return bool(
+        (suite.real_prompts(guesses) and not result.real_prompts)
+        or (suite.needs_energy and not energy.source)
+        or (suite.limits("min_replies_per_percent") and not energy.battery_j)
+        or result.lacks_task_times
+    )
+
+
 class _NotesOnly(Progress):
     """Passes on a device's notes and hides its progress bars, because a terminal shows one bar at a time."""
 
@@ -134,16 +152,18 @@ class _NotesOnly(Progress):
 class _FarmRun:
     def __init__(
         self,
-        settings: BenchSettings,
+        settings: Suite,
         cases: list[BenchCase],
         serials: list[str],
         out: Path,
         progress: Progress,
         in_app: AppBuilder | None,
         resume: bool,
+        choose: bool,
     ):
         self.settings, self.cases, self.serials, self.out, self.progress = settings, cases, serials, out, progress
         self.in_app = in_app
+        self.choose = choose
         self.interrupted = threading.Event()
         slots = [(serial, index) for serial in serials for index in range(len(cases))]
         blanks = [cases[index].blank_result(DeviceInfo(serial=serial)) for serial, index in slots]
@@ -183,7 +203,10 @@ class _FarmRun:
                         device.transport.pause(0)
                         case = self.cases[index]
                         earlier = results.values()
-                        finish(index, run_case(case, device, info, self.settings, notes, earlier, self.in_app))
+                        finish(
+                            index,
+                            run_case(case, device, info, self.settings, notes, earlier, self.in_app, self._screen),
+                        )
             except Exception as error:  # even a bug that one phone triggers must not lose the others' results
                 log.debug("%s", serial, exc_info=True)
                 why = (
@@ -192,6 +215,10 @@ class _FarmRun:
                 for index in set(left) - set(results):
                     finish(index, self.cases[index].blank_result(info, why))
         return [results[index] for index in sorted(results)]
+
+    def _screen(self, result: Result) -> None:
+        if self.choose and not result.model.is_gguf:
+            screen(self.settings, result)
 
     def _saved_result(self, serial: str, index: int) -> Result | None:
         """The result that an earlier run saved for this device and case, if it finished and is still valid."""
@@ -202,8 +229,13 @@ class _FarmRun:
             runtime = result.runtime
             if runtime and runtime.name == "LiteRT-LM" and runtime.version != RUNTIME_VERSION:
                 return None
-            if case.bundle and self.settings.real_prompts(case.bundle.guesses) and not result.real_prompts:
-                return None  # as when a budget for them has been added
+            if result.dropped and not (self.choose and clear_misses(result, self.settings)):
+                return None
+            if case.bundle and not result.dropped and _lacks_figures(result, self.settings, case.bundle.guesses):
+                return None
+            if result.dropped and result.energy and result.energy.unknown and self.settings.needs_energy:
+                return None
+            result.model.cache_bytes = case.model.cache_bytes  # which early results lack
             if (result.model, result.setup, result.error, scoring) == (case.model, case.setup, None, SCORING):
                 return result
         return None

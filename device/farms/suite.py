@@ -10,10 +10,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
-from mobilize.base.validation import parse_size
+from mobilize.base.validation import AnyCase, parse_size
 from mobilize.device.benchmarking.settings import BenchSettings, Listed, Prompt, Seconds
 from mobilize.device.results.comparison import TOLERANCE_PERCENT
-from mobilize.device.results.result import DeviceInfo, Setup
+from mobilize.device.results.result import DeviceInfo, MeritName, Setup
 from mobilize.errors import BadInputError
 
 Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -21,6 +21,8 @@ Size = Annotated[int, BeforeValidator(parse_size)]
 Limit = float | dict[int | str, float] | None  # one for every prompt length, or one for each length that is named
 
 BY_LENGTH = ("min_decode_tps", "min_prefill_tps", "max_first_token_s")
+DEFAULT_PERCENTILE = 95
+DEFAULT_GOAL: tuple[MeritName, ...] = ("accuracy", "speed")
 
 
 def _by_length(kind: Any) -> BeforeValidator:
@@ -46,6 +48,19 @@ def _percent(value: object) -> float:
     raise ValueError('Write a share such as "80%" or 0.8')
 
 
+def _percentile(value: object) -> float:
+    named = re.fullmatch(
+        r"p?(\d{1,3}(?:\.\d{1,3})?) ?%?", str(value).strip().lower().replace("median", "50").replace("max", "100")
+    )
+    if not (named and 1 <= float(named[1]) <= 100):
+        raise ValueError("Name a percentile, such as p50, p95 or max")
+    return float(named[1])
+
+
+def _by_percentile(value: object) -> object:
+    return value if isinstance(value, dict) else {DEFAULT_PERCENTILE: value}
+
+
 class Budget(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -59,6 +74,12 @@ class Budget(BaseModel):
     max_peak_memory: Size | None = None
     max_size: Size | None = None
     min_accuracy: Annotated[float, BeforeValidator(_percent)] | None = None  # in percent
+    max_task_s: Annotated[
+        dict[Annotated[float, BeforeValidator(_percentile)], Seconds], BeforeValidator(_by_percentile)
+    ] = {}
+    max_prefill_j: Rate | None = None
+    max_token_j: Rate | None = None
+    min_replies_per_percent: Rate | None = None
     baseline: Path | None = None
     tolerance_percent: float = Field(default=TOLERANCE_PERCENT, ge=0, lt=100)
 
@@ -71,14 +92,33 @@ class Suite(BenchSettings, frozen=True):
     version: Literal[1] = 1
     bundles: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], Listed, Field(min_length=1, max_length=256)]
     devices: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], Listed, Field(max_length=256)] = ()
+    goal: Annotated[tuple[Annotated[MeritName, AnyCase], ...], Listed, Field(min_length=1)] = DEFAULT_GOAL
     budget: Budget = Budget()
     override: Annotated[tuple[Override, ...], BeforeValidator(lambda v: [v] if isinstance(v, dict) else v)] = ()
 
     @model_validator(mode="after")
     def _accuracy_needs_tasks(self) -> Self:
-        if self.tasks is None and any(each.min_accuracy is not None for each in (self.budget, *self.override)):
-            raise ValueError('`min_accuracy` needs tasks. Add `tasks = "FILE.jsonl"` above the first table')
+        needing = [f"`{key}`" for key in ("min_accuracy", "max_task_s") if self.limits(key)]
+        needing += ["The goal `accuracy`"] * ("goal" in self.model_fields_set and "accuracy" in self.goal)
+        if self.tasks is None and needing:
+            raise ValueError(f'{needing[0]} needs tasks. Add `tasks = "FILE.jsonl"` above the first table')
         return self
+
+    @model_validator(mode="after")
+    def _energy_needs_metering(self) -> Self:
+        if self.needs_energy and self.energy == 0:
+            raise ValueError("A budget or a goal for energy needs it measured. Leave `energy = 0` out")
+        return self
+
+    def limits(self, *keys: str) -> bool:
+        return any(getattr(each, key) not in (None, {}) for each in (self.budget, *self.override) for key in keys)
+
+    @property
+    def needs_energy(self) -> bool:
+        return "energy" in self.goal or self.limits("max_prefill_j", "max_token_j", "min_replies_per_percent")
+
+    def measures_energy(self, on_phone: bool) -> bool:
+        return self.needs_energy or super().measures_energy(on_phone)
 
     @model_validator(mode="after")
     def _real_speeds_need_prompts(self) -> Self:
@@ -88,7 +128,7 @@ class Suite(BenchSettings, frozen=True):
 
     @property
     def _limits_real_speeds(self) -> bool:
-        return any(each.min_chat_tps or each.min_copy_tps for each in (self.budget, *self.override))
+        return self.limits("min_chat_tps", "min_copy_tps")
 
     def real_prompts(self, by_default: bool) -> int:
         return super().real_prompts(by_default or self._limits_real_speeds)
@@ -107,13 +147,15 @@ class Suite(BenchSettings, frozen=True):
     def budget_for(self, device: DeviceInfo, setup: Setup) -> Budget:
         """The budget, with each matching override applied in order, and with its prompt lengths in tokens.
 
-        An override that names lengths changes only those.
+        An override that names lengths or percentiles changes only those.
         """
         names = [device.serial, device.model, device.soc]
         values: dict[str, Any] = {}
         for budget in (self.budget, *(each for each in self.override if matches(each.device, names))):
             for key in budget.model_fields_set - {"device"}:
-                if named := self._in_tokens(budget, key, setup, "the bundle"):
+                if key == "max_task_s":
+                    values[key] = values.get(key, {}) | budget.max_task_s
+                elif named := self._in_tokens(budget, key, setup, "the bundle"):
                     earlier = {prompt: limit_at(values.get(key), prompt) for prompt in setup.prompts}
                     values[key] = {prompt: limit for prompt, limit in earlier.items() if limit is not None} | named
                 else:

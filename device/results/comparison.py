@@ -20,7 +20,8 @@ from mobilize.errors import BadInputError
 TOLERANCE_PERCENT = 5.0
 ENOUGH_RUNS = 3
 FEW_RUNS_PERCENT = 25.0  # with fewer runs the spread is unknown, so only a change above this counts
-LEAST_CHANGE = {"s": 0.02, "bytes": 8e6, "tok/s": 0.0}  # smaller changes are scheduling noise
+LEAST_CHANGE = {"s": 0.02, "bytes": 8e6, "tok/s": 0.0, "J": 0.0}  # smaller changes are scheduling noise
+PREFILL_ENERGY, TOKEN_ENERGY = "energy of a prefill", "energy of a token"
 NOT_COMPARED = "isn't compared."
 NO_ACCURACY = f"so accuracy {NOT_COMPARED}"
 
@@ -111,11 +112,12 @@ def compare_pair(old: Result, new: Result, tolerance_percent: float) -> Comparis
     if old.in_app != new.in_app:
         comparison.mismatches.append("One was measured inside an app and the other in a shell.")
         return comparison
-    if old.error:
-        comparison.notes.append(f"The old run did not finish, so there is nothing to compare with: {old.error}")
+    if old.error or old.dropped:
+        why = old.error or old.problems[0]
+        comparison.notes.append(f"The old run did not finish, so there is nothing to compare with: {why}")
         return comparison
-    if new.error:
-        comparison.broke.append(f"It no longer finishes: {new.error}")
+    if new.error or new.dropped:
+        comparison.broke.append(f"It no longer finishes: {new.error or new.problems[0]}")
         return comparison
     settings = {
         "context": (old.setup.context, new.setup.context),
@@ -143,9 +145,12 @@ def compare_pair(old: Result, new: Result, tolerance_percent: float) -> Comparis
     if old.accuracy and new.accuracy and old.accuracy.scoring != new.accuracy.scoring:
         comparison.notes.append(f"The runs' replies were scored by different rules, {NO_ACCURACY} Measure both again.")
     elif old.accuracy and new.accuracy and old.setup.tasks == new.setup.tasks:
-        comparison.changes.append(_accuracy_change(old.accuracy, new.accuracy, tolerance_percent))
+        comparison.changes.append(accuracy_change(old.accuracy, new.accuracy, tolerance_percent))
     elif old.accuracy or new.accuracy:
         comparison.notes.append(f"The runs were not given the same tasks in the same way, {NO_ACCURACY}")
+    comparison.changes += (energies := list(_energy_changes(old, new, tolerance_percent)))
+    if not energies and any(result.energy and result.energy.source for result in (old, new)):
+        comparison.notes.append(f"The runs were not metered in the same way, so energy {NOT_COMPARED}")
     if new.check and new.check.verdict == "failed" and not (old.check and old.check.verdict == "failed"):
         comparison.broke.append(new.check.reason)
     if new.fallbacks and not old.fallbacks:
@@ -164,7 +169,7 @@ def compare_pair(old: Result, new: Result, tolerance_percent: float) -> Comparis
     return comparison
 
 
-def _accuracy_change(old: Accuracy, new: Accuracy, tolerance_percent: float) -> Change:
+def accuracy_change(old: Accuracy, new: Accuracy, tolerance_percent: float) -> Change:
     """Judge a change in accuracy, with McNemar's test on the tasks whose outcome flipped.
 
     Any change to a model flips some close answers in both directions, so a small net change is noise.
@@ -175,12 +180,12 @@ def _accuracy_change(old: Accuracy, new: Accuracy, tolerance_percent: float) -> 
     verdict: Verdict = "regression" if new.correct < old.correct else "improvement"
     if net <= old.correct * tolerance_percent / 100:
         verdict = "unchanged"
-    elif net <= 2 * math.sqrt(flips) and (net == 1 or net <= old.correct * FEW_RUNS_PERCENT / 100):
+    elif net <= 2 * math.sqrt(flips) and (net == 1 or net <= len(old.replies) * FEW_RUNS_PERCENT / 100):
         verdict = "noise"
     return Change("accuracy", "%", old.percent, new.percent, verdict)
 
 
-def _judged(
+def judged(
     tolerance_percent: float, figure: str, unit: str, a: Spread, b: Spread, hot: tuple[int, int] = (0, 0)
 ) -> Change:
     known_noise = unit == "bytes" or min(a.count, b.count) >= ENOUGH_RUNS
@@ -208,22 +213,30 @@ def _real_change(old: Result, new: Result, kind: PromptKind, tolerance_percent: 
     runs = Spread(median=b.decode_tps, min=min(scaled), max=max(scaled), count=len(pairs))
     figure = f"{kind} decode" + ("" if len(pairs) == len(before) == len(after) else " on shared prompts")
     hot = a.throttled_prompts or 0, b.throttled_prompts or 0
-    return _judged(tolerance_percent, figure, "tok/s", Spread.of([a.decode_tps] * len(pairs)), runs, hot)
+    return judged(tolerance_percent, figure, "tok/s", Spread.of([a.decode_tps] * len(pairs)), runs, hot)
+
+
+def _energy_changes(old: Result, new: Result, tolerance_percent: float) -> Iterator[Change]:
+    a, b = old.energy, new.energy
+    if a and b and (a.source, a.prompt) == (b.source, b.prompt):
+        for name, before, after in ((PREFILL_ENERGY, a.prefill_j, b.prefill_j), (TOKEN_ENERGY, a.token_j, b.token_j)):
+            if before and after:
+                yield judged(tolerance_percent, name, "J", before, after)
 
 
 def _changes(old: Result, new: Result, tolerance_percent: float) -> Iterator[Change]:
-    judged = partial(_judged, tolerance_percent)
+    change = partial(judged, tolerance_percent)
     for a, b in zip(old.speeds, new.speeds, strict=False):
         hot = a.throttled_runs or 0, b.throttled_runs or 0
-        yield judged(f"prefill of {a.prompt}", "tok/s", a.prefill_tps, b.prefill_tps, hot)
-        yield judged(f"decode at {a.prompt}", "tok/s", a.decode_tps, b.decode_tps, hot)
-        yield judged(f"first token after {a.prompt}", "s", a.first_token_s, b.first_token_s, hot)
+        yield change(f"prefill of {a.prompt}", "tok/s", a.prefill_tps, b.prefill_tps, hot)
+        yield change(f"decode at {a.prompt}", "tok/s", a.decode_tps, b.decode_tps, hot)
+        yield change(f"first token after {a.prompt}", "s", a.first_token_s, b.first_token_s, hot)
     if old.load.warm_s and new.load.warm_s:
-        yield judged("warm load", "s", old.load.warm_s, new.load.warm_s)
+        yield change("warm load", "s", old.load.warm_s, new.load.warm_s)
     earlier, twice = old.memory, new.memory.gpu_resident_bytes
     if earlier.gpu_bytes and earlier.gpu_resident_bytes is None and twice and new.memory.gpu_bytes:
         # A result from version 0.1.0 lacks the GPU memory that is also counted as resident. Both runs are from the same
         # kind of phone, so take the new run's share for it.
         earlier = earlier.model_copy(update={"gpu_resident_bytes": earlier.gpu_bytes * twice // new.memory.gpu_bytes})
     if (before := earlier.total_bytes) and (after := new.memory.total_bytes):
-        yield judged("peak memory", "bytes", Spread.of([before]), Spread.of([after]))
+        yield change("peak memory", "bytes", Spread.of([before]), Spread.of([after]))

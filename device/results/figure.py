@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, computed_field
 
 Verdict = Literal["regression", "improvement", "noise", "unchanged", "throttled"]
-Unit = Literal["tok/s", "s", "bytes", "%"]
+Unit = Literal["tok/s", "s", "bytes", "%", "J", "replies"]
 
 
 class Figure(BaseModel, frozen=True, allow_inf_nan=False):
@@ -21,7 +21,7 @@ class Figure(BaseModel, frozen=True, allow_inf_nan=False):
 
     @property
     def more_is_better(self) -> bool:
-        return self.unit in ("tok/s", "%")
+        return self.unit in ("tok/s", "%", "replies")
 
     @property
     def spare(self) -> float | None:

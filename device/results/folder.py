@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 
 from mobilize.base.files import WriteError, cache_dir, require_space
 from mobilize.base.outputs import EARLIER, begins_with, is_own, is_plain_file, keeping, require_folder, require_writable
+from mobilize.catalog import FILE as CATALOG
 from mobilize.device.results.files import FILE_NAME, read_results
 from mobilize.device.results.result import Result
 from mobilize.errors import BadInputError
@@ -29,6 +30,7 @@ SIGNS = {
     TABLE: begins_with(rb"serial,device,kind,soc,"),
     JUNIT: begins_with(rb'<\?xml[^>]*>\s*<testsuites name="mobilize"'),
     STATE: begins_with(rb'\{\s*"schema": ?\d+,\s*"devices": ?\[[^\]{]*(\]|\Z)'),
+    CATALOG: begins_with(rb'\{\s*"schema": ?\d+,\s*"origin": ?"mobilize --choose"'),
     FILE_NAME: begins_with(rb'\{\s*"schema": ?\d+,\s*"results": ?\['),
 }
 # A result's own files. The braces take its stem.

@@ -8,11 +8,15 @@ from pydantic import BaseModel, ConfigDict, Field, computed_field, model_validat
 
 from mobilize.base.real_prompts import PROMPT_KINDS, PromptKind
 from mobilize.device.results.figure import Figure
+from mobilize.tasks.timing import percentile
 
 Status = Literal["passed", "failed", "error", "skipped"]
 ProbeVerdict = Literal["passed", "missed", "failed", "undecided"]
 LeftOut = Literal["looped", "too short", "didn't fit", "failed"]
+MeritName = Literal["accuracy", "speed", "memory", "size", "energy"]
 Positive = Annotated[float, Field(gt=0)]
+
+STANDARD_PROMPT, STANDARD_REPLY = 256, 128  # the tokens of the *standard reply*, for figures that need a whole one
 
 
 class Record(BaseModel):
@@ -51,6 +55,7 @@ class ModelInfo(Record):
     size_bytes: int
     sha256: str
     predicted_peak_bytes: int | None = None
+    cache_bytes: int | None = None  # of its weight cache
 
     @property
     def is_gguf(self) -> bool:
@@ -71,6 +76,7 @@ class TaskSetup(Record):
     think: bool | None  # None is the bundle's default, here and for the temperature
     max_tokens: int
     temperature: float | None
+    scorer: str | None = None  # the SHA-256 of the user's function that judges them
 
 
 class Setup(Record):
@@ -194,6 +200,8 @@ class TaskReply(Record):
     line: int  # of the task in its file
     outcome: Literal["correct", "wrong", "unclear", "no answer"]
     text: str  # the end of the reply
+    difference: str | None = None  # from what was expected
+    seconds: float | None = None  # from the question to the reply's end
 
 
 class Accuracy(Record):
@@ -214,6 +222,44 @@ class Accuracy(Record):
     @property
     def percent(self) -> float:
         return 100 * self.correct / len(self.replies)
+
+    def seconds_at(self, percent: float) -> float | None:
+        return percentile((reply.seconds for reply in self.replies), percent)
+
+
+class Energy(Record):
+    """What the model takes above the phone's idle draw. If `unknown` is set, nothing else is."""
+
+    unknown: str | None = None  # the reason, and the fix
+    source: Literal["rails", "battery"] | None = None
+    idle_w: float | None = None
+    prompt: int | None = None  # the tokens of the prefill
+    prefill_j: Spread | None = None
+    token_j: Spread | None = None
+    battery_j: float | None = None  # what a full battery holds
+
+    @property
+    def reply_j(self) -> Spread | None:
+        """For the standard reply."""
+        if not (self.prefill_j and self.token_j and self.prompt):
+            return None
+        prefills = STANDARD_PROMPT / self.prompt
+        parts = ((getattr(self.prefill_j, key), getattr(self.token_j, key)) for key in ("min", "median", "max"))
+        return Spread.of([prefills * prefill + STANDARD_REPLY * token for prefill, token in parts])
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def replies_per_percent(self) -> float | None:
+        return self.battery_j / 100 / self.reply_j.median if self.battery_j and self.reply_j else None
+
+
+class Standing(Record):
+    """A candidate's place in the choice for its phone."""
+
+    rank: int  # from 1. The candidates that can be shipped come first.
+    verdict: Literal["ship", "runner-up", "within budget", "ruled out", "not measured"]
+    reason: str
+    goal: list[MeritName]
 
 
 class RealPrompt(Record):
@@ -299,7 +345,10 @@ class Result(Record):
     setup: Setup
     runtime: RuntimeInfo | None = None
     error: str | None = None  # why it stopped; what was measured until then is kept
+    model_failed: bool = False  # the error is the model's own on this device, as a crash is and a lost link isn't
     skipped: str | None = None
+    dropped: bool = False  # a choice ruled it out early, so the rest was not measured
+    standing: Standing | None = None
     failures: list[str] = []  # missed budgets
     figures: list[Figure] = []  # those that have a budget or a baseline
     warnings: list[str] = []
@@ -312,6 +361,7 @@ class Result(Record):
     check: AnswerCheck | None = None
     thinking: Thinking | None = None
     accuracy: Accuracy | None = None  # only once every task has been asked
+    energy: Energy | None = None
     drafting: dict[str, Any] | None = None  # what version 0.2.0 measured of the runtime's drafter, kept as it was
     sustained: Sustained | None = None
     runs: list[Run] = []
@@ -359,6 +409,10 @@ class Result(Record):
     @property
     def problems(self) -> list[str]:
         """Why the status is "failed"."""
+        return self.misses or ["It was dropped early under other budgets. Measure it again."] * self.dropped
+
+    @property
+    def misses(self) -> list[str]:
         return [*([self.check.reason] if self.check and self.check.verdict == "failed" else []), *self.failures]
 
     @property
@@ -378,10 +432,33 @@ class Result(Record):
         return on_gpu and bool(self.runs) and not self.memory.gpu_bytes
 
     @property
+    def lacks_task_times(self) -> bool:
+        """As the results of version 0.2.0 do."""
+        return self.accuracy is not None and all(reply.seconds is None for reply in self.accuracy.replies)
+
+    @property
     def name(self) -> str:
-        return f"{self.model.name} ({self.variant}) on {self.device.name}"
+        return f"{self.candidate} on {self.device.name}"
+
+    @property
+    def candidate(self) -> str:
+        return f"{self.model.name} ({self.variant})"
+
+
+def by_phone(results: Iterable[Result]) -> list[list[Result]]:
+    """For each phone, the candidates of a choice in the order of their ranks. Empty if none was made."""
+    phones: dict[str, dict[int, Result]] = {}
+    for result in results:
+        if result.standing:
+            phones.setdefault(result.device.serial, {})[result.standing.rank] = result
+    return [[ranked[rank] for rank in sorted(ranked)] for ranked in phones.values()]
 
 
 def exit_code(results: Iterable[Result]) -> int:
+    """After a choice, a candidate that failed doesn't count, as long as its phone has one to ship."""
+    results = list(results)
+    if choices := by_phone(results):
+        verdicts = [first.standing.verdict if first.standing and not first.error else "" for first, *_ in choices]
+        return max({"ship": 0, "ruled out": 1}.get(verdict, 3) for verdict in verdicts)
     codes = {"error": 3, "failed": 1}
     return max((codes.get(result.status, 0) for result in results), default=0)

@@ -36,6 +36,14 @@ _UNESCAPED = " " + string.punctuation.replace("%", "")
 log = logging.getLogger(__name__)
 
 
+class ModelFailedError(PlatformError):
+    """This model can't do its work on this device, which is otherwise in order."""
+
+
+def is_the_models_fault(error: PlatformError) -> bool:
+    return isinstance(error, ModelFailedError | RefusedError)
+
+
 class RunnerVanishedError(PlatformError):
     """The watcher stopped writing without an `exit` event, as it does when adbd restarts."""
 
@@ -196,20 +204,20 @@ def exit_error(process: str, ending: Event, peak_rss: int, timeout_s: float, abo
     """The error for a process that ended too early. `ending` has what is known of the watcher's `exit` event."""
     reason, signal, code = ending.get("reason", ""), ending.get("signal"), ending.get("code")
     if reason == "silent":
-        return PlatformError(
+        return ModelFailedError(
             f"{process} hung: it made no progress for {timeout_s:g} s and was stopped. "
             "If the device is only slow, raise --timeout."
         )
     if reason == "stopped":
         return PlatformError(f"{process} was stopped by another run of mobilize. Run it again when that has ended.")
     if signal == SIGKILL:
-        return PlatformError(
+        return ModelFailedError(
             f"{process} {OUT_OF_MEMORY.get(reason, 'was killed, most likely for running out of memory')}; it had "
             f"reached {format_bytes(peak_rss)}. Export with a smaller --ctx or a smaller quantization, or use a "
             "smaller model."
         )
     how = f"crashed with signal {signal}" if signal else "crashed" if code is None else f"ended with code {code}"
-    return PlatformError(f"{process} {how}. {about_log}")
+    return ModelFailedError(f"{process} {how}. {about_log}")
 
 
 def encode_step(verb: str, *arguments: object) -> bytes:

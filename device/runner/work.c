@@ -151,6 +151,20 @@ static bool generate(char **field) {
     return true;
 }
 
+/* drain MS PROMPT_TOKENS PASSAGE: repeats `generate` until this time has passed. */
+static bool drain(char **field) {
+    for (int64_t end_us = now_us() + parse_number(field[0]) * 1000; now_us() < end_us;) {
+        if (!generate(field + 1)) return false;
+    }
+    return true;
+}
+
+/* sleep MS. It reports now and then, so that it doesn't count as a hang. */
+static bool sleep_through(char **field) {
+    for (int64_t end_us = now_us() + parse_number(field[0]) * 1000; now_us() < end_us; sleep_ms(250)) mark("asleep");
+    return true;
+}
+
 /* close SLOT. The host chooses a slot for each conversation. */
 static bool close_slot(char **field) {
     if (*slot(field[0])) litert_lm_conversation_delete(*slot(field[0]));
@@ -297,6 +311,7 @@ static const struct {
     {"library", library, 1},       {"load", load, 6},        {"generate", generate, 2}, {"converse", converse, 11},
     {"clone", clone, 2},           {"close", close_slot, 1}, {"render", render, 2},     {"tokenize", tokenize, 1},
     {"detokenize", detokenize, 1}, {"send", send, 13},       {"ping", ping, 0},         {"quit", quit, 0},
+    {"drain", drain, 3},           {"sleep", sleep_through, 1},
 };
 
 static bool run_step(char **field, int count) {

@@ -79,6 +79,9 @@ class Phone(Device):
         send = partial(self._send, file, sha256, progress=progress, spare=spare)
         return self._models.place(file, sha256, take_name, progress, send)
 
+    def remove_model(self, file: Path) -> None:
+        self._models.remove(file, sha256_file(file))
+
     def weight_cache(self, bundle: Bundle, placed: PushedFile, backend: str, context: int | None) -> PhoneCache:
         assert self.runner is not None
         size = cache_bytes(bundle, backend)

@@ -65,6 +65,13 @@ class PhoneModels:
             self.prune()
         return PushedFile(self.link.serial, own if take_name else path, size, sha256, sent)
 
+    def remove(self, file: Path, sha256: str) -> None:
+        """Delete this very file from the phone, with its weight caches."""
+        for path in self._paths(file, sha256):
+            if holds(self.link, path, file.stat().st_size, sha256):
+                self.link.remove(path)
+                self.forget(path)
+
     def _give_name(self, file: Path, version: str, own: str) -> None:
         """Move a file from `version` to `own`. A model that had that name is kept under its hash."""
         steps = [f"mkdir -p {posixpath.dirname(own)}"]

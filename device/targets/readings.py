@@ -2,6 +2,7 @@
 
 import math
 import re
+from typing import NamedTuple
 
 from mobilize.base.gpu_fallbacks import fallback_lines
 from mobilize.device.results.result import Battery, DeviceInfo
@@ -42,9 +43,14 @@ def describe(serial: str, props: dict[str, str], meminfo: str, battery: str) -> 
     )
 
 
+def _battery_fields(text: str) -> dict[str, str]:
+    """If a key is repeated for a second battery, the first counts."""
+    return dict(reversed(re.findall(r"^  (\w[\w ]*): ?(\S+)", text, re.MULTILINE)))
+
+
 def parse_battery(text: str) -> Battery | None:
-    """Parse `dumpsys battery`, from BatteryService. If a key is repeated for a second battery, the first counts."""
-    fields = dict(reversed(re.findall(r"^  (\w[\w ]*): ?(\S+)", text, re.MULTILINE)))
+    """Parse `dumpsys battery`, from BatteryService."""
+    fields = _battery_fields(text)
     if "level" not in fields or fields.get("present") == "false":
         return None
     level, scale = fields["level"], fields.get("scale", "100")
@@ -53,6 +59,31 @@ def parse_battery(text: str) -> Battery | None:
         percent=100 * int(level) // int(scale) if known else None,
         charging=any(value == "true" for key, value in fields.items() if key.endswith(" powered")),
         saver=parse_battery_saver(text),
+    )
+
+
+class Gauge(NamedTuple):
+    is_plugged: bool
+    is_overridden: bool  # by `dumpsys battery set` or `unplug`
+    volts: float | None
+    counter_ah: float | None  # the charge that is left
+    capacity_ah: float | None
+
+
+def parse_gauge(text: str) -> Gauge:
+    """Parse `dumpsys battery` for measuring energy. A value whose unit can't be told is None.
+
+    Android gives mV and µAh, and some makers µV and mAh. Others give whole volts, which are too coarse.
+    """
+    fields, battery = _battery_fields(text), parse_battery(text)
+    voltage, counter = (
+        int(value) if (value := fields.get(key, "")).isdecimal() else 0 for key in ("voltage", "Charge counter")
+    )
+    volts = next((voltage * unit for unit in (1e-3, 1e-6) if 2.5 < voltage * unit < 5), None)
+    share = battery.percent / 100 if battery and (battery.percent or 0) >= 10 and battery.percent else math.nan
+    left_ah = next((counter * unit for unit in (1e-6, 1e-3) if volts and 1 < counter * unit / share < 30), None)
+    return Gauge(
+        not battery or battery.charging, "UPDATES STOPPED" in text, volts, left_ah, left_ah and left_ah / share
     )
 
 

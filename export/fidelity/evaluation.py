@@ -23,6 +23,7 @@ from mobilize.export.weights.calibration import require_torch
 from mobilize.export.weights.recipe import Recipe
 from mobilize.progress import Progress
 from mobilize.runtime import Engine
+from mobilize.tasks.scorer import Scorer
 from mobilize.tasks.scoring import Accuracy, Manner, run_tasks
 from mobilize.tasks.task_file import read_tasks
 
@@ -61,7 +62,10 @@ def run(paths: Sequence[str | Path], settings: EvalSettings, progress: Progress,
     bundles = [read_bundle(path, progress) for path in paths]
     if not bundles:
         raise BadInputError("There is nothing to evaluate. Give at least one bundle.")
-    tasks = read_tasks(settings.tasks, progress) if settings.tasks else {}
+    tasks = read_tasks(settings.tasks, progress, bool(settings.scorer)) if settings.tasks else {}
+    if settings.scorer and not tasks:
+        raise BadInputError("--scorer judges the replies to tasks. Add --tasks, or leave it out.")
+    scorer = Scorer(settings.scorer) if settings.scorer else None
     if not tasks and (load or settings.backend != "cpu"):
         raise BadInputError(
             "--device and --backend apply to tasks, since the runtime gives no logits. Add --tasks, or leave them out."
@@ -82,7 +86,7 @@ def run(paths: Sequence[str | Path], settings: EvalSettings, progress: Progress,
             (load or Engine)(bundle, backend=settings.backend) as engine,
             progress.task("tasks", len(tasks)) as advance,
         ):
-            accuracies[index] = run_tasks(engine, tasks, manner, advance, progress)
+            accuracies[index] = run_tasks(engine, tasks, manner, scorer, advance, progress)
     results = (
         BundleResult(
             path=bundle.path,

@@ -11,11 +11,13 @@ from typing import Any
 
 from mobilize.base.estimate import Estimate
 from mobilize.base.outputs import begins_with, superseding
+from mobilize.base.printable import printable
 from mobilize.base.units import format_bytes
 from mobilize.export.fidelity.evaluation import BundleResult, Evaluation
 from mobilize.progress import SILENT, Progress
 
 SCHEMA = 1
+SHOWN_DIFFERENCES = 10
 MAX_CHART_BYTES = 10_000_000
 # The chart's 8 by 4.5 inches, as a PNG, an SVG and a PDF state them
 CHART_SIZES = (b"IHDR" + struct.pack(">II", 960, 540), b'width="576pt" height="324pt"', b"/MediaBox [ 0 0 576 324 ]")
@@ -43,6 +45,15 @@ def table(evaluation: Evaluation) -> list[list[str]]:
     """A row for each measure and a column for each bundle, under a row of names."""
     columns = [dict(_cells(result)) for result in evaluation.results]
     return [["", *names(evaluation)], *([label, *(column[label] for column in columns)] for label in columns[0])]
+
+
+def differences(evaluation: Evaluation) -> Iterator[str]:
+    """For each bundle, how its first wrong replies differ from what was expected."""
+    for name, result in zip(names(evaluation), evaluation.results, strict=True):
+        wrong = [reply for reply in result.tasks.replies if reply.difference] if result.tasks else []
+        yield from (printable(f"{name}, line {reply.line}: {reply.difference}") for reply in wrong[:SHOWN_DIFFERENCES])
+        if rest := wrong[SHOWN_DIFFERENCES:]:
+            yield f"{name}: --json has {len(rest):,} more."
 
 
 def caption(evaluation: Evaluation) -> str:
@@ -80,6 +91,8 @@ def _cells(result: BundleResult) -> Iterator[tuple[str, str]]:
         yield "correct", f"{t.correct} of {t.tasks}"
         yield "unclear", f"{t.unclear} of {t.tasks}"
         yield "no answer", f"{t.no_answer} of {t.tasks}"
+        for label, seconds in {"task time, median": t.median_s, "task time, p95": t.p95_s}.items():
+            yield label, "unknown" if seconds is None else f"{seconds:,.2f} s"
         finished = t.thoughts_finished
         yield "thoughts finished", f"{finished.value:.0%} of {t.thoughts}" if finished else "no thoughts"
     if result.passed is not None:

@@ -9,7 +9,7 @@ from mobilize.android_demo.builder.toolchain import run
 from mobilize.base.files import cache_dir
 from tests.android_demo.jvm import Desktop
 from tests.android_demo.tools import app_tools, without_sdk
-from tests.rig.fixtures import any_rig, rig, rig_image  # noqa: F401
+from tests.rig.fixtures import any_rig, opencl, rig, rig_image  # noqa: F401
 from tests.rig.image import RigUnavailableError
 from tests.support.needs import unavailable
 

@@ -65,7 +65,7 @@ def bundle(tiny_bundle, tmp_path, monkeypatch, small_apk):
     """Ten pieces long."""
     monkeypatch.setattr(transfer, "PIECE_BYTES", PIECE)
     os.truncate(shutil.copy(tiny_bundle, tmp_path), 10 * PIECE)
-    monkeypatch.setattr(catalog, "cache_bytes", lambda bundle, backend: bundle.size)
+    monkeypatch.setattr(catalog, "largest_cache_bytes", lambda bundle: bundle.size)
     return tmp_path / tiny_bundle.name
 
 

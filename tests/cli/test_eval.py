@@ -51,7 +51,9 @@ def test_json_with_a_text_and_tasks(trained_model, trained_bundle, tmp_path):
     (found,) = document["results"]
     assert (document["schema"], document["method"]["text"], found["passed"]) == (1, "text.txt", True)
     assert 0 < found["fidelity"]["kld_median"]["value"] < found["fidelity"]["kld_p99"]["value"]
-    assert found["tasks"]["replies"] == [{"line": 1, "outcome": "correct", "thought": "finished", "text": known.ANSWER}]
+    (reply,) = found["tasks"]["replies"]
+    assert reply.pop("seconds") > 0
+    assert reply == {"line": 1, "outcome": "correct", "thought": "finished", "text": known.ANSWER, "difference": None}
 
 
 def test_tasks_alone_need_no_reference(trained_bundle, tmp_path):

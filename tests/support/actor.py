@@ -72,4 +72,4 @@ def actor_bundle(folder):
         for prompt, reply in [*texts, (f"<s>{STORY}", " there was a fox.\nIt ran.")]
     ]
     (chat,) = read_chat_format(folder, None, False, SLOTS)
-    return puppet_bundle(folder / "actor.litertlm", chat, *scripts)
+    return puppet_bundle(folder / "actor.litertlm", chat, *scripts, babble=tokenizer.convert_tokens_to_ids("a"))

@@ -19,10 +19,14 @@ def read_tools_file(path: Path) -> list[Message]:
     if not (isinstance(listed, list) and listed):
         raise BadInputError(f'{path} holds no tools. Write [{{"type": "function", "function": {{"name": ...}}}}].')
     try:
-        tools = read_tools([_wrapped(tool) for tool in listed])
-        require_callable(tools)
+        return callable_tools(listed)
     except BadInputError as error:
         raise BadInputError(f"{path}: {error}") from error
+
+
+def callable_tools(listed: Sequence[Any]) -> list[Message]:
+    tools = read_tools([_wrapped(tool) for tool in listed])
+    require_callable(tools)
     return tools
 
 

@@ -83,7 +83,9 @@ def _library_step(action: Action, case: Case, bundle: Bundle) -> str:
     if request := action.request:
         step = {
             "verb": "send",
-            "messages": [json.dumps(message) for message in request.messages],
+            "messages": [json.dumps(message) for message in request.task.chat],
+            "tools": [json.dumps(tool) for tool in request.task.tools],
+            "json_schema": None if request.task.json_schema is None else json.dumps(request.task.json_schema),
             "think": request.think,
             "temperature": request.temperature,
             "max_tokens": request.max_tokens or 2**31 - 1,
@@ -124,13 +126,13 @@ class _Script:
         elif action.name == "quit":
             self.submit("quit")
         else:
-            self.submit(*action.generate_step(self.engine.bundle))
+            self.submit(*action.step(self.engine.bundle))
         return self._steps
 
     def _ask(self, request: Request) -> None:
         """Have the runtime render the messages itself. mobilize's own chat needs a live link."""
         engine, bundle = self.engine, self.engine.bundle
-        *history, question = request.messages
+        *history, question = request.task.chat
         setup = ChatSetup(bundle.sampler(request.temperature), 0, (), request.think)
         if _has_inline_thoughts(bundle):
             with closing(engine.converse(setup, history)) as conversation:

@@ -8,19 +8,20 @@ from datetime import UTC, datetime
 
 from mobilize.chat.chat import CONTEXT_FULL
 from mobilize.chat.conversation import RefusedError
-from mobilize.chat.reply import chunks_of, joined
+from mobilize.chat.reply import Chunk, chunks_of
 from mobilize.device.benchmarking import answer_check
 from mobilize.device.benchmarking.asking import Reply
 from mobilize.device.benchmarking.in_app.plan import SCHEMA, Plan
 from mobilize.device.benchmarking.jobs import reader_of
 from mobilize.device.benchmarking.reader import JobReader, Step, ended_steps
 from mobilize.device.benchmarking.timekeeper import Timekeeper
-from mobilize.device.results.result import Answer, Battery, DeviceInfo, Repeat, Result
-from mobilize.device.runner.job import SIGKILL, Event, clean_reason, exit_error
+from mobilize.device.results.result import Battery, DeviceInfo, Repeat, Result
+from mobilize.device.runner.job import SIGKILL, Event, clean_reason, exit_error, is_the_models_fault
 from mobilize.device.targets import readings
 from mobilize.device.targets.base import Conditions, Sensor, SystemLog
 from mobilize.errors import PlatformError
-from mobilize.tasks.scoring import opened_thought
+from mobilize.tasks.scorer import Scorer
+from mobilize.tasks.scoring import Heard, opened_thought
 
 
 class DamagedRecordError(PlatformError):
@@ -30,8 +31,8 @@ class DamagedRecordError(PlatformError):
 class RecordReader:
     """Reads a record line by line, so that a run can be followed while the app is still writing it."""
 
-    def __init__(self, serial: str) -> None:
-        self.serial = serial
+    def __init__(self, serial: str, scorer: Scorer | None) -> None:
+        self.serial, self._scorer = serial, scorer
         self.device = DeviceInfo(serial=serial)
         self.plan: Plan | None = None
         self.error: str | None = None  # one that belongs to no case
@@ -44,6 +45,11 @@ class RecordReader:
     def running(self) -> JobReader | None:
         """The reader of the job that the app is at."""
         return self._current.reader if self._current else None
+
+    @property
+    def clock(self) -> Timekeeper | None:
+        """That of the latest case."""
+        return next((case.clock for case in reversed(self._cases.values())), None)
 
     @property
     def doing(self) -> str:
@@ -70,6 +76,8 @@ class RecordReader:
                 raise DamagedRecordError(f"The record from {self.serial} is from a newer mobilize. Upgrade it.")
         elif kind == "plan":
             self.plan = Plan.model_validate(event["plan"])
+            for case in self.plan.cases:
+                case.scorer = self._scorer
         elif kind == "case" and self.plan and not self._current:
             self.device = _device(self.serial, event)
             self._current = self._cases[event["index"]] = _CaseReader(self.plan, event, self.device)
@@ -185,6 +193,7 @@ class _CaseReader:
                 self._read_job(reader)
             except PlatformError as error:
                 self.result.error = str(error)
+                self.result.model_failed = is_the_models_fault(error)
 
     def _read_job(self, reader: JobReader) -> None:
         whole_actions = 0
@@ -208,24 +217,29 @@ class _CaseReader:
     def _reply(self, steps: list[Step]) -> Reply:
         """Find in a question's steps what `asking.ask` would have returned."""
         cap, tasks = self.case.setup.context, self.case.setup.tasks
-        chunks = []
+        heard = Heard()
         for event in (event for step in steps for event in step):
             if event["kind"] == "text":
-                chunks += opened_thought(event["text"])
+                heard.chunks += opened_thought(event["text"])
             elif event["kind"] == "chunk":
-                chunks += chunks_of(json.loads(event["text"]))
-        answer = Answer(prompt="", thought=joined(chunks, "thought"), text=joined(chunks, "text"))
+                heard.chunks += chunks_of(json.loads(event["text"]))
+            elif event["kind"] == "call":
+                name, arguments = json.loads(event["text"])
+                heard.chunks.append(Chunk("tool_call", name, json.loads(arguments)))
         latest = {event["kind"]: event for event in steps[-1]}
         ending = latest.get("failed") or latest["decoded"]
+        error = clean_reason(ending["text"]) if "failed" in latest or ending["text"] else None
         counts = {key: latest.get("counts", {}).get(key) or 0 for key in ("context", "prompt", "decoded")}
         stated = latest.get("ending", {}).get("text")  # by the library. The worker only counts.
-        if "failed" in latest or ending["text"]:
-            answer.error = clean_reason(ending["text"])
-            answer.ending = "context full" if CONTEXT_FULL.search(answer.error) else "error"
         # The runtime has dropped the reply's thought from the context by the time that the worker counts it.
-        elif stated == "CONTEXT_FULL" or (cap and max(counts["context"], counts["prompt"] + counts["decoded"]) >= cap):
-            answer.ending, answer.error = "context full", f"The context of {cap} tokens is full."
-        return Reply(answer, stated == "MAX_TOKENS" or (tasks is not None and counts["decoded"] >= tasks.max_tokens))
+        fills_cap = cap and max(counts["context"], counts["prompt"] + counts["decoded"]) >= cap
+        if stated == "BAD_REPLY":
+            heard.fault = error
+        elif CONTEXT_FULL.search(error) if error else stated == "CONTEXT_FULL" or fills_cap:
+            heard.cut, heard.fault = "context full", error or f"The context of {cap} tokens is full."
+        elif stated == "MAX_TOKENS" or (tasks is not None and counts["decoded"] >= tasks.max_tokens):
+            heard.cut = "max_tokens"
+        return Reply.of(heard, error)
 
     def _require_clean_ending(self, peak_rss: int) -> None:
         ending = self._ending or {}

@@ -9,10 +9,11 @@ from pathlib import Path
 from mobilize.base.files import sha256_file
 from mobilize.bundle.reader import Bundle
 from mobilize.caches.weights_size import cache_bytes
+from mobilize.device.benchmarking import energy
 from mobilize.device.benchmarking.case import Case
 from mobilize.device.benchmarking.in_app.plan import PLAN_PATH, Plan, make_plan, plan_for_app
 from mobilize.device.benchmarking.in_app.record import RecordReader
-from mobilize.device.benchmarking.jobs import Planner
+from mobilize.device.benchmarking.jobs import DroppedError, Planner
 from mobilize.device.benchmarking.pace import Pace, announcement
 from mobilize.device.benchmarking.settings import BenchSettings
 from mobilize.device.benchmarking.system_trace import system_trace
@@ -47,25 +48,33 @@ def measure_in_app(app: AppBuilder, case: Case, planner: Planner, blank: Result,
     spare = cache_bytes(bundle, blank.setup.backend)
     case.path = phone.place(bundle.path, blank.model.sha256, progress, spare).path
     plan = make_plan([plan_for_app(case, planner)], settings)
-    reader = RecordReader(phone.serial)
+    reader = RecordReader(phone.serial, planner.tasks.scorer)
     error = ""
+    is_dropped = False
     phone.require_room(spare, f"the weight cache of {bundle.path.name}")
     link.write(PLAN_PATH, plan.model_dump_json().encode())
     for file in (case.path, PLAN_PATH):
         apps.let_apps_read(phone, file)
     link.remove(RECORD_PATH)
     try:
-        with system_trace(phone, blank) if settings.system_trace else nullcontext():
+        with (
+            system_trace(phone, blank) if settings.system_trace else nullcontext(),
+            energy.measuring(planner.meter, phone, lambda: reader.clock),
+        ):
             apps.start(phone, PACKAGE, ACTIVITY)
             _follow(phone, reader, plan, planner)
     except PlatformError as failure:
         error = str(failure)
+    except DroppedError:
+        is_dropped = True
     finally:
         with suppress(PlatformError):  # on a lost phone, the app finishes and deletes its weight cache
             link.shell(f"am force-stop {PACKAGE}; pm clear {PACKAGE}; rm -rf {posixpath.dirname(PLAN_PATH)}")
     if not reader.plan or reader.plan.id != plan.id:
         raise PlatformError(error or str(reader.error))
     (result,) = reader.results(error or "The app ended before this was measured.")
+    if is_dropped:
+        result.error, result.dropped = None, True
     result.device, result.system_trace = blank.device, blank.system_trace
     result.runtime = plan.runtimes[phone.require_supported()]
     result.warnings[:0] = blank.warnings
@@ -98,6 +107,8 @@ def _follow(phone: Phone, reader: RecordReader, plan: Plan, planner: Planner) ->
     heard = time.monotonic()
     announced = False
     while not reader.ended:
+        if reader.running:
+            planner.screen(reader.running.result)
         with progress.task(doing := reader.doing):
             while not reader.ended and reader.doing == doing:
                 phone.transport.pause(POLL_S)

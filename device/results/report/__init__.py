@@ -4,11 +4,13 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from mobilize.base.outputs import free_name
+from mobilize.base.outputs import free_name, is_own
+from mobilize.catalog import FILE as CATALOG
 from mobilize.device.results import folder
 from mobilize.device.results.files import FILE_NAME, write_file, write_results
 from mobilize.device.results.folder import ATTACHMENTS, JUNIT, PAGE, REPORT, SIGNS, SUMMARY, TABLE
-from mobilize.device.results.report import tables
+from mobilize.device.results.report import choices, tables
+from mobilize.device.results.report.catalog import render_catalog
 from mobilize.device.results.report.summary import render_markdown
 from mobilize.device.results.result import Result
 from mobilize.progress import SILENT, Progress
@@ -22,7 +24,8 @@ def write_report(
     With `junit`, junit.xml is written too. A run that is in `out` already is kept under `earlier/`, and a folder with
     a user's file under one of those names is refused.
     """
-    folder.require_room(Path(out), [*REPORT, *[JUNIT] * junit], tables.file_stems(results))
+    names = [*REPORT, *[JUNIT] * junit, *[CATALOG] * any(result.standing for result in results)]
+    folder.require_room(Path(out), names, tables.file_stems(results))
     return replace_report(results, Path(out), progress, junit)
 
 
@@ -34,10 +37,12 @@ def replace_report(results: Sequence[Result], out: Path, progress: Progress, jun
     """
     with folder.holding(out, progress):
         before, now = _measurements(folder.earlier_results(out)), _measurements(results)
+        junit |= before == now and is_own(out / JUNIT, SIGNS[JUNIT])  # a choice or other budgets change its verdict
         carried = folder.files_of(out, (stem for stem in now if before.get(stem) == now[stem]))
 
         def stays(file: Path) -> bool:
-            return before == now or file in carried or file == out / FILE_NAME  # result.json is overwritten
+            # result.json is overwritten. The catalog is written again if there still is a choice.
+            return file != out / CATALOG and (before == now or file in carried or file == out / FILE_NAME)
 
         with folder.making_way(out, [*before, *now], stays, progress):
             return write_files(results, out, progress, junit)
@@ -46,7 +51,7 @@ def replace_report(results: Sequence[Result], out: Path, progress: Progress, jun
 def _measurements(results: Sequence[Result]) -> dict[str, object]:
     """For each result's stem, the facts that tell that result from one of another run."""
     pairs = zip(tables.file_stems(results), results, strict=True)
-    return {stem: (result.started, result.timeline.origin_us, result.status) for stem, result in pairs}
+    return {stem: (result.started, result.timeline.origin_us, result.error) for stem, result in pairs}
 
 
 def write_files(results: Sequence[Result], out: Path, progress: Progress, junit: bool) -> Path:
@@ -60,6 +65,9 @@ def write_files(results: Sequence[Result], out: Path, progress: Progress, junit:
         from mobilize.device.results.report.junit import render_junit
 
         write_file(place(JUNIT), render_junit(results))
+    # A phone that the catalog doesn't name takes what fits its RAM, which may be what was ruled out on it.
+    if (made := choices.choices(results)) and all(choice.status == "passed" for choice in made):
+        write_file(place(CATALOG), render_catalog([choice.first for choice in made]))
     write_results(results, out, place(FILE_NAME).name)
     write_file(place(SUMMARY), render_markdown(results).encode())
     write_file(place(TABLE), tables.render_csv(results).encode("utf-8-sig"))  # Excel needs the BOM

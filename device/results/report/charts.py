@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mobilize.base.phone_ram import APP_RAM_SHARE
-from mobilize.device.results.result import Result, Series
+from mobilize.device.results.merits import MERITS, measured
+from mobilize.device.results.report.choices import STATUSES, Choice
+from mobilize.device.results.result import MeritName, Result, Series
 
 WIDTH, HEIGHT = 500, 200  # of the grid that points are rounded to
 COLOURS = tuple(f"c{index}" for index in range(8))
@@ -26,6 +28,15 @@ class Line(NamedTuple):
     strokes: Sequence[Sequence[Point]]  # a stroke of one point is a dot
 
 
+class Mark(NamedTuple):
+    """A labelled point, in percent from the left and from the top."""
+
+    x: float
+    y: float
+    label: str
+    style: str
+
+
 @dataclass(frozen=True)
 class Chart:
     title: str
@@ -35,6 +46,7 @@ class Chart:
     y_ticks: dict[str, float]  # each label's place, in percent from the top
     paths: list[tuple[str, str]]  # CSS classes, and path data
     legend: dict[str, str]
+    marks: Sequence[Mark] = ()
 
 
 def ticks(highest: float) -> list[float]:
@@ -99,7 +111,8 @@ def _strokes(series: Series, scale: float = 1, gap_s: float = math.inf) -> list[
 
 
 def result_charts(result: Result) -> list[Chart]:
-    sensors = _sensors(result, "Temperature", "temperature"), _sensors(result, "CPU frequency", "frequency")
+    kinds = {"Temperature": "temperature", "CPU frequency": "frequency", "Power": "energy"}
+    sensors = [_sensors(result, title, prefix) for title, prefix in kinds.items()]
     return [chart for chart in (_memory(result), _latency(result), _sustained(result), *sensors) if chart]
 
 
@@ -154,19 +167,47 @@ def _sensors(result: Result, title: str, prefix: str) -> Chart | None:
     return _chart(title, "seconds", next((series.unit for series in chosen.values()), ""), lines)
 
 
+def choice_charts(choice: Choice) -> list[Chart]:
+    """Accuracy against speed and against memory or, with no tasks, memory against speed. A point shows its rank."""
+    if "accuracy" in measured([result for result, _ in choice.candidates]):
+        charts = [_scatter(choice, "accuracy", "speed", "seconds a task"), _scatter(choice, "accuracy", "memory", "GB")]
+    else:
+        charts = [_scatter(choice, "memory", "speed", "seconds a reply")]
+    return [chart for chart in charts if chart]
+
+
+def _scatter(choice: Choice, up: MeritName, along: MeritName, x_label: str) -> Chart | None:
+    x_scale, y_scale = (1e9 if name == "memory" else 1 for name in (along, up))
+    values = ((MERITS[along].value(result), MERITS[up].value(result), own) for result, own in choice.candidates)
+    points = [(x / x_scale, y / y_scale, own) for x, y, own in values if x is not None and y is not None]
+    if not points:
+        return None
+    x_ticks = ticks(max(x for x, _, _ in points) * 1.02)
+    y_ticks = ticks(100 if up == "accuracy" else max(y for _, y, _ in points) * 1.02)
+    right, top = x_ticks[-1] / 100, y_ticks[-1] / 100
+    marks = [
+        Mark(round(x / right, 1), round(100 - y / top, 1), str(own.rank), STATUSES.get(own.verdict, "skipped"))
+        for x, y, own in reversed(points)  # the best is drawn on top
+    ]
+    across = {f"{x:,g}": round(x / right, 1) for x in x_ticks}
+    upward = {f"{y:,g}": round(100 - y / top, 1) for y in y_ticks}
+    y_label = "% of tasks" if up == "accuracy" else "GB"
+    return Chart(f"{up.capitalize()} against {along}", x_label, y_label, across, upward, [], {}, marks)
+
+
 def fill_charts(results: Sequence[Result]) -> tuple[list[Chart], dict[str, str]]:
     """Chart speed against the tokens in the context, with a line for each result. Also gives their shared legend.
 
     With more results than colours, those of one bundle and backend share a colour.
     """
-    measured = [(result, result.speeds) for result in results if result.runs]
-    few = len(measured) <= len(COLOURS)
-    labels = [result.name if few else f"{result.model.name} ({result.variant})" for result, _ in measured]
+    timed = [(result, result.speeds) for result in results if result.runs]
+    few = len(timed) <= len(COLOURS)
+    labels = [result.name if few else result.candidate for result, _ in timed]
     legend = dict(zip(dict.fromkeys(labels), itertools.cycle(COLOURS)))
     charts = []
     for title, figure in (("Decode speed against fill", "decode_tps"), ("Prefill speed against fill", "prefill_tps")):
         lines = []
-        for label, (_, speeds) in zip(labels, measured, strict=True):
+        for label, (_, speeds) in zip(labels, timed, strict=True):
             spreads = {speed.prompt: getattr(speed, figure) for speed in speeds}
             colour = legend[label]
             medians = [(fill, spread.median) for fill, spread in spreads.items()]

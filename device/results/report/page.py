@@ -1,5 +1,6 @@
 """report.html: one file that needs no network and runs no script."""
 
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ import jinja2
 from mobilize.base.phone_ram import APP_RAM_SHARE
 from mobilize.base.printable import printable
 from mobilize.device.results.folder import ATTACHMENTS
-from mobilize.device.results.report import charts, review, tables
+from mobilize.device.results.report import charts, choices, review, tables
 from mobilize.device.results.result import Result, exit_code
 
 CHARTED_RESULTS = 64  # only this many of the worst results get charts. All have figures and links to traces.
@@ -23,7 +24,8 @@ def render_page(results: Sequence[Result], folder: Path) -> str:
     source = Path(__file__).with_name("page.html").read_text("utf-8")
     template = environment.from_string(re.sub(r"(?m)^ +", "", source))
     stems = dict(zip(map(id, results), tables.file_stems(results), strict=True))
-    ranked = review.worst_first(results)
+    made = choices.choices(results)
+    ranked = sorted(review.worst_first(results), key=lambda each: each.standing.rank if each.standing else math.inf)
     rows = review.rows(ranked)
     overview, legend = charts.fill_charts(results)
 
@@ -33,6 +35,8 @@ def render_page(results: Sequence[Result], folder: Path) -> str:
 
     page = template.render(
         results=ranked,
+        choices=made,
+        statuses=choices.STATUSES,
         outcome={0: "passed", 1: "failed", 3: "error"}[exit_code(results)],
         rows=rows[:LEADING_ROWS],
         rows_left=len(rows[LEADING_ROWS:]),
@@ -45,7 +49,7 @@ def render_page(results: Sequence[Result], folder: Path) -> str:
         files=files,
         phrases=_phrases,
         charted=CHARTED_RESULTS,
-        opened=OPEN_RESULTS,
+        opened=0 if made else OPEN_RESULTS,
         app_share=APP_RAM_SHARE,
         charts=charts,
         review=review,

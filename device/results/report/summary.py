@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from mobilize.base.printable import printable
 from mobilize.device.results.report import review, tables
+from mobilize.device.results.report.choices import Choice, choices
 from mobilize.device.results.result import Result
 
 OPEN_LINES = 20  # of a list or a table. The rest is folded.
@@ -19,7 +20,8 @@ def render_markdown(results: Sequence[Result]) -> str:
     figures = (_row((getattr(row, field) for field in columns), bold=3 * (row.status == "failed")) for row in rows)
     header, *speeds = tables.summary_rows(ranked)
     parts = [
-        f"## mobilize: {tables.verdict(results)}",
+        f"## mobilize: {escape(tables.verdict(results))}",
+        _folded([], map(_choice, choices(results)), "phones"),
         _folded([], map(_item, review.reasons(ranked)), "reasons"),
         _folded([_row(columns.values()), _row(["---"] * len(columns))], figures, "figures"),
         _folded([_row(header), _row(["---"] * 3 + ["---:"] * (len(header) - 3))], map(_row, speeds), "rows"),
@@ -36,6 +38,10 @@ def escape(value: str) -> str:
 def _row(cells: Iterable[str], bold: int = 0) -> str:
     """A row of a Markdown table, with its first `bold` cells in bold."""
     return "| " + " | ".join(f"**{escape(c)}**" if i < bold else escape(c) for i, c in enumerate(cells)) + " |"
+
+
+def _choice(choice: Choice) -> str:
+    return f"- **{escape(f'{choice.first.device.name}: {choice.headline}')}.** {escape(' '.join(choice.sentences))}"
 
 
 def _item(remark: review.Remark) -> str:

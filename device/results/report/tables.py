@@ -12,7 +12,18 @@ from mobilize.base.phone_ram import APP_RAM_SHARE
 from mobilize.base.printable import printable
 from mobilize.base.real_prompts import PROMPT_KINDS
 from mobilize.base.units import format_bytes
-from mobilize.device.results.result import Accuracy, DeviceInfo, RealSpeed, Result, Speed, Spread
+from mobilize.device.results.report import choices
+from mobilize.device.results.result import (
+    STANDARD_PROMPT,
+    STANDARD_REPLY,
+    Accuracy,
+    DeviceInfo,
+    Energy,
+    RealSpeed,
+    Result,
+    Speed,
+    Spread,
+)
 from mobilize.tasks.answers import SCORING
 
 UNKNOWN = "unknown"
@@ -75,6 +86,8 @@ def core_list(cores: Sequence[int]) -> str:
 
 
 def verdict(results: Sequence[Result]) -> str:
+    if made := choices.choices(results):
+        return choices.verdict(made)
     counts = Counter(result.status for result in results)
     words = {"error": "could not finish", "failed": "failed", "passed": "passed", "skipped": "skipped"}
     return ", ".join(f"{counts[status]} {word}" for status, word in words.items() if counts[status])  # type: ignore[index]
@@ -176,6 +189,10 @@ def facts(result: Result) -> list[tuple[str, str]]:
         score = f"{accuracy.correct} of {len(accuracy.replies)} tasks ({amount(accuracy.percent, '%')})"
         score += f"; {accuracy.unclear} unclear" * bool(accuracy.unclear) + f"; {silent} got no answer" * bool(silent)
         rows.append(("Accuracy", score + f"; {EARLIER_SCORING}" * (accuracy.scoring < SCORING)))
+        if (median := accuracy.seconds_at(50)) is not None:
+            rows.append(("Task time", f"median {number(median)} s, p95 {number(accuracy.seconds_at(95))} s"))
+    if result.energy:
+        rows += _energy_facts(result, result.energy)
     if held := result.sustained:
         change = f"{held.last_decode_tps / held.first_decode_tps - 1:+.0%}"
         speeds = f"{number(held.first_decode_tps)} tok/s at first, {number(held.last_decode_tps)} at the end ({change})"
@@ -188,6 +205,25 @@ def facts(result: Result) -> list[tuple[str, str]]:
     return rows
 
 
+def why_no_energy(result: Result) -> str:
+    if result.energy and result.energy.source:
+        return "The phone doesn't say what its battery holds. Charge it above 10%, or go by the joules."
+    return (result.energy and result.energy.unknown) or "Its energy was not measured. Measure it with this suite."
+
+
+def _energy_facts(result: Result, energy: Energy) -> list[tuple[str, str]]:
+    if not (energy.prefill_j and energy.token_j):
+        return [("Energy", f"{UNKNOWN}. {energy.unknown}")]
+    meter = "power rails" if energy.source == "rails" else "battery's current"
+    prefill = f"{number(energy.prefill_j.median)} J for a prefill of {energy.prompt} tokens"
+    idle = f"above {number(energy.idle_w)} W at idle, by the {meter}"
+    replies = f"{number(energy.replies_per_percent)} replies of {STANDARD_REPLY} tokens to prompts of {STANDARD_PROMPT}"
+    return [
+        ("Energy", f"{prefill} and {number(energy.token_j.median)} J for a decoded token, {idle}"),
+        ("1% of the battery", replies if energy.replies_per_percent else f"{UNKNOWN}. {why_no_energy(result)}"),
+    ]
+
+
 def _accuracy(accuracy: Accuracy) -> str:
     remarks = [f"{accuracy.unclear} unclear"] * bool(accuracy.unclear) + [EARLIER_SCORING] * (
         accuracy.scoring < SCORING
@@ -198,15 +234,18 @@ def _accuracy(accuracy: Accuracy) -> str:
 def summary_rows(results: Sequence[Result]) -> list[tuple[str, ...]]:
     """A header, then one row for each result and prompt length."""
     scored = any(result.accuracy for result in results)
+    metered = any(result.energy and result.energy.source for result in results)
+    extra = ["Accuracy"] * scored + ["J a token"] * metered
     real = real_columns(results)
-    rows = [("Device", "Model", "Status", *SPEED_COLUMNS, *real, "Peak memory", *["Accuracy"] * scored)]
+    rows = [("Device", "Model", "Status", *SPEED_COLUMNS, *real, "Peak memory", *extra)]
     for result in results:
-        head = (result.device.name, f"{result.model.name} ({result.variant})", result.status)
+        head = (result.device.name, result.candidate, result.status)
         memory = peak(result) if result.memory.peak_bytes else ""
         tail = [
             *real_cells(result) * bool(real),
             memory,
             *[_accuracy(result.accuracy) if result.accuracy else ""] * scored,
+            *[number(result.energy.token_j.median) if result.energy and result.energy.token_j else ""] * metered,
         ]
         rows += [(*head, *speeds, *tail) for speeds in speed_rows(result) or [("",) * len(SPEED_COLUMNS)]]
     return rows
@@ -243,6 +282,12 @@ def render_csv(results: Sequence[Result]) -> str:
             row |= {"unclear_tasks": result.accuracy and result.accuracy.unclear}
             row |= {"scoring": result.accuracy and result.accuracy.scoring}
             row |= {f"{kind}_tps": result.real_tps(kind) for kind in PROMPT_KINDS}
+            row |= {f"task_p{share}_s": result.accuracy and result.accuracy.seconds_at(share) for share in (50, 95)}
+            energy = result.energy or Energy()
+            row |= {"prefill_j": energy.prefill_j and energy.prefill_j.median, "prefill_j_prompt": energy.prompt}
+            row |= {"token_j": energy.token_j and energy.token_j.median, "energy_source": energy.source}
+            row |= {"replies_per_percent": energy.replies_per_percent}
+            row |= {"standing": result.standing and result.standing.verdict}
             rows.append(row)
     buffer = io.StringIO()
     csv.writer(buffer).writerows([rows[0], *(map(cell, row.values()) for row in rows)])

@@ -32,6 +32,7 @@ from tests.android_demo.benchmark.suites import OTHER, PIXEL, RECORD, SHORT, com
 from tests.android_demo.jvm import JAVA
 from tests.device.benchmarking.test_real_prompts import guessing_bundle
 from tests.device.helpers import QUICK, gguf_like
+from tests.support import real_jobs
 from tests.support.training import ANSWER, FOLLOW_UP, QUESTION
 
 WHOLE = 'prompts = [128, "full"]\ndecode = 8\nrepeats = 2\nsustain = "1s"\nthink = true\nthink_budget = "0.2s"\n'
@@ -126,7 +127,7 @@ def test_the_app_times_the_replies_that_a_shell_does(phone, tmp_path):
 
 
 def test_the_time_left_is_estimated_once_the_first_short_run_has_ended(lab, tiny_bundle):
-    reader, settings = RecordReader(PIXEL), Suite.read({}, lab / "suite.toml")
+    reader, settings = RecordReader(PIXEL, None), Suite.read({}, lab / "suite.toml")
     bundle = read_bundle(tiny_bundle)
     for event in events(lab / "returned" / PIXEL / RECORD):
         reader.feed(json.dumps(event).encode())
@@ -320,6 +321,20 @@ def test_the_app_scores_tasks_for_the_budget(phone, trained_bundle, tmp_path):
         read_test_lab(record, tmp_path / "suite.toml")
 
 
+def test_the_app_scores_each_kind_of_task_and_a_report_chooses_from_it(phone, actor, tmp_path):
+    real_jobs.write(tmp_path)
+    more = 'tasks = "tasks.jsonl"\ntasks_scorer = "score.py:is_short"\ntasks_think = false\n'
+    with short_loop(phone, [actor], tmp_path, more) as record:
+        pass
+    (result,), (unjudged,) = read_test_lab(record, tmp_path / "suite.toml"), read_test_lab(record)
+    assert [reply.difference or reply.outcome for reply in result.accuracy.replies] == real_jobs.FINDINGS
+    assert all(reply.seconds > 0 for reply in result.accuracy.replies)
+    assert (unjudged.accuracy, "give --suite" in " ".join(unjudged.warnings)) == (None, True)
+    assert "on chargers" in result.energy.unknown
+    assert not command("report", tmp_path / "returned", "--suite", tmp_path / "suite.toml", "--choose")
+    assert json.loads((tmp_path / "returned/report/catalog.json").read_text())["bundles"][0]["url"] == actor.name
+
+
 def test_a_reply_that_reaches_its_cap_is_unclear_in_the_app_too(phone, trained_bundle, tmp_path):
     (tmp_path / "tasks.jsonl").write_text(json.dumps({"prompt": QUESTION, "answer": "Paris"}))
     more = 'tasks = "tasks.jsonl"\ntasks_think = false\ntasks_temperature = 0\ntasks_max_tokens = 9\n'
@@ -344,7 +359,7 @@ def test_a_thought_that_is_cut_off_is_no_answer_in_a_bundle_with_no_channel(
         pass
     (result,), (shell,) = read_test_lab(record), farm(tmp_path / "suite.toml", "local", out=tmp_path / "shell")
     assert [reply.outcome for reply in result.accuracy.replies] == ["no answer"]
-    assert result.accuracy == shell.accuracy
+    assert [reply.outcome for reply in shell.accuracy.replies] == ["no answer"]
     assert all(answer.thought for each in (result, shell) for answer in each.thinking.answers)
 
 

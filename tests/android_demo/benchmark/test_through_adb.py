@@ -11,11 +11,12 @@ from mobilize.device.benchmarking.in_app import run as in_app
 from mobilize.device.benchmarking.in_app.plan import PLAN_PATH
 from tests.android_demo.benchmark.suites import SHORT, command, short_loop, write_suite
 from tests.device.helpers import QUICK, QUICK_FLAGS, in_background
+from tests.rig import power
 from tests.rig.phones import HOME
 
 
-def rig_phone(rig):
-    device = rig.phone()
+def rig_phone(rig, **options):
+    device = rig.phone(**options)
     device.package_manager()
     installed = device.path("/rig/bin/pm").read_text().replace("/data/app/$2-1/base.apk", "/rig/base.apk")
     device.write("/rig/bin/pm", installed, 0o755)
@@ -35,7 +36,9 @@ def joined(phone, device):
     over = threading.Event()
 
     def follow():
-        while not (started := calls.exists() and re.search(r"am start -S -n (\S+)", calls.read_text())):
+        while not (
+            started := calls.exists() and re.search(r"am start -S -n (\S+\.BenchmarkActivity)", calls.read_text())
+        ):
             if over.wait(0.02):
                 return
         plan = device.path(PLAN_PATH)
@@ -86,3 +89,24 @@ def test_an_app_that_stays_silent_and_an_old_record_are_errors(phone, rig, tiny_
     (result,) = bench(tiny_bundle, in_app=app, **QUICK)
     assert "from another run" in result.error
     assert not result.runs
+
+
+def test_the_app_is_metered_through_adb(phone, smol_bundle, rig, tmp_path, monkeypatch):
+    monkeypatch.setattr(in_app, "POLL_S", 0.2)
+    device = rig_phone(rig)
+    record = device.root / in_app.RECORD_PATH.lstrip("/")
+    with (
+        joined(phone, device),
+        power.meter(device, lambda: record.read_text("utf-8") if record.exists() else "", period_s=0.02),
+    ):
+        (result,) = bench(smol_bundle, in_app=benchmark_apk, energy="1.5s", **QUICK | {"prompts": 256, "decode": 32})
+    assert (result.error, result.energy.unknown, round(result.energy.idle_w, 1)) == (None, None, power.IDLE_W)
+
+
+def test_a_hopeless_candidate_is_stopped_in_the_app_too(phone, rig, trained_bundle, tmp_path, monkeypatch):
+    monkeypatch.setattr(in_app, "POLL_S", 0.05)
+    (tmp_path / "tasks.jsonl").write_text('{"prompt": "Hi", "answer": "Hello"}\n' * 30)
+    suite = write_suite(tmp_path, [trained_bundle], SHORT + "tasks = 'tasks.jsonl'\n[budget]\nmin_decode_tps = 1e9")
+    with joined(phone, rig_phone(rig)):
+        (result,) = farm(suite, out=tmp_path / "farm", in_app=benchmark_apk, choose=True)
+    assert (result.dropped, result.error, result.accuracy, result.standing.verdict) == (True, None, None, "ruled out")

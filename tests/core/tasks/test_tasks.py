@@ -4,10 +4,12 @@ import json
 import re
 from dataclasses import asdict
 from functools import partial
+from unittest.mock import ANY
 
 import psutil
 import pytest
 
+from mobilize.chat.reply import Chunk
 from mobilize.device import load
 from mobilize.device.runner.engine import _DeviceConversation
 from mobilize.errors import BadInputError, PlatformError
@@ -16,7 +18,8 @@ from mobilize.export.fidelity.report import table
 from mobilize.export.template.chat_format import read_chat_format
 from mobilize.export.template.reference import Reference, user
 from mobilize.tasks.answers import Labels
-from mobilize.tasks.scoring import judge
+from mobilize.tasks.checks import Context, Words
+from mobilize.tasks.scoring import Heard, judge
 from mobilize.tasks.task_file import read_tasks
 from tests.support import training as known
 from tests.support.actor import FIRST, RULES, assistant
@@ -24,6 +27,10 @@ from tests.support.checkpoints import tiny_minicpm5
 from tests.support.cli import mobilize
 from tests.support.notes import Notes
 from tests.support.puppet import puppet_bundle
+
+
+def judged(text, answer, cut=None):
+    return judge(1, Heard([Chunk("text", text)], cut), [Words(answers=[answer], shown="")], Context(Labels()))
 
 
 def task_file(folder, *tasks):
@@ -43,7 +50,7 @@ def task_file(folder, *tasks):
     ],
 )
 def test_thoughts_that_a_bundle_leaves_in_its_text(text, outcome, thought):
-    reply = judge(1, "", text, ["4"], "", Labels(), cut=None)
+    reply = judged(text, "4")
     assert (reply.outcome, reply.thought) == (outcome, thought)
 
 
@@ -56,8 +63,8 @@ def test_a_reply_that_the_context_cut_off_is_never_correct():
         ("B", "B", "correct"),
         ("It is Paris.", "Paris", "correct"),
     ):
-        assert judge(1, "", text, [answer], "", Labels(), "max_tokens").outcome == outcome
-        assert judge(1, "", text, [answer], "", Labels(), "context full").outcome == "unclear"
+        assert judged(text, answer, "max_tokens").outcome == outcome
+        assert judged(text, answer, "context full").outcome == "unclear"
 
 
 def test_a_reply_that_lists_the_files_answers_is_unclear(tmp_path):
@@ -83,7 +90,10 @@ def test_task_files_as_people_write_them(tmp_path):
         '{"prompt": "b", "expected": [1e-7, "x", true]}',
     ]
     (tmp_path / "tasks.jsonl").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
-    found = {line: (task.prompt, task.answer) for line, task in read_tasks(tmp_path / "tasks.jsonl").items()}
+    found = {
+        line: (task.chat[0]["content"], task.checks[0].answers)
+        for line, task in read_tasks(tmp_path / "tasks.jsonl").items()
+    }
     assert found == {1: ("a", ["4"]), 3: ("b", ["0.0000001", "x", "true"])}
 
 
@@ -93,7 +103,7 @@ def test_a_misspelled_key_of_a_task_suggests_the_right_one(tmp_path):
         read_tasks(tmp_path / "tasks.jsonl")
 
 
-@pytest.mark.parametrize("answer", ["", None, [], {"a": 1}, "#### ", float("nan")])
+@pytest.mark.parametrize("answer", ["", None, [], [[1]], "#### ", float("nan")])
 def test_a_task_without_an_answer_is_refused(tmp_path, answer):
     with pytest.raises(BadInputError, match="line 2: `answer"):
         read_tasks(task_file(tmp_path, ("a", 1), ("b", answer)))
@@ -189,7 +199,7 @@ def test_a_real_model_gets_the_system_message_and_the_earlier_turns(smol_bundle,
         ({"A": "x"}, "would never see `a`"),
         ({"background": "Ann has two cats."}, "would never see `background`.* rename it `_background`"),
         ({"材料": "安有两只猫"}, "would never see `材料`"),
-        ({"tools": [{"type": "function"}]}, "would never see `tools`"),
+        ({"tools": [{"type": "function"}]}, "Give a list of tools"),
         ({"temperature": 0}, "give --temperature"),
         ({"question": "Another?"}, "`question` is another name"),
         ({"expected": 2}, "`expected` is another name"),
@@ -213,10 +223,10 @@ def test_a_key_that_is_given_twice_is_refused(tmp_path):
 
 def test_keys_that_only_describe_a_task_may_stay(tmp_path):
     row = {"prompt": "Q: How many?", "question": "How many?", "answer": 1, "expected": "1", "input": ""}
-    row |= {"solution": "Count them all.", "_mine": [1], "tags": ["a"], "batch": "b-7"}
+    row |= {"solution": "Count them all.", "_mine": [1], "tags": ["a"], "batch": "b-7", "label": 1}
     notes = Notes()
     assert read_tasks(rows_file(tmp_path, row), notes)[1].chat == [{"role": "user", "content": "Q: How many?"}]
-    assert [note.rpartition(": ")[2] for note in notes] == ["batch."]
+    assert [note.rpartition(": ")[2] for note in notes] == ["batch, label."]
 
 
 def test_a_phone_is_scored_as_this_computer_is(actor, rig, tmp_path):
@@ -229,7 +239,8 @@ def test_a_phone_is_scored_as_this_computer_is(actor, rig, tmp_path):
     done = mobilize("eval", actor, "--tasks", tasks, "--device", phone.serial, "--json")
     scored = json.loads(done.stdout)["results"][0]["tasks"]
     assert (scored["device"], scored["backend"], scored["correct"]) == (phone.serial, "cpu", 2)
-    assert scored["replies"] == [asdict(reply) for reply in evaluate(actor, tasks=tasks).results[0].tasks.replies]
+    here = evaluate(actor, tasks=tasks).results[0].tasks.replies
+    assert scored["replies"] == [asdict(reply) | {"seconds": ANY} for reply in here]
     assert phone.runners() == []
 
 

@@ -89,11 +89,12 @@ def test_tasks_go_on_from_the_one_that_a_restart_of_adbd_cut_off(trained_bundle,
         ("1" * 50, "0" * 5 + "1" * 45, "regression"),
         ("1" * 50 + "0" * 10, "0" * 15 + "1" * 45, "noise"),
         ("1111", "0011", "regression"),
+        ("1" * 7 + "0" * 43, "0" * 6 + "1" * 5 + "0" * 39, "noise"),
         ("10", "00", "noise"),
         ("0000", "1111", "improvement"),
         ("00", "00", "unchanged"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_accuracy_changes_by_the_tasks_that_flipped(measured, old, new, verdict):
     def scored(marks):

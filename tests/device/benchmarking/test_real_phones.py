@@ -71,7 +71,7 @@ def test_the_screen_is_kept_on_and_the_settings_are_restored(tiny_bundle, rig, p
     phone.service("battery", dumps.battery(usb=plugged_in))
     if plugged_in:  # at the lock screen, the timeout doesn't count
         phone.write("/rig/dumpsys/power", dumps.POWER.replace("timeout / 1000", "0"))
-    (result,) = bench(tiny_bundle, **QUICK, sustain=1.5)
+    (result,) = bench(tiny_bundle, **QUICK, sustain=1.5, energy=0)
     assert set(result.timeline.series["power.screen_on"].values) == {1}
     assert (result.runs[0].screen_off, result.repeated, result.warnings) == (False, [], [])
     assert phone.settings() == OWNERS

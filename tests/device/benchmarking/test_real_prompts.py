@@ -91,7 +91,7 @@ def test_the_timed_runs_have_their_exact_lengths_and_get_no_guesses(name, tmp_pa
 
         def prompt(length, passage):
             """As the worker's `make_prompt` and then the runtime make it."""
-            _, count, _ = Action(name="run", prompt=length).generate_step(engine.bundle)
+            _, count, _ = Action(name="run", prompt=length).step(engine.bundle)
             text = engine.detokenize(np.resize(engine.tokenize(passage), count).tolist())
             return [*engine.start_ids, *engine.tokenize(text)]
 

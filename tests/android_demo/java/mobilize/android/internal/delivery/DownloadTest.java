@@ -386,6 +386,13 @@ public class DownloadTest {
     }
 
     @Test
+    public void anEntrySetsTheCapUnlessTheAppDoes() throws Exception {
+        publish(entry("gpu").put("backend", "cpu").put("context", 640));
+        assertEquals(640, start(catalog));
+        assertEquals(512, phone.load(catalog, options.context(512)).info.context);
+    }
+
+    @Test
     public void theCatalogThatMobilizeWritesIsRead() throws Exception {
         server.files.put("catalog.json",
                 ("\ufeff" + Known.facts().getString("catalog").replace("\n", "\r\n")).getBytes("UTF-8"));

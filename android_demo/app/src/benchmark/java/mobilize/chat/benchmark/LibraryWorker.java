@@ -14,6 +14,7 @@ import mobilize.android.Chunk;
 import mobilize.android.LoadOptions;
 import mobilize.android.Message;
 import mobilize.android.MobilizeException;
+import mobilize.android.MobilizeException.Kind;
 import mobilize.android.Model;
 import mobilize.android.ReplyOptions;
 import mobilize.android.Source;
@@ -103,24 +104,36 @@ final class LibraryWorker {
         if (step.has("temperature")) {
             options.temperature(step.getDouble("temperature"));
         }
+        JSONArray tools = step.getJSONArray("tools");
+        for (int i = 0; i < tools.length(); i++) {
+            options.tool(tools.getString(i));
+        }
+        ReplyOptions asked = new ReplyOptions().maxTokens(step.getInt("max_tokens"));
+        if (step.has("json_schema")) {
+            asked.jsonSchema(step.getString("json_schema"));
+        }
         Chat chat = model.chat(options);
         if (step.getBoolean("shows_prompt")) {
             Worker.say("text", chat.prompt(question.get(0)).get());
         }
-        String ending = "CONTEXT_FULL";
         try {
-            ReplyOptions limit = new ReplyOptions().maxTokens(step.getInt("max_tokens"));
-            ending = chat.send(question, limit, LibraryWorker::report).get().usage.ending.name();
+            Worker.say("ending", chat.send(question, asked, LibraryWorker::report).get().usage.ending.name());
+            Worker.say("decoded", "");
         } catch (ExecutionException e) {
-            if (!(e.getCause() instanceof MobilizeException failure) || !failure.kind.name().equals(ending)) {
+            if (!(e.getCause() instanceof MobilizeException failure)
+                    || (failure.kind != Kind.CONTEXT_FULL && failure.kind != Kind.BAD_REPLY)) {
                 throw e;
             }
+            Worker.say("ending", failure.kind.name());
+            Worker.say("decoded", failure.kind == Kind.BAD_REPLY ? failure.getMessage() : "");
         }
-        Worker.say("ending", ending);
-        Worker.say("decoded", "");
     }
 
     private static void report(Chunk chunk) {
+        if (chunk.kind == Chunk.Kind.TOOL_CALL) {
+            Worker.say("call", new JSONArray().put(chunk.text).put(chunk.argumentsJson).toString());
+            return;
+        }
         JSONObject message = chunk.kind == Chunk.Kind.THOUGHT
                 ? Json.object("channels", Json.object("thought", chunk.text))
                 : Json.object("content", chunk.text);

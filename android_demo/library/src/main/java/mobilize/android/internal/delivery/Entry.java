@@ -14,9 +14,10 @@ public final class Entry {
     final String sha256;
     final long size;
     final long cacheBytes;
-    /** 0 if it isn't stated, like {@link #threads}. */
+    /** 0 if it isn't stated, like {@link #threads} and {@link #context}. */
     final long ramBytes;
     final int threads;
+    final int context;
     /** Null if the entry names none that this library has. */
     final Backend backend;
 
@@ -29,6 +30,7 @@ public final class Entry {
         cacheBytes = count("cache_bytes", size, 1L << 41);
         ramBytes = count("ram_bytes", 0, 1L << 41);
         threads = (int) count("threads", 0, 256);
+        context = (int) count("context", 0, Integer.MAX_VALUE);
         String named = Json.text(fields.get("backend"));
         backend = named.equalsIgnoreCase("cpu") ? Backend.CPU : named.equalsIgnoreCase("gpu") ? Backend.GPU : null;
         if (!sha256.matches("[0-9a-f]{64}") || size == 0) {

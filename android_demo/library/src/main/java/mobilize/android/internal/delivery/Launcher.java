@@ -48,7 +48,8 @@ public final class Launcher {
         Backend asked = order.backend == null && entry != null ? entry.backend : order.backend;
         preferred = bundle.backends.contains(asked) ? asked : bundle.backends.get(0);
         threads = order.threads == 0 && entry != null ? entry.threads : order.threads;
-        context = order.context == 0 ? bundle.context : Math.min(order.context, bundle.context);
+        int cap = order.context == 0 && entry != null ? entry.context : order.context;
+        context = cap == 0 ? bundle.context : Math.min(cap, bundle.context);
         ramBytes = entry != null && entry.ramBytes > 0 ? entry.ramBytes : bundle.peakBytes();
     }
 
