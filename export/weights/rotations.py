@@ -1,7 +1,7 @@
 """Choosing the inputs that a GPU rotates. There a rotation takes three launches, and a scale takes none.
 
-A GPU doesn't round its inputs, so a rotation serves only to spread out the large weights that set a row's step. In int4,
-those that read a norm's output are always rotated, which removes a tenth of SmolLM2-135M's calibrated loss.
+A GPU doesn't round its inputs, so a rotation serves only to spread out the large weights that set a row's step. In
+int4, a norm's output is always rotated, which removes a tenth of SmolLM2-135M's calibrated loss.
 """
 
 from collections.abc import Mapping
