@@ -13,6 +13,7 @@ import java.util.stream.IntStream;
 import mobilize.android.internal.base.Json;
 import mobilize.android.internal.bundle.Bundle;
 import mobilize.android.internal.bundle.CallFormat;
+import mobilize.android.internal.bundle.Weights;
 import mobilize.android.internal.calls.Finder;
 import mobilize.android.internal.constraints.Constraint;
 
@@ -36,6 +37,8 @@ public final class Shell {
             case "json" -> Json.write(Json.parse(text));
             case "message" -> Json.parse(Message.fromJson(text).toJson());
             case "calls" -> calls(asked);
+            case "holes" -> new Weights(Bundle.read(new File(text)))
+                    .cached.entrySet().stream().map(hole -> List.of(hole.getKey(), hole.getValue())).toList();
             case "fits" -> constraint(asked).fault(text) == null;
             case "grammars" -> {
                 Constraint constraint = constraint(asked);
