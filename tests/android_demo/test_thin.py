@@ -17,6 +17,7 @@ CASES = {
     "a window": (MODELS["Mistral with a window"] | WIDE, {"quant": "fp32"}),
     "convolutions": (MODELS["LFM2"] | WIDE, {"quant": "int4", "draft": "lookup"}),
     "a trained head": (MODELS["tied, f16"] | WIDE, {"draft": "train", "draft_tokens": "2k"}),
+    "a GPU bundle on the CPU": (MODELS["Gemma 3"] | WIDE, {"backend": "gpu"}),
     "DSpark": ({"num_hidden_layers": 4}, {"draft": "dspark"}),
 }
 

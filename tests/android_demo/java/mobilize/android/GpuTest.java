@@ -7,6 +7,7 @@ import static org.junit.Assert.assertNotEquals;
 
 import java.nio.file.Files;
 import java.nio.file.attribute.FileTime;
+import java.util.List;
 import mobilize.support.Known;
 import mobilize.support.Phone;
 import org.junit.Rule;
@@ -38,6 +39,26 @@ public class GpuTest {
         Chat hot = model.chat(new ChatOptions().temperature(50));
         assertNotEquals(greedy, await(hot.send("Say it: one two one two one", limit, chunk -> {})).text);
         assertEquals(greedy, Phone.answer(model));
+    }
+
+    @Test
+    public void fromPacksItAnswersTheSameAfterAnUpdateOrAFallback() throws Exception {
+        Source file = Source.file(Known.bundle("gpu"));
+        LoadOptions onCpu = new LoadOptions().backend(Backend.CPU);
+        String gpu = phone.answer(file);
+        String cpu = phone.answer(file, onCpu);
+        await(Model.delete(phone.context, file));
+        PacksTest.install(phone, PacksTest.listing("gpu"), Known.bytes("gpu"), 3);
+        assertEquals(List.of(gpu, gpu), List.of(phone.answer(Source.packs()), phone.answer(Source.packs())));
+        assertNotEquals(-1, Files.mismatch(phone.file("model.litertlm"), Known.bundle("gpu").toPath()));
+        phone.updateTheApp(5);
+        assertEquals(gpu, phone.answer(Source.packs()));
+        assertEquals(List.of(), phone.files("gpu-failed.json"));
+
+        Files.writeString(phone.file("GPU.seal").resolveSibling("GPU.loading"), "{\"count\": 2}");
+        assertEquals(cpu, phone.answer(Source.packs()));
+        phone.file("gpu-failed.json");
+        assertEquals(List.of(), phone.files("GPU.seal"));
     }
 
     @Test

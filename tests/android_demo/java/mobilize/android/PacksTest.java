@@ -45,7 +45,7 @@ public class PacksTest {
         }
     });
 
-    private static JSONObject listing(String name) throws Exception {
+    static JSONObject listing(String name) throws Exception {
         return new JSONObject()
                 .put("schema", 1)
                 .put("sha256", Known.sha256(name))
@@ -53,7 +53,7 @@ public class PacksTest {
                 .put("parts", new JSONArray(List.of("0", "1", "2")));
     }
 
-    private void install(JSONObject listing, byte[] whole, int parts) throws Exception {
+    static void install(Phone phone, JSONObject listing, byte[] whole, int parts) throws Exception {
         File archive = File.createTempFile("packs", ".apk");
         try (ZipOutputStream zip = new ZipOutputStream(new FileOutputStream(archive))) {
             store(zip, "mobilize-packs.json", listing.toString().getBytes());
@@ -77,7 +77,7 @@ public class PacksTest {
 
     /** Returns what the bundle answers as a plain file. */
     private String install(String name) throws Exception {
-        install(listing(name), Known.bytes(name), 3);
+        install(phone, listing(name), Known.bytes(name), 3);
         String answer = phone.answer(Source.file(Known.bundle(name)), new LoadOptions().backend(Backend.CPU));
         await(Model.delete(phone.context, Source.file(Known.bundle(name))));
         return answer;
@@ -104,15 +104,13 @@ public class PacksTest {
 
     @Test
     public void aThinFileAnswersAsTheWholeOneDoesInEachKindOfGraph() throws Exception {
-        for (String name : List.of("short", "int4", "guessing", "windowed")) {
+        for (String name : List.of("short", "int4", "guessing", "windowed", "gpu")) {
             String expected = install(name);
             assertEquals(name, List.of(expected, expected), List.of(answer(), answer()));
             assertTrue(name, isThin(name) && copied.isEmpty());
         }
-        for (String name : List.of("gpu", "foreign")) {
-            assertEquals(install(name), answer());
-            assertFalse(isThin(name));
-        }
+        assertEquals(install("foreign"), answer());
+        assertFalse(isThin("foreign"));
     }
 
     @Test
@@ -232,18 +230,18 @@ public class PacksTest {
         assertFails(Kind.DAMAGED, "didn't come with the app", phone.loading(Source.packs(), watching));
         byte[] damaged = Known.bytes("foreign"); // which has no hash in its header
         damaged[damaged.length - 20_000] ^= 1;
-        install(listing("foreign"), damaged, 3);
+        install(phone, listing("foreign"), damaged, 3);
         assertFails(Kind.DAMAGED, "is damaged. Install the app again.", phone.loading(Source.packs(), watching));
-        install(listing("foreign"), Known.bytes("foreign"), 2);
+        install(phone, listing("foreign"), Known.bytes("foreign"), 2);
         assertFails(Kind.DAMAGED, "didn't come with the app", phone.loading(Source.packs(), watching));
         assertEquals(List.of(), phone.files("model.litertlm"));
     }
 
     @Test
     public void roomAndMemoryAreAskedForBeforeAnythingIsWritten() throws Exception {
-        install(listing("short").put("cache_bytes", 900_000_000_000_000L), Known.bytes("short"), 3);
+        install(phone, listing("short").put("cache_bytes", 900_000_000_000_000L), Known.bytes("short"), 3);
         assertFails(Kind.STORAGE, "needs 900000.00 GB of storage, and", phone.loading(Source.packs(), watching));
-        install(listing("short").put("ram_bytes", 1L << 50), Known.bytes("short"), 3);
+        install(phone, listing("short").put("ram_bytes", 1L << 50), Known.bytes("short"), 3);
         assertFails(Kind.LOW_MEMORY, "of memory", phone.loading(Source.packs(), watching));
         assertEquals(List.of(), copied);
     }

@@ -113,8 +113,8 @@ public final class Launcher {
     private Loaded loadOn(Backend backend) throws IOException {
         // A GPU's cache holds its driver's programs, and a copy of them for each cap.
         String variant = backend == Backend.GPU ? phone.stamp() + " " + context : "";
-        // A GPU needs the whole file, and may be tried at any later load. Only packs give that back for free.
-        boolean thins = !bundle.backends.contains(Backend.GPU) && (order.name == null || order.savesStorage);
+        // Only packs give the whole file back for free, and a GPU needs it again after each update of the app.
+        boolean thins = order.name == null || (order.savesStorage && !bundle.backends.contains(Backend.GPU));
         return new WeightCache(install, bundle, backend, variant, task, folder -> start(backend, folder)).load(thins);
     }
 

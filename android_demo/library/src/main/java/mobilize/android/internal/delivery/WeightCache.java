@@ -3,6 +3,7 @@ package mobilize.android.internal.delivery;
 import java.io.File;
 import java.io.IOException;
 import java.nio.file.Files;
+import java.util.Arrays;
 import java.util.Map;
 import java.util.TreeMap;
 import java.util.concurrent.CancellationException;
@@ -70,7 +71,7 @@ final class WeightCache {
     Loaded load(boolean thins) throws IOException {
         Loaded model = fromSealed();
         model = model == null ? built() : model;
-        if (!thins || !install.mayBeThinned(bundle)) {
+        if (!thins || !install.mayBeThinned(bundle) || !holdsTheWeights()) {
             return model;
         }
         close(model); // or the whole file would stay mapped, and keep its storage
@@ -95,6 +96,12 @@ final class WeightCache {
             }
         }
         return load(false);
+    }
+
+    /** An Adreno's cache has only programs, since it reads the bundle's matrices at each load. */
+    private boolean holdsTheWeights() {
+        long bytes = Arrays.stream(Disk.children(files)).mapToLong(File::length).sum();
+        return backend == Backend.CPU || bytes > install.bundle.length() / 2;
     }
 
     /** Null if there is no cache, or if it is in doubt. */
