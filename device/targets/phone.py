@@ -20,14 +20,14 @@ from mobilize.device.runner.library import SHA256, android_library
 from mobilize.device.targets import readings, screen
 from mobilize.device.targets.base import Conditions, Device, PushedFile, Sensor, SystemLog
 from mobilize.device.targets.phone_caches import PhoneCache, PhoneCaches
+from mobilize.device.targets.phone_files import BOOT_ID, HOME, holds
 from mobilize.device.targets.phone_models import PhoneModels
-from mobilize.device.targets.transfer import Transfer, holds
+from mobilize.device.targets.transfer import Transfer
 from mobilize.device.transport.android import STORAGE, AndroidTransport
 from mobilize.errors import PlatformError
 from mobilize.progress import SILENT, Progress
 
 MIN_API_LEVEL = 26  # Android 8, the first with sha256sum
-HOME = f"{STORAGE}/mobilize"
 MODELS = f"{HOME}/models"
 CPU_FREQUENCIES = "/sys/devices/system/cpu/cpufreq/policy*/scaling_cur_freq"
 BATTERY = "/sys/class/power_supply/battery"
@@ -50,7 +50,7 @@ class Phone(Device):
 
     def identity(self) -> str:
         # Emulators and some cheap phones share a serial number, so the boot id tells them apart.
-        boot = self.transport.shell("cat /proc/sys/kernel/random/boot_id")
+        boot = self.transport.shell(f"cat {BOOT_ID}")
         return f"{self._props.get('ro.serialno')} {self.serial if boot.code else boot.text.strip()}"
 
     def require_supported(self) -> str:

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from shlex import quote
 
 from mobilize.caches.weights import FULL_DISK_BYTES
-from mobilize.device.targets.transfer import SLOWEST_HASH_BYTES_PER_S
+from mobilize.device.targets.phone_files import SLOWEST_HASH_BYTES_PER_S
 from mobilize.device.transport.android import COMMAND_TIMEOUT_S, AndroidTransport
 from mobilize.errors import PlatformError
 

@@ -14,7 +14,7 @@ from shlex import quote
 
 from mobilize.bundle.locate import SUFFIX
 from mobilize.device.targets.base import PushedFile
-from mobilize.device.targets.transfer import holds, remote_sha256, remote_size
+from mobilize.device.targets.phone_files import holds, keeping_hash, remote_sha256, remote_size
 from mobilize.device.transport.android import AndroidTransport
 from mobilize.progress import Progress
 
@@ -61,7 +61,7 @@ class PhoneModels:
                 self._give_name(file, version, own)
             else:
                 # Mark it as used. The time of modification must stay, since the runtime names its cache after that.
-                self.link.check(f"touch -a {version}")
+                self.link.check(keeping_hash(version, f"touch -a {version}", version))
             self.prune()
         return PushedFile(self.link.serial, own if take_name else path, size, sha256, sent)
 
@@ -77,10 +77,11 @@ class PhoneModels:
         steps = [f"mkdir -p {posixpath.dirname(own)}"]
         if (size := remote_size(self.link, own)) is not None:
             _, kept = self._paths(file, remote_sha256(self.link, own, size))
-            steps.append(f"{{ [ ! -e {quote(own)} ] || mv -f {quote(own)} {kept}; }} && touch -a {kept}")
+            move = keeping_hash(own, f"mv -f {quote(own)} {kept} && touch -a {kept}", kept)
+            steps.append(f"{{ [ ! -e {quote(own)} ] || {move}; }}")
             self.forget(kept)
         self.forget(own)
-        steps.append(f"mv -f {version} {quote(own)}")
+        steps.append(keeping_hash(version, f"mv -f {version} {quote(own)}", own))
         self.link.check(f"if [ -e {version} ]; then {' && '.join(steps)}; fi")  # safe to retry
 
     def prune(self, freeing: int = 0) -> None:

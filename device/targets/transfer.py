@@ -6,38 +6,23 @@ the adb program the first attempt is one ordinary push.
 
 import hashlib
 import posixpath
-import re
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from shlex import quote
 
+from mobilize.device.targets.phone_files import holds, keeping_hash, remote_size
 from mobilize.device.transport.adb import Adb
-from mobilize.device.transport.android import COMMAND_TIMEOUT_S, AndroidTransport
+from mobilize.device.transport.android import AndroidTransport
 from mobilize.errors import PlatformError
 from mobilize.progress import Advance, Progress
 
 PIECE_BYTES = 64 << 20  # each costs two round trips, and a dropped link loses one at most
-SLOWEST_HASH_BYTES_PER_S = 10_000_000
 ATTEMPTS = 3
 STREAM_ABOVE_BYTES = 64 << 20
 STREAM_POLL_S = 0.25
 STREAM_STALL_S = 30.0
-
-
-def remote_size(link: AndroidTransport, path: str) -> int | None:
-    output = link.shell(f"stat -c %s {quote(path)}")
-    return None if output.code else int(output.text)
-
-
-def remote_sha256(link: AndroidTransport, path: str, size: int) -> str:
-    output = link.check(f"sha256sum < {quote(path)}", COMMAND_TIMEOUT_S + size / SLOWEST_HASH_BYTES_PER_S)
-    return re.sub(r"[^0-9a-f]", "0", output[:64])
-
-
-def holds(link: AndroidTransport, path: str, size: int, sha256: str) -> bool:
-    return remote_size(link, path) == size and remote_sha256(link, path, size) == sha256
 
 
 class Transfer:
@@ -74,13 +59,14 @@ class Transfer:
                     self._send_from(offset, advance)
             sent += self.size - start
             with progress.task("verify"):
-                whole = holds(link, self.partial, self.size, self.sha256)
+                whole = holds(link, self.partial, self.size, self.sha256, afresh=True)
             if whole:
                 move = f"mkdir -p {quote(posixpath.dirname(target))} && mv -f {self.partial} {quote(target)}"
                 # The runtime tells bundles apart only by name, size and date, and adb keeps the source's date. So the
                 # file gets a new one.
                 ready = f"touch {self.partial} && chmod 755 {self.partial}"
-                link.check(f"if [ -e {self.partial} ]; then {ready} && {move}; fi")
+                named = keeping_hash(self.partial, f"{ready} && {move}", target)
+                link.check(f"if [ -e {self.partial} ]; then {named}; fi")
                 link.remove(self.folder)
                 return sent
         link.remove(self.folder)

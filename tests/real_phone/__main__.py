@@ -21,7 +21,8 @@ from mobilize.cli.console import TerminalProgress
 from mobilize.device import connect
 from mobilize.device.benchmarking.in_app.run import PACKAGE as BENCHMARK
 from mobilize.device.results.report.tables import device_facts, slug
-from mobilize.device.targets.phone import HOME, Phone
+from mobilize.device.targets.phone import Phone
+from mobilize.device.targets.phone_files import HOME
 from mobilize.errors import BadInputError, CheckFailedError, MobilizeError
 from tests.real_phone import screen
 

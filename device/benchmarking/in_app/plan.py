@@ -23,7 +23,7 @@ from mobilize.device.results.result import Record, RuntimeInfo
 from mobilize.device.runner.engine import DeviceEngine
 from mobilize.device.runner.job import Event, encode_step
 from mobilize.device.runner.library import SHA256
-from mobilize.device.targets.phone import HOME
+from mobilize.device.targets.phone_files import HOME
 from mobilize.tasks.scoring import THOUGHT_START
 
 SCHEMA = 2

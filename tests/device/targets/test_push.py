@@ -9,9 +9,10 @@ import pytest
 from mobilize import BadInputError, PlatformError
 from mobilize.base.files import sha256_file
 from mobilize.device import connect, push
-from mobilize.device.targets import transfer
+from mobilize.device.targets import phone_files, transfer
 from mobilize.device.targets.phone_caches import PhoneCaches
 from mobilize.device.transport import adb, direct
+from mobilize.device.transport.android import STORAGE
 from mobilize.progress import SILENT, Progress
 from tests.device.helpers import gguf_like
 from tests.rig.links import Link
@@ -82,6 +83,32 @@ def test_models_of_one_name_stay_side_by_side_and_only_push_changes_the_apps(any
         assert len(list(phone.path(f"{HOME}/versions").iterdir())) == 2
         phone.path(device.place(a, sha256_file(a), SILENT).path).write_bytes(c.read_bytes())
         assert (push(a, device).sent_bytes, named.read_bytes()) == (1000, a.read_bytes())
+
+
+def test_a_file_is_hashed_again_only_after_a_write_or_a_restart(rig, tmp_path, monkeypatch):
+    phone, (first, second) = rig.phone(), same_name(tmp_path, 2)
+    phone.program("sha256sum", f"echo >> {STORAGE}/hashed; exec toybox sha256sum")
+
+    def hashes_and_bytes(file, take_name):
+        phone.write(f"{STORAGE}/hashed", "", 0o666)
+        with connect() as device:
+            sent = device.place(file, sha256_file(file), SILENT, take_name=take_name).sent_bytes
+        return phone.path(f"{STORAGE}/hashed").stat().st_size, sent
+
+    size = first.stat().st_size
+    assert (hashes_and_bytes(first, True), hashes_and_bytes(second, False)) == ((1, size), (1, size))
+    for file, take_name in (second, False), (second, False), (second, True), (first, False), (first, True):
+        assert hashes_and_bytes(file, take_name) == (0, 0)
+
+    before = (there := phone.path(f"{HOME}/models/{first.name}")).stat()
+    there.write_bytes(bytes(size))
+    os.utime(there, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert hashes_and_bytes(first, True) == (2, size)
+    assert there.read_bytes() == first.read_bytes()
+
+    phone.write(f"{STORAGE}/boot_id", "another")
+    monkeypatch.setattr(phone_files, "BOOT_ID", f"{STORAGE}/boot_id")
+    assert (hashes_and_bytes(first, True), hashes_and_bytes(first, True)) == ((1, 0), (0, 0))
 
 
 def test_versions_that_were_used_longest_ago_go_at_the_limit_and_when_room_is_short(rig, tmp_path, monkeypatch):
@@ -253,7 +280,7 @@ def test_sizes_and_offsets_above_32_bits(rig, tmp_path):
         assert large.kept == size - 5
         with progress.task("push") as advance:
             large._send_from(large.kept, advance)
-        assert (progress.done, transfer.remote_size(device.transport, large.partial)) == (5, size)
+        assert (progress.done, phone_files.remote_size(device.transport, large.partial)) == (5, size)
         with phone.path(large.partial).open("rb") as partial:
             partial.seek(size - 4)
             assert partial.read() == b"tail"
