@@ -71,6 +71,7 @@ STAND_INS = {
     r"^(mobilize eval .*)": r"\1 --chunks 1 --chunk-size 64 --max-tokens 32",
     r"^(mobilize export .* int4 .*)": r"\1 --calibration wiki.txt --no-verify",
     r"^(tasks = .*)": r"\1\ntasks_max_tokens = 8",
+    r'p95 = "\w+"': 'p95 = "1h"',
     r"^pytest -n \d+": "pytest -n 1",
     r"(min_\w+_tps =|_tps\.median >) [\d.]+": r"\1 0.001",
 }
@@ -231,12 +232,13 @@ def readers_files(trained_model, tmp_path_factory):
         shutil.copytree(trained_model, folder / name)
     random_adapter(folder / "my-adapter", folder / SMOL)
     bundle = export(trained_model, output=folder / "smol.litertlm", ctx="1k", verify=False).path
-    for name in ("int8", "int4", "minicpm5-2b-int8-8k-cpu"):
+    for name in ("int8", "int4", "minicpm5-2b-int8-8k-cpu", "smol-135m", "smol-360m", "granite-350m"):
         shutil.copy(bundle, folder / f"{name}.litertlm")
     (folder / "city.json").write_text('{"type": "object", "properties": {"city": {"enum": ["Paris"]}}}')
     (folder / "tools.json").write_text(json.dumps([TOOL]))
     (folder / "wiki.txt").write_text(SAMPLE_TEXT.read_text("utf-8")[:3000], "utf-8")
     (folder / "gsm8k.jsonl").write_text('{"question": "What is 2 + 2?", "answer": "2 + 2 = 4\\n#### 4"}\n')
+    (folder / "orders.jsonl").write_text('{"question": "Two rolls, please. How many?", "answer": "2"}\n')
     bench(bundle, "local", out=folder / "results-main", **QUICK)
     shutil.copytree(folder / "results-main", folder / "results-branch")
     return folder

@@ -213,10 +213,8 @@ def test_the_dex_is_whole_and_every_native_method_has_its_symbol(built, tmp_path
     classes = set(re.findall(r"Class descriptor +: 'L(\S+);'", dump))
     roots = apk.SOURCES / "java", jni.LIBRARY / "main/java"
     sources = {file.relative_to(root).with_suffix("").as_posix() for root in roots for file in root.rglob("*.java")}
-    assert {re.split(r"-?\$", name)[0] for name in classes} == sources | {
-        "mobilize/chat/R",
-        shared.PATH.removesuffix(".java"),
-    }
+    outer = {re.split(r"-IA$|-?\$", name)[0] for name in classes}  # D8 adds classes such as Name-IA
+    assert outer == sources | {"mobilize/chat/R", shared.PATH.removesuffix(".java")}
 
     natives = re.findall(r"\(in L(\S+);\)\n +name +: '(\w+)'\n.*\n +access .*NATIVE", dump)
     wanted = {f"Java_{owner.replace('/', '_')}_{name}" for owner, name in natives}
