@@ -7,7 +7,8 @@ from mobilize.device.results.result import Answer
 from mobilize.device.targets.phone import Phone
 from mobilize.device.targets.readings import find_fallbacks
 from mobilize.export import export
-from mobilize.export.litert.graph import Graph
+from mobilize.export.model import arithmetic
+from mobilize.export.model.gpu import composites
 from tests.conftest import SMOL
 from tests.device.helpers import QUICK
 from tests.support.cli import mobilize
@@ -123,11 +124,7 @@ def test_the_gpu_backend_runs_and_a_software_gpu_is_called_one(tiny_model, vulka
 @pytest.mark.parametrize(("norm", "verdict"), [("composite", "passed"), ("spelled out", "failed")])
 def test_a_right_gpu_graph_passes_and_the_one_that_overflows_fp16_fails(norm, verdict, vulkan, tmp_path, monkeypatch):
     if norm == "spelled out":
-
-        def in_ops(g, name, attributes, body, x, gain):
-            return x * g.unary("RSQRT", g.reduce("MEAN", x * x) + attributes["epsilon"]) * gain
-
-        monkeypatch.setattr(Graph, "composite", in_ops)
+        monkeypatch.setattr(composites, "rms_norm", arithmetic.rms_norm)
     options = {"ctx": 512, "backend": "gpu", "activations": "fp16", "verify": False}
     bundle = export(SMOL, output=tmp_path / "gpu.litertlm", **options).path
     for name, value in vulkan.items():
