@@ -12,9 +12,11 @@ from mobilize.bundle.reader import read_bundle
 from mobilize.device.runner.library import SHA256
 from mobilize.export import export
 from mobilize.export.fidelity.guesses import Steps
+from mobilize.export.fidelity.scores import score_token
 from mobilize.export.litert.interpreter import GraphRunner
 from mobilize.export.model import attention
 from mobilize.export.model.positions import TILE
+from tests.conftest import SMOL
 from tests.export.weights.calibration.helpers import edited_weights
 from tests.rig.arm.cores import CORES, ArmPhone, image_for
 from tests.rig.image import RigUnavailableError
@@ -123,10 +125,40 @@ def test_the_logits_and_the_kernels(model, image, rig, tmp_path, core, quant):
 @pytest.mark.slow
 @pytest.mark.parametrize("quant", ["int8", "int4-row", "fp32"])
 @pytest.mark.parametrize("core", ["Armv8.0", "dotprod", "i8mm", "SME", "SME2"])
-def test_guesses_change_no_logits(model, image, rig, tmp_path, core, quant):
+def test_guesses_change_only_the_last_bits_of_logits(model, image, rig, tmp_path, core, quant):
+    """Arm's kernels for one row of a product round otherwise than those for several."""
     bundles = [exported(model, tmp_path / f"{draft}.litertlm", quant, draft=draft) for draft in ("none", "lookup")]
     (prompt, text, plain), (_, guessed_text, guessed) = (ask(ArmPhone(rig, core, image), each) for each in bundles)
-    assert (guessed_text, errors(np.array(guessed), np.array(plain)).max()) == (text, 0)
+    assert guessed_text == text
+    assert errors(np.array(guessed), np.array(plain)).max() < 1e-5
 
     (steps := Steps(GraphRunner(read_bundle(bundles[1])))).write(prompt, (), REPLY_TOKENS)
     assert (len(set(steps.sizes)) > 3, steps.displaced > 0) == (True, True)
+
+
+@pytest.fixture(scope="module")
+def real_bundles(tmp_path_factory):
+    """One that doesn't guess, and one that does."""
+    folder = tmp_path_factory.mktemp("real")
+    return [
+        export(SMOL, output=folder / f"{draft}.litertlm", ctx=256, draft=draft, verify=False).path
+        for draft in ("none", "lookup")
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("core", ["dotprod", "i8mm"])
+def test_a_real_models_guesses_move_its_logits_less_than_int8_does(real_bundles, image, rig, core):
+    """A last bit can tip the rounding of an activation to int8, and a real model has many of them."""
+    question = "Fix the spelling: The ferry to the island was late agian, so we waited in the small cafe by the pier."
+    sides = []
+    for bundle in real_bundles:
+        with (phone := ArmPhone(rig, core, image)).load(bundle) as engine:
+            engine.prefix_cache.rewind = 0
+            text = "".join(chunk.text for chunk in engine.chat(temperature=0).send(question, max_tokens=REPLY_TOKENS))
+        sides.append((text, phone.logits(49152)))
+    (text, plain), (guessed_text, guessed) = sides
+    klds = [score_token(*pair, 0).kld for pair in zip(plain, guessed, strict=True)]
+    assert guessed_text == text
+    assert "The ferry to the island was late" in text  # which lookup guesses
+    assert np.mean(klds) < 0.003
