@@ -152,7 +152,8 @@ def _weights(
     shape = design.shape
     formats = plan.recipe.plan(shape)
     fp16_bytes = sum(2 * m.rows * m.columns for name, m in shape.matrices.items() if formats[name] == "fp16")
-    require_room(work, weight_bytes(shape, formats) + design.guesser.weight_bytes, fp16_bytes)
+    copied = not design.form.rounds_inputs and bool(plan.recipe.formats & INTEGER_FORMATS)
+    require_room(work, weight_bytes(shape, formats) + design.guesser.weight_bytes, fp16_bytes, copied)
     rotation, bases = Rotation(plan.recipe.rotation or 1), dict[str, Basis]()
     rotates = plan.recipe.rotation and plan.recipe.formats & INTEGER_FORMATS
     if rotates and not (plan.calibration and design.form.rounds_inputs):

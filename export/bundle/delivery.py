@@ -61,12 +61,13 @@ def workspace(output: Path) -> Iterator[Path]:
         shutil.rmtree(work, ignore_errors=True)
 
 
-def require_room(work: Path, weight_bytes: int, fp16_bytes: int = 0) -> None:
+def require_room(work: Path, weight_bytes: int, fp16_bytes: int = 0, copied: bool = False) -> None:
     """Require room for two copies of the weights: the bundle, and first its graph and then its weight cache.
 
-    `fp16_bytes` is the part of the weights that is in 16 bits, which takes twice its size in the cache.
+    `fp16_bytes` is the part of the weights that is in 16 bits, which takes twice its size in the cache. A graph that
+    multiplies integers on a GPU is `copied` for its check.
     """
-    needed = int(2.05 * weight_bytes + 1.02 * fp16_bytes) + 30_000_000
+    needed = int((2.05 + copied) * weight_bytes + 1.02 * fp16_bytes) + 30_000_000
     require_space(work.parent, needed, "this export", "or give -o on another disk")
 
 

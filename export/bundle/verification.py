@@ -12,7 +12,7 @@ from mobilize.export.bundle.checks import PromptCheck, run_checks
 from mobilize.export.checkpoint.chat_files import ChatFiles
 from mobilize.export.fidelity import verdict
 from mobilize.export.fidelity.checkpoint_logits import Largest
-from mobilize.export.fidelity.compare import rounds_inputs
+from mobilize.export.fidelity.compare import runs_unrounded
 from mobilize.export.fidelity.scores import Fidelity
 from mobilize.export.fidelity.verdict import WeightsCheck
 from mobilize.export.fidelity.weights_check import FLOAT16_MAX, MadeFrom, Measured, Sample, measure
@@ -92,7 +92,7 @@ class Candidate:
         """The graph runs in float32 here. For a bundle in float16, what that costs the checkpoint is added."""
         in_float16 = self.manifest.activations == "fp16" and original.shape is not None
         sample = replace(sample, in_float16=sample.in_float16 or in_float16)
-        measured = measure(self.graphs, original, sample, rounds_inputs(self.manifest), self.progress)
+        measured = measure(self.graphs, original, sample, runs_unrounded(self.manifest), self.progress)
         if not in_float16:
             return measured
         kld = measured.fidelity.kld_mean

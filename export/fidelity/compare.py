@@ -23,7 +23,7 @@ from mobilize.export.checkpoint.tensors import check_tensors, read_tensors
 from mobilize.export.fidelity.checkpoint_logits import CheckpointPass
 from mobilize.export.fidelity.scores import Doubles, Fidelity, score_token, summarize
 from mobilize.export.litert.interpreter import GraphRunner
-from mobilize.export.litert.matrix import INT4_FORMATS
+from mobilize.export.litert.matrix import INTEGER_FORMATS
 from mobilize.export.weights.recipe import Recipe
 from mobilize.progress import Progress
 from mobilize.runtime import native_logs_hidden
@@ -67,7 +67,7 @@ def compare(bundles: Sequence[Bundle], checkpoint: Path, chunks: list[list[int]]
     results = []
     with progress.task("score", len(bundles) * len(chunks) * scored) as advance:
         for group in _groups(bundles):
-            runners = [GraphRunner(bundle, THREADS, rounds_inputs=rounds_inputs(bundle.manifest)) for bundle in group]
+            runners = [GraphRunner(bundle, THREADS, unrounded=runs_unrounded(bundle.manifest)) for bundle in group]
             scores = np.empty((len(group), len(chunks), scored, 4))
             for index, chunk in enumerate(chunks):
                 expected = original(chunk[:-1], scored)
@@ -81,11 +81,9 @@ def compare(bundles: Sequence[Bundle], checkpoint: Path, chunks: list[list[int]]
     return results
 
 
-def rounds_inputs(manifest: Manifest | None) -> bool:
-    """Whether a bundle is measured with the CPU's rounding of activations. A GPU has none, but int4 needs it here."""
-    if manifest is None or manifest.backend == "cpu":
-        return True
-    return bool(Recipe.of(manifest).formats & INT4_FORMATS)
+def runs_unrounded(manifest: Manifest | None) -> bool:
+    """Whether a bundle multiplies integer weights on a GPU, which doesn't round their inputs as the CPU would."""
+    return manifest is not None and manifest.backend == "gpu" and bool(Recipe.of(manifest).formats & INTEGER_FORMATS)
 
 
 def _original(checkpoint: Path) -> Callable[[Sequence[int], int], Floats]:

@@ -20,12 +20,14 @@ from mobilize.export.fidelity.compare import score_passage
 from mobilize.export.fidelity.guesses import Gain, Trial, require_same_logits
 from mobilize.export.fidelity.scores import Fidelity, score_token, summarize
 from mobilize.export.litert.interpreter import GraphRunner
+from mobilize.export.litert.unrounded import as_on_a_gpu
 from mobilize.export.parallel import THREADS
 from mobilize.progress import Progress
 
 FLOAT16_MAX = float(np.finfo(np.float16).max)
 HEAD_ROWS = 256  # the most tokens whose logits are held at a time
 WEIGHT_CACHE = "weight-cache"  # XNNPACK's file, beside the graph
+UNROUNDED = "unrounded"  # a copy of a GPU's graph, beside it
 
 
 @dataclass(frozen=True)
@@ -61,23 +63,22 @@ class MadeFrom:
 
 
 def measure(
-    graphs: Mapping[str, Path], source: MadeFrom, sample: Sample, rounds_inputs: bool, progress: Progress
+    graphs: Mapping[str, Path], source: MadeFrom, sample: Sample, unrounded: bool, progress: Progress
 ) -> Measured:
-    steps = in_child(
-        "Checking the weights", _measure, graphs, source, sample, rounds_inputs, torch=source.shape is None
-    )
+    steps = in_child("Checking the weights", _measure, graphs, source, sample, unrounded, torch=source.shape is None)
     with progress.task(
         "logits", len(sample.passages) + len(sample.trial.prompts if sample.trial else ()) + 1
     ) as advance:
         for measured in steps:  # noqa: B007
             advance(1)
-    graphs[DECODER].with_name(WEIGHT_CACHE).unlink(missing_ok=True)
+    for name in (WEIGHT_CACHE, UNROUNDED):
+        graphs[DECODER].with_name(name).unlink(missing_ok=True)
     assert measured is not None
     return measured
 
 
 def _measure(
-    graphs: Mapping[str, Path], source: MadeFrom, sample: Sample, rounds_inputs: bool
+    graphs: Mapping[str, Path], source: MadeFrom, sample: Sample, unrounded: bool
 ) -> Iterator[Measured | None]:
     """Yield None as each passage or prompt starts, to show progress, and then the result."""
     fed = [passage[:-1] for passage in sample.passages]
@@ -96,7 +97,11 @@ def _measure(
         from mobilize.export.fidelity.original import OriginalModel
 
         expected = iter(list(map(OriginalModel(source.folder).logits, fed, counts)))
-    runner = GraphRunner(graphs, THREADS, graphs[DECODER].with_name(WEIGHT_CACHE), rounds_inputs)
+    if unrounded:
+        with (copy := graphs[DECODER].with_name(UNROUNDED)).open("wb") as file:
+            file.writelines(as_on_a_gpu(np.memmap(graphs[DECODER], mode="r").data))
+        graphs = {**graphs, DECODER: copy}
+    runner = GraphRunner(graphs, THREADS, graphs[DECODER].with_name(WEIGHT_CACHE))
     scores = []
     for passage, logits in zip(sample.passages, expected, strict=True):
         yield None

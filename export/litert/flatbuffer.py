@@ -7,7 +7,7 @@ subgraph shares them.
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 import flatbuffers
 import numpy as np
@@ -19,6 +19,7 @@ from mobilize.progress import Advance
 
 ALIGNMENT = 64
 SCHEMA_VERSION = 3
+MAX_INLINE_BYTES = 1 << 20  # of a buffer that was read from inside a flatbuffer, and stays there
 
 _TYPES = {
     "float32": schema.TensorType.FLOAT32,
@@ -75,6 +76,12 @@ class _Appended(schema.BufferT):  # type: ignore[misc]
         schema.BufferAddSize(builder, self.size)
         return int(schema.BufferEnd(builder))
 
+    def place(self, header: bytearray, end: int) -> tuple[int, int]:
+        """Put the data after `end`, and say so in the packed flatbuffer. Returns where it starts and ends."""
+        offset = end + -end % ALIGNMENT
+        struct.pack_into("<Q", header, len(header) - self.offset_field, offset)
+        return offset, offset + self.size
+
 
 @dataclass
 class _Stored:
@@ -93,7 +100,27 @@ class ModelFile:
     _buffers: list[Any] = field(default_factory=lambda: [schema.BufferT()])  # buffer 0 is empty by convention
     _constants: dict[bytes, int] = field(default_factory=dict)
     _matrices: dict[str, _Stored] = field(default_factory=dict)
-    _operators: dict[tuple[int, int], int] = field(default_factory=dict)
+    _codes: list[Any] = field(default_factory=list)
+    _operators: dict[tuple[int, int], int] = field(default_factory=dict)  # the index of each code and version
+    _read: dict[int, memoryview] = field(default_factory=dict)  # the weights of a file that was read, by buffer
+
+    @classmethod
+    def read(cls, content: memoryview) -> Self:
+        """Open a file to change its graphs. `pieces` gives the new file, with the weights as views of `content`."""
+        model = schema.ModelT.InitFromPackedBuf(content)
+        file = cls(model.subgraphs, model.signatureDefs, model.buffers, _codes=model.operatorCodes)
+        for index, buffer in enumerate(model.buffers):
+            if buffer.offset > 1:
+                file._read[index] = content[buffer.offset : buffer.offset + buffer.size]
+            elif buffer.data is not None and len(buffer.data) > MAX_INLINE_BYTES:
+                file._read[index] = buffer.data.data
+        for index, data in file._read.items():
+            file._buffers[index] = _Appended(size=len(data))
+        return file
+
+    def is_a(self, operator: Any, name: str) -> bool:
+        code = self._codes[operator.opcodeIndex]
+        return bool(max(code.builtinCode, code.deprecatedBuiltinCode) == getattr(schema.BuiltinOperator, name))
 
     def add_subgraph(self, name: str) -> int:
         self.subgraphs.append(schema.SubGraphT(tensors=[], inputs=[], outputs=[], operators=[], name=name))
@@ -141,8 +168,11 @@ class ModelFile:
     def add_operator(
         self, subgraph: int, name: str, version: int, inputs: list[int], outputs: list[int], options: Any
     ) -> None:
-        code = self._operators.setdefault((getattr(schema.BuiltinOperator, name), version), len(self._operators))
-        operator = schema.OperatorT(opcodeIndex=code, inputs=inputs, outputs=outputs)
+        code = getattr(schema.BuiltinOperator, name)
+        if (index := self._operators.setdefault((code, version), len(self._codes))) == len(self._codes):
+            older = min(code, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
+            self._codes.append(schema.OperatorCodeT(deprecatedBuiltinCode=older, builtinCode=code, version=version))
+        operator = schema.OperatorT(opcodeIndex=index, inputs=inputs, outputs=outputs)
         if options is not None:
             kind = type(options).__name__.removesuffix("T")
             if hasattr(schema.BuiltinOptions, kind):
@@ -166,10 +196,8 @@ class ModelFile:
 
         def place(buffer: int) -> int:
             nonlocal end
-            offset = end + -end % ALIGNMENT
-            end = offset + self._buffers[buffer].size
-            struct.pack_into("<Q", header, len(header) - self._buffers[buffer].offset_field, offset)
-            return offset
+            offset, end = self._buffers[buffer].place(header, end)
+            return int(offset)
 
         def put(values: NDArray[Any], offset: int) -> int:
             file.seek(offset)
@@ -196,20 +224,25 @@ class ModelFile:
         file.seek(0)
         file.write(header)
 
+    def pieces(self) -> list[memoryview]:
+        """The bytes of a file that was read, as it is now."""
+        header = self._pack()
+        pieces, end = [memoryview(header)], len(header)
+        for index, data in self._read.items():
+            offset, after = self._buffers[index].place(header, end)
+            pieces += [memoryview(bytes(offset - end)), data]
+            end = after
+        return [*pieces, memoryview(bytes(ALIGNMENT))]
+
     def _add_buffer(self, buffer: Any) -> int:
         self._buffers.append(buffer)
         return len(self._buffers) - 1
 
     def _pack(self) -> bytearray:
-        greater = schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES
-        codes = [
-            schema.OperatorCodeT(deprecatedBuiltinCode=min(code, greater), builtinCode=code, version=version)
-            for code, version in self._operators
-        ]
         model = schema.ModelT(
             version=SCHEMA_VERSION,
             description="mobilize",
-            operatorCodes=codes,
+            operatorCodes=self._codes,
             subgraphs=self.subgraphs,
             buffers=self._buffers,
             signatureDefs=self._signatures,

@@ -150,10 +150,10 @@ def _broadcast(a: Dims, b: Dims) -> Dims:
 
 
 class Graph:
-    def __init__(self, model: ModelFile, name: str, outer: Graph | None = None) -> None:
-        """A branch has an `outer` graph, and can use that graph's tensors."""
+    def __init__(self, model: ModelFile, name: str, outer: Graph | None = None, index: int | None = None) -> None:
+        """A branch has an `outer` graph, and can use that graph's tensors. With `index`, add to that subgraph."""
         self.model, self.name, self.outer = model, name, outer
-        self.index = model.add_subgraph(name)
+        self.index = model.add_subgraph(name) if index is None else index
         self.inputs: dict[str, Tensor] = {}
         self.outputs: Sequence[Tensor] = ()
         self._known: dict[object, Tensor] = {}
@@ -285,9 +285,10 @@ class Graph:
         """GELU, in its approximation by tanh."""
         return self.op("GELU", [x], x.shape, schema.GeluOptionsT(approximate=True))
 
-    def fully_connected(self, x: Tensor, matrix: Matrix | Floats) -> Tensor:
+    def fully_connected(self, x: Tensor, matrix: Matrix | Tensor | Floats) -> Tensor:
         """x @ matrix.T. With integer weights, the CPU rounds each row of x to int8 first."""
-        weights = self.matrix(matrix) if isinstance(matrix, Matrix) else self.constant(matrix)
+        weights = self.matrix(matrix) if isinstance(matrix, Matrix) else matrix
+        weights = weights if isinstance(weights, Tensor) else self.constant(weights)
         if weights.dtype == "float16":
             weights = self.op("DEQUANTIZE", [weights], weights.shape, dtype="float32", version=3)
         options = schema.FullyConnectedOptionsT(keepNumDims=True)

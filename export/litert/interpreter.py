@@ -17,12 +17,12 @@ from ai_edge_litert.options import Options
 from mobilize.bundle.reader import DECODER, EMBEDDER, Bundle
 from mobilize.errors import BadInputError
 from mobilize.export.arrays import Floats
+from mobilize.export.litert.unrounded import as_on_a_gpu
 from mobilize.runtime import native_logs_hidden
 
 MASKED = -0.7  # LiteRT-LM masks a position with this, times the largest number of the mask's type
 # The inputs that another graph looks up for each token, and that graph's model type.
 _EMBEDDERS = {"embeddings": EMBEDDER, "per_layer_embeddings": "tf_lite_per_layer_embedder"}
-_UNROUNDED_INPUTS = 0x803  # XNNPACK's flags QS8 and QU8, which are its defaults, and DISABLE_DYNAMICALLY_QUANTIZED_OPS
 _FED = {"tokens", "input_pos", "mask", "param_tensor", *_EMBEDDERS}
 
 
@@ -59,12 +59,12 @@ class GraphRunner:
         graphs: Bundle | Mapping[str, Path],
         threads: int = 1,
         cache: Path | None = None,
-        rounds_inputs: bool = True,
+        unrounded: bool = False,
     ) -> None:
         """Load a bundle's graphs, which copies them into memory, or map graphs from files, given by model type.
 
-        With `cache`, XNNPACK keeps its repacked weights in that file. Without `rounds_inputs`, it multiplies int8
-        weights by float32 inputs, as a GPU does. It can't do that with int4.
+        With `cache`, XNNPACK keeps its repacked weights in that file. With `unrounded`, a bundle's decoder
+        multiplies integer weights by float32 inputs, as a GPU does.
         """
         GraphRunner.used = True
         self.path = graphs.path if isinstance(graphs, Bundle) else graphs[DECODER]
@@ -76,8 +76,7 @@ class GraphRunner:
         with self._native():
             # Paths go as bytes, because LiteRT refuses a `str` of a file name that isn't UTF-8.
             cpu = CpuOptions(threads, xnnpack_weight_cache_path=os.fsencode(cache or ""))
-            cpu.xnnpack_flags = None if rounds_inputs else _UNROUNDED_INPUTS
-            self._model = self._load(DECODER, cpu)
+            self._model = self._load(DECODER, cpu, unrounded)
             names = [name for name in self._model.get_signature_list() if name.startswith(("prefill", "decode"))]
             self._inputs = {name: self._model.get_input_tensor_details(name) for name in names}
             decode = self._check(self._inputs.get("decode", {}))
@@ -160,13 +159,17 @@ class GraphRunner:
         buffer.write(np.full(details["shape"], value, details["dtype"]))
         return buffer
 
-    def _load(self, kind: str, cpu: Any) -> Any:
+    def _load(self, kind: str, cpu: Any, unrounded: bool = False) -> Any:
         if not isinstance(source := self._source, Bundle):
             return CompiledModel.from_file(os.fsencode(source[kind]), options=Options(cpu_options=cpu))
         named = (section for section in source.sections if section.items.get("model_type", "").lower() == kind)
         if (section := source.decoder if kind == DECODER else next(named, None)) is None:
             raise UnsupportedGraphError(self.path, "it takes embeddings, and the bundle has no embedder")
-        self._copies.append(source.read(section))
+        if unrounded:
+            content = np.memmap(source.path, np.uint8, "r", section.offset, section.size)
+            self._copies.append(b"".join(as_on_a_gpu(content.data)))
+        else:
+            self._copies.append(source.read(section))
         return CompiledModel.from_buffer(self._copies[-1], options=Options(cpu_options=cpu))
 
     def _check(self, inputs: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from mobilize.export.architecture.shape import Linear
 from mobilize.export.litert.graph import Tensor
-from mobilize.export.litert.matrix import Format, Matrix
+from mobilize.export.litert.matrix import Format
+from mobilize.export.litert.unrounded import unrounded_product
 from mobilize.export.model.forms import Form
 from mobilize.export.weights.stream import Weights
 
@@ -26,13 +27,4 @@ class UnroundedHead(Head):
     """A more exact int8 head for the CPU. It reads the same bytes as the plain one."""
 
     def logits(self, x: Tensor, weights: Weights) -> Tensor:
-        return unrounded_product(x, weights.matrix(self.linear))
-
-
-def unrounded_product(x: Tensor, matrix: Matrix) -> Tensor:
-    """x @ matrix.T, where the error of the CPU's rounding of `x` to 256 levels is multiplied too, as a second row."""
-    g = x.graph
-    span = g.reduce("REDUCE_MAX", x).clip(0) + g.reduce("REDUCE_MAX", x * -1).clip(0)
-    step = (span * (1 / 255)).clip(1e-20)
-    rounded = g.unary("ROUND", x / step) * step
-    return g.reduce("SUM", g.fully_connected(g.concat([rounded, x - rounded], 0), matrix), 0)
+        return unrounded_product(x, lambda rows: Head.logits(self, rows, weights))
