@@ -44,6 +44,7 @@ def test_smollm2_is_faithful_in_each_recipe(opencl, rig_image, tmp_path, recipe,
 def test_float16_is_the_default_for_smollm2(tmp_path):
     done = export(SMOL, output=tmp_path, ctx=512, backend="gpu")
     assert (done.manifest.activations, done.weights_check.verdict) == ("fp16", "good")
+    assert done.weights_check.kld < 0.004  # the CPU's rounding of activations would make it 0.009
 
 
 def test_granite_stays_in_float32_and_calls_a_tool_on_a_mali(opencl, rig_image, tmp_path):  # noqa: F811

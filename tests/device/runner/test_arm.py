@@ -75,14 +75,14 @@ def errors(actual, expected):
     return np.sqrt(np.square(actual - expected).mean(1))
 
 
-def ask(phone, bundle):
+def ask(phone, bundle, message=PROMPT):
     """The prompt's tokens, the reply's text, and what each call of the sampler was given."""
     with phone.load(bundle) as engine:
         assert sha256_file(phone.phone.path(phone.runner.library)) == SHA256["arm64-v8a"]
         engine.prefix_cache.rewind = 0  # or a token of the prompt would be sampled too
         chat = engine.chat(temperature=0)
-        prompt = engine.start_ids + engine.tokenize(chat.render(PROMPT))
-        text = "".join(chunk.text for chunk in chat.send(PROMPT, max_tokens=REPLY_TOKENS))
+        prompt = engine.start_ids + engine.tokenize(chat.render(message))
+        text = "".join(chunk.text for chunk in chat.send(message, max_tokens=REPLY_TOKENS))
     # Attention's loop runs, and the reply crosses the edge of a tile.
     assert TURN_TILES < len(prompt) // TILE < (len(prompt) + REPLY_TOKENS) // TILE
     return prompt, text, phone.logits(len(on_host(bundle, prompt[:1], [0])[0]))
@@ -128,7 +128,9 @@ def test_the_logits_and_the_kernels(model, image, rig, tmp_path, core, quant):
 def test_guesses_change_only_the_last_bits_of_logits(model, image, rig, tmp_path, core, quant):
     """Arm's kernels for one row of a product round otherwise than those for several."""
     bundles = [exported(model, tmp_path / f"{draft}.litertlm", quant, draft=draft) for draft in ("none", "lookup")]
-    (prompt, text, plain), (_, guessed_text, guessed) = (ask(ArmPhone(rig, core, image), each) for each in bundles)
+    message = PROMPT[:600] + "".join(np.random.default_rng(0).choice([*FAVOURED], 148))  # hits side branches in each
+    answers = [ask(ArmPhone(rig, core, image), each, message) for each in bundles]
+    (prompt, text, plain), (_, guessed_text, guessed) = answers
     assert guessed_text == text
     assert errors(np.array(guessed), np.array(plain)).max() < 1e-5
 

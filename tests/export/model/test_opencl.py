@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from mobilize.bundle import regex_parser
+from mobilize.bundle.reader import read_bundle
 from mobilize.device import bench, load
 from mobilize.export import export, plan
+from mobilize.export.litert.interpreter import GraphRunner
 from mobilize.export.weights import rotations
 from tests.export.model.test_logits import MODELS, TOLERANCE
 from tests.export.model.test_windows import WORDS
@@ -87,6 +89,21 @@ def test_float16_holds_past_the_positions_that_it_can_count(phone, tmp_path, nam
     phone.gpu.pose_as(maker)
     folder = tiny_checkpoint(tmp_path, None, **MODELS[name])
     assert largest_error(phone, folder, [(WORDS[:3500], FOLLOWING)], ctx="4k", activations="fp16") < 0.05
+
+
+@pytest.mark.parametrize(("quant", "maker"), on_both(["int8", "int4", "int4-row"], ["int8", "int4"]))
+def test_the_host_computes_the_logits_of_a_gpu_and_not_those_of_a_cpu(phone, tmp_path, quant, maker):
+    phone.gpu.pose_as(maker)
+    options = {"quant": quant, "calibrate": False, "ctx": 512, "activations": "fp32", "verify": False}
+    bundle = export(tiny_checkpoint(tmp_path, None), output=tmp_path, backend="gpu", **options).path
+    ((ids, logits),) = forced_logits(phone, bundle, TINY["vocab_size"], [(WORDS[:150], FOLLOWING)])
+
+    def error(unrounded):
+        runner = GraphRunner(read_bundle(bundle), unrounded=unrounded)
+        runner.prefill(ids[: -len(logits) - 1])
+        return abs(logits - [runner.decode(token) for token in ids[-len(logits) - 1 : -1]]).max()
+
+    assert error(unrounded=True) < error(unrounded=False) / 20
 
 
 @pytest.mark.parametrize("cap", [pytest.param(200, marks=SLOW), 203])

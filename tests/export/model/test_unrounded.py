@@ -5,11 +5,17 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 
+from mobilize.bundle.reader import read_bundle
+from mobilize.export import export
+from mobilize.export.bundle import verification
+from mobilize.export.fidelity import compare
 from mobilize.export.litert.flatbuffer import ModelFile
 from mobilize.export.litert.graph import Graph
 from mobilize.export.litert.matrix import Matrix
 from mobilize.export.litert.unrounded import as_on_a_gpu
 from mobilize.export.weights.rounding import round_rows
+from mobilize.progress import SILENT
+from tests.support.checkpoints import tiny_checkpoint
 
 
 def run(content, x):
@@ -36,3 +42,18 @@ def test_a_changed_file_multiplies_the_input_as_it_is(tmp_path, format, shift, f
     values = random.normal(shift, size=x.shape).astype(np.float32)
     errors = [np.abs(run(content, values) - (values @ weights + bias)).mean() for content in (plain, changed)]
     assert errors[1] < errors[0] / 50
+
+
+def test_export_and_eval_measure_a_gpu_bundle_without_the_cpus_rounding(tmp_path, monkeypatch):
+    model = tiny_checkpoint(tmp_path / "model")
+    chunks = np.random.default_rng(0).integers(10, 200, (2, 64)).tolist()
+
+    def klds(name):
+        done = export(model, output=tmp_path / name, backend="gpu", activations="fp32", calibrate=False, ctx=512)
+        (fidelity,) = compare.compare([read_bundle(done.path)], model, chunks, SILENT)
+        return np.array([done.weights_check.kld, fidelity.kld_mean.value])
+
+    unrounded = klds("gpu.litertlm")
+    for module in (compare, verification):
+        monkeypatch.setattr(module, "runs_unrounded", lambda _: False)
+    assert (unrounded < 0.8 * klds("cpu.litertlm")).all()
