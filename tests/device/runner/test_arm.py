@@ -132,7 +132,9 @@ def test_guesses_change_only_the_last_bits_of_logits(model, image, rig, tmp_path
     answers = [ask(ArmPhone(rig, core, image), each, message) for each in bundles]
     (prompt, text, plain), (_, guessed_text, guessed) = answers
     assert guessed_text == text
-    assert errors(np.array(guessed), np.array(plain)).max() < 1e-5
+    *others, worst = sorted(errors(np.array(guessed), np.array(plain)))
+    assert max(others) < 1e-5
+    assert worst < (1e-5 if quant == "fp32" else 0.01)  # a last bit can tip the rounding of an activation to int8
 
     (steps := Steps(GraphRunner(read_bundle(bundles[1])))).write(prompt, (), REPLY_TOKENS)
     assert (len(set(steps.sizes)) > 3, steps.displaced > 0) == (True, True)
