@@ -19,15 +19,13 @@ from mobilize.export.fidelity.checkpoint_logits import CheckpointPass, Float16Pa
 from mobilize.export.fidelity.compare import score_passage
 from mobilize.export.fidelity.guesses import Gain, Trial, require_same_logits
 from mobilize.export.fidelity.scores import Fidelity, score_token, summarize
-from mobilize.export.litert.interpreter import GraphRunner
-from mobilize.export.litert.unrounded import as_on_a_gpu
+from mobilize.export.litert.interpreter import UNROUNDED, GraphRunner
 from mobilize.export.parallel import THREADS
 from mobilize.progress import Progress
 
 FLOAT16_MAX = float(np.finfo(np.float16).max)
 HEAD_ROWS = 256  # the most tokens whose logits are held at a time
 WEIGHT_CACHE = "weight-cache"  # XNNPACK's file, beside the graph
-UNROUNDED = "unrounded"  # a copy of a GPU's graph, beside it
 
 
 @dataclass(frozen=True)
@@ -97,11 +95,7 @@ def _measure(
         from mobilize.export.fidelity.original import OriginalModel
 
         expected = iter(list(map(OriginalModel(source.folder).logits, fed, counts)))
-    if unrounded:
-        with (copy := graphs[DECODER].with_name(UNROUNDED)).open("wb") as file:
-            file.writelines(as_on_a_gpu(np.memmap(graphs[DECODER], mode="r").data))
-        graphs = {**graphs, DECODER: copy}
-    runner = GraphRunner(graphs, THREADS, graphs[DECODER].with_name(WEIGHT_CACHE))
+    runner = GraphRunner(graphs, THREADS, graphs[DECODER].with_name(WEIGHT_CACHE), unrounded)
     scores = []
     for passage, logits in zip(sample.passages, expected, strict=True):
         yield None

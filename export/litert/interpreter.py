@@ -21,6 +21,7 @@ from mobilize.export.litert.unrounded import as_on_a_gpu
 from mobilize.runtime import native_logs_hidden
 
 MASKED = -0.7  # LiteRT-LM masks a position with this, times the largest number of the mask's type
+UNROUNDED = "unrounded"  # the name of a changed copy of a graph's file
 # The inputs that another graph looks up for each token, and that graph's model type.
 _EMBEDDERS = {"embeddings": EMBEDDER, "per_layer_embeddings": "tf_lite_per_layer_embedder"}
 _FED = {"tokens", "input_pos", "mask", "param_tensor", *_EMBEDDERS}
@@ -63,8 +64,8 @@ class GraphRunner:
     ) -> None:
         """Load a bundle's graphs, which copies them into memory, or map graphs from files, given by model type.
 
-        With `cache`, XNNPACK keeps its repacked weights in that file. With `unrounded`, a bundle's decoder
-        multiplies integer weights by float32 inputs, as a GPU does.
+        With `cache`, XNNPACK keeps its repacked weights in that file. With `unrounded`, the decoder multiplies
+        integer weights by float32 inputs, as a GPU does. For a file, that leaves `UNROUNDED` beside it.
         """
         GraphRunner.used = True
         self.path = graphs.path if isinstance(graphs, Bundle) else graphs[DECODER]
@@ -161,7 +162,11 @@ class GraphRunner:
 
     def _load(self, kind: str, cpu: Any, unrounded: bool = False) -> Any:
         if not isinstance(source := self._source, Bundle):
-            return CompiledModel.from_file(os.fsencode(source[kind]), options=Options(cpu_options=cpu))
+            path = source[kind].with_name(UNROUNDED) if unrounded else source[kind]
+            if unrounded:
+                with path.open("wb") as file:
+                    file.writelines(as_on_a_gpu(np.memmap(source[kind], mode="r").data))
+            return CompiledModel.from_file(os.fsencode(path), options=Options(cpu_options=cpu))
         named = (section for section in source.sections if section.items.get("model_type", "").lower() == kind)
         if (section := source.decoder if kind == DECODER else next(named, None)) is None:
             raise UnsupportedGraphError(self.path, "it takes embeddings, and the bundle has no embedder")

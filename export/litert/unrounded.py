@@ -3,22 +3,22 @@
 No option of LiteRT turns that off. XNNPACK's flag against it leaves the product to a kernel that rounds more coarsely.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from ai_edge_litert import schema_py_generated as schema
 
 from mobilize.export.litert.flatbuffer import ModelFile
 from mobilize.export.litert.graph import Graph, Tensor
+from mobilize.export.litert.matrix import Matrix
 
 
-def unrounded_product(x: Tensor, multiply: Callable[[Tensor], Tensor]) -> Tensor:
-    """multiply(x), where the error of the CPU's rounding of `x` to 256 levels is multiplied too, as a second row."""
+def unrounded_product(x: Tensor, matrix: Matrix | Tensor) -> Tensor:
+    """x @ matrix.T, where the error of the CPU's rounding of `x` to 256 levels is multiplied too, as a second row."""
     g = x.graph
     span = g.reduce("REDUCE_MAX", x).clip(0) + g.reduce("REDUCE_MAX", x * -1).clip(0)
     step = (span * (1 / 255)).clip(1e-20)
     rounded = g.unary("ROUND", x / step) * step
-    return g.reduce("SUM", multiply(g.concat([rounded, x - rounded], 0)), 0)
+    return g.reduce("SUM", g.fully_connected(g.concat([rounded, x - rounded], 0), matrix), 0)
 
 
 def as_on_a_gpu(content: memoryview) -> list[memoryview]:
@@ -49,5 +49,5 @@ def _spell_out(g: Graph, product: Any) -> None:
         for index in (*product.outputs, *product.inputs)
         if index >= 0
     )
-    result = unrounded_product(x.reshape(1, -1, weights.shape[1]), lambda rows: g.fully_connected(rows, weights))
+    result = unrounded_product(x.reshape(1, -1, weights.shape[1]), weights)
     sum(bias, result).reshape(*y.shape)

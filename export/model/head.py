@@ -27,4 +27,4 @@ class UnroundedHead(Head):
     """A more exact int8 head for the CPU. It reads the same bytes as the plain one."""
 
     def logits(self, x: Tensor, weights: Weights) -> Tensor:
-        return unrounded_product(x, lambda rows: Head.logits(self, rows, weights))
+        return unrounded_product(x, weights.matrix(self.linear))
