@@ -47,7 +47,7 @@ def app(desktop, calculate, smol_bundle):
             shutil.copy(picture, screenshots)
 
 
-@pytest.mark.parametrize("test", junit_tests("ChatTest", "LoadTest", "PacksTest", "DownloadTest"))
+@pytest.mark.parametrize("test", junit_tests("ChatTest", "LoadTest", "PacksTest", "DownloadTest", "CatalogTest"))
 def test_the_library(app, test):
     app.check(test)
 
